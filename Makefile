@@ -1,0 +1,55 @@
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(abspath $(VENV))/bin
+PEERS ?= build/peers
+# The folder of UD English EWT's en_ewt-ud-{train,dev,test}.conllu, gzipped or not.
+EWT ?= ../shared/data/ud-english-ewt
+ewt = $(or $(firstword $(wildcard $(EWT)/en_ewt-ud-$(1).conllu*)),$(error set EWT to the treebank's folder))
+
+.PHONY: install demo test lint test-wheel format proto starters bench
+
+install: $(VENV)/installed
+
+$(VENV)/installed: pyproject.toml constraints.txt
+	$(PYTHON) -m venv $(VENV)
+	$(BIN)/pip install -q -c constraints.txt -e '.[cpu,train,dev]'
+	touch $@
+
+demo: install
+	$(BIN)/python examples/demo.py
+
+test: lint
+	$(BIN)/pytest -q
+
+lint: install
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+# Installs the built wheel, an extra at a time, and uses it from outside the checkout.
+test-wheel: install
+	$(BIN)/pytest -q tests/wheel_install.py
+
+format: install
+	$(BIN)/ruff check -q --fix-only .
+	$(BIN)/ruff format .
+
+proto: install
+	$(BIN)/python -m grpc_tools.protoc -Iproto --python_out=proto --pyi_out=proto \
+		--grpc_python_out=proto proto/recurra/v1/*.proto
+
+# Publishes the next version of each starter.
+starters: install
+	for name in en-pos en-pos-live; do \
+		$(BIN)/recurra train tag --recipe $$name --name $$name --models models \
+			--train $(call ewt,train) --dev $(call ewt,dev) || exit; \
+	done
+
+# For options, such as a Triton that is already running: make bench BENCH=--help
+bench: install $(PEERS)/installed
+	$(BIN)/pip install -q -c constraints.txt -e '.[bench]'
+	$(BIN)/python -m benchmarks --peers $(PEERS) --ewt $(call ewt,test) $(BENCH)
+
+$(PEERS)/installed: benchmarks/install_peers.sh
+	$< $(PEERS)

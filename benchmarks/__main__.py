@@ -1,0 +1,52 @@
+"""Runs the benchmarks, and prints each as a Markdown table."""
+
+import argparse
+import json
+from pathlib import Path
+
+from benchmarks import footprint, report, streams, tagging
+from benchmarks.processes import CLIENT_CORE, pin
+
+PARTS = {
+    "streams": streams.run,
+    "accuracy": lambda options: {"EWT test, UPOS": tagging.accuracy(options)},
+    "spacy": lambda options: {"Raw text, words a second": tagging.speed(options)},
+    "memory": lambda options: {"Memory": footprint.memory(options)},
+    "start": lambda options: {"Start": footprint.start_up(options)},
+}
+
+
+def absolute(text):
+    return Path(text).resolve()
+
+
+parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
+parser.add_argument("--only", nargs="+", choices=PARTS, default=list(PARTS))
+parser.add_argument(
+    "--peers", type=absolute, default="build/peers", help="made by install_peers.sh"
+)
+parser.add_argument("--ewt", help="UD English EWT's test file")
+parser.add_argument("--work", type=absolute, default="build/bench", help="for models and results")
+parser.add_argument("--seconds", type=float, default=5, help="of each timing of streams")
+parser.add_argument("--rounds", type=int, default=3, help="each figure is the median of these")
+parser.add_argument("--plot", type=Path, help="draw throughput against latency into this file")
+parser.add_argument(
+    "--triton",
+    metavar="HOST:PORT",
+    help="use this running Triton; it must serve the repository that is written to WORK/triton",
+)
+parser.add_argument("--triton-pid", type=int, help="its process id, to report its CPU time")
+options = parser.parse_args()
+
+options.work.mkdir(parents=True, exist_ok=True)
+pin(CLIENT_CORE)
+results = {}
+for part in options.only:
+    tables = PARTS[part](options)
+    results |= tables
+    curve = tables.pop("curve", None)
+    if curve:
+        report.plot(curve, options.plot)
+    for title, rows in tables.items():
+        print(report.table(title, rows), flush=True)
+(options.work / "results.json").write_text(json.dumps(results, indent=1))

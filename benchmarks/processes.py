@@ -1,0 +1,54 @@
+"""Starting a server on a core of its own, and reading what it uses."""
+
+import os
+import subprocess
+import sys
+from contextlib import contextmanager, suppress
+
+import psutil
+
+SERVER_CORE, CLIENT_CORE = sorted(os.sched_getaffinity(0))[:2]
+
+
+def on_core(core, *command):
+    return ["taskset", "--cpu-list", str(core), *map(str, command)]
+
+
+@contextmanager
+def started(command, **options):
+    process = subprocess.Popen(command, text=True, **options)
+    try:
+        yield process
+    finally:
+        process.terminate()
+        try:
+            process.wait(15)
+        except subprocess.TimeoutExpired:
+            for member in family(process.pid):
+                member.kill()
+
+
+@contextmanager
+def recurra_server(store, *options, core=SERVER_CORE):
+    """Gives the server's address and process id."""
+    serve = [sys.executable, "-m", "recurra.cli", "serve", "--models", store, *options]
+    command = on_core(core, *serve, "--listen", "127.0.0.1:0", "--device", "cpu")
+    with started(command, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL) as process:
+        yield process.stdout.readline().split()[-1], process.pid
+
+
+def family(pid):
+    root = psutil.Process(pid)
+    return [root, *root.children(recursive=True)]
+
+
+def cpu_seconds(pid):
+    """User and system time of a process and all its children."""
+    return sum(sum(process.cpu_times()[:2]) for process in family(pid))
+
+
+def pin(core):
+    """Move every thread of this process to `core`."""
+    for thread in psutil.Process().threads():
+        with suppress(ProcessLookupError):
+            os.sched_setaffinity(thread.id, {core})

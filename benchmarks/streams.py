@@ -1,0 +1,112 @@
+"""Live streams of the reference model: Recurra against Triton, each on one core."""
+
+import statistics
+from array import array
+from contextlib import AsyncExitStack, ExitStack
+from dataclasses import asdict
+
+import uvloop
+
+from benchmarks import reference, triton
+from benchmarks.processes import cpu_seconds, recurra_server
+from recurra.client import Client, load
+from recurra.tasks.tag.codec import FILE, TagCodec
+
+CURVE = (1, 4, 16, 64, 256, 1024)
+
+
+def _measure(connect, pid, pieces, seconds):
+    async def run():
+        async with AsyncExitStack() as stack:
+            exchanges = await connect(stack)
+            return await load.measure(exchanges, pieces, seconds, note_cpu)
+
+    def note_cpu():
+        cpu.append(pid and cpu_seconds(pid))
+
+    cpu = []
+    result = uvloop.run(run())
+    return {**asdict(result), "cpu_us": pid and 1e6 * (cpu[1] - cpu[0]) / result.items}
+
+
+def _check_same_labels(ours, theirs, codec):
+    """Both servers must be doing the same job."""
+    words = reference.text(200)
+
+    async def ask():
+        async with AsyncExitStack() as stack:
+            (exchange,) = await triton.exchanges(stack, theirs, codec, 1)
+            return [label for word in words for label in array("q", await exchange([word], False))]
+
+    with Client(ours) as client:
+        tokens = client.predict(reference.NAME, [reference.WORDS[0], *words]).tokens[1:]
+    if [token.label for token in tokens] != [codec.labels[label] for label in uvloop.run(ask())]:
+        raise SystemExit("Recurra and Triton disagree on the reference model")
+
+
+def run(options):
+    store, repository = options.work / "models", options.work / "triton"
+    bundle = reference.publish(store)
+    triton.write_repository(repository, bundle)
+    codec, words = TagCodec.from_bytes(bundle.files[FILE]), [reference.text()]
+    single, mixed = load.cut(words, 1, 1, False), load.cut(words, 1, 15, False)
+
+    with ExitStack() as stack:
+        ours, our_pid = stack.enter_context(recurra_server(store))
+        theirs, their_pid = options.triton, options.triton_pid
+        if theirs is None:
+            theirs, their_pid = stack.enter_context(triton.server(options.peers, repository))
+        _check_same_labels(ours, theirs, codec)
+
+        def recurra(way):
+            return lambda pieces, count, seconds: _measure(
+                lambda stack: load.WAYS[way](stack, ours, reference.NAME, count),
+                our_pid,
+                pieces,
+                seconds,
+            )
+
+        def triton_python(pieces, count, seconds):
+            return _measure(
+                lambda stack: triton.exchanges(stack, theirs, codec, count),
+                their_pid,
+                pieces,
+                seconds,
+            )
+
+        def triton_native(pieces, count, seconds):
+            return triton.perf_analyzer(
+                options.peers, theirs, their_pid, codec, pieces, count, seconds
+            )
+
+        sides = {
+            "Recurra, client": recurra("multiplex"),
+            "Recurra, StreamText": recurra("calls"),
+            "Triton, Python stubs": triton_python,
+            "Triton, perf_analyzer": triton_native,
+        }
+
+        def case(pieces, count, rounds, seconds):
+            """The sides take turns, so that the machine's moods fall on all alike."""
+            runs = [
+                {name: side(pieces, count, seconds) for name, side in sides.items()}
+                for _ in range(rounds)
+            ]
+            return {
+                name: {
+                    key: statistics.median(run[name][key] or 0 for run in runs)
+                    for key in ("items_per_s", "p50_ms", "p99_ms", "cpu_us")
+                }
+                for name in sides
+            }
+
+        return {
+            "1 token, 256 streams": case(single, 256, options.rounds, options.seconds),
+            "1 to 15 tokens, 256 streams": case(mixed, 256, options.rounds, options.seconds),
+            "1 token, 1 stream": case(single, 1, options.rounds, options.seconds),
+            "curve": {
+                count: case(single, count, 1, options.seconds / 2)
+                for count in CURVE
+                if options.plot
+            },
+        }

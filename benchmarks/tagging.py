@@ -1,0 +1,85 @@
+"""The starters on UD English EWT's test set: accuracy, and speed on raw text against spaCy."""
+
+import json
+import os
+import statistics
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+from benchmarks.processes import CLIENT_CORE, SERVER_CORE, on_core, pin, recurra_server
+from recurra.catalog.local import Local
+from recurra.client import Client
+from recurra.core.files import read_lines
+from recurra.tasks.tag import data
+
+STARTERS = Path(__file__).parents[1] / "models"
+
+
+def accuracy(options):
+    sentences, report = data.read_examples(options.ewt, data.RECIPE()), {}
+    for name in ("en-pos", "en-pos-live"):
+        served, full = (
+            Local(STARTERS, int8=int8).predict_many(name, [s.words for s in sentences])
+            for int8 in (True, False)
+        )
+        changed = [
+            a.label != b.label
+            for one, other in zip(served, full, strict=True)
+            for a, b in zip(one.tokens, other.tokens, strict=True)
+        ]
+        report[name] = {
+            "served": data.evaluate(sentences, lambda _, results=served: results)["accuracy"],
+            "float": data.evaluate(sentences, lambda _, results=full: results)["accuracy"],
+            "changed by int8, %": 100 * statistics.mean(changed),
+        }
+    return report
+
+
+def speed(options):
+    """Words a second, counting the treebank's words for both. Recurra's client shares the
+    server's core, since spaCy has only one."""
+    lines = [line[9:] for _, line in read_lines(options.ewt) if line.startswith("# text = ")]
+    words = sum(len(sentence.words) for sentence in data.read_examples(options.ewt, data.RECIPE()))
+    text = options.work / "sentences.txt"
+    text.write_text("\n".join(lines), "utf-8")
+
+    def spacy():
+        script = Path(__file__).with_name("spacy_tagger.py")
+        command = on_core(SERVER_CORE, options.peers / "spacy/bin/python", script, text)
+        # Settings that hold OpenBLAS to an older CPU would slow it down.
+        environment = {key: value for key, value in os.environ.items() if "OPENBLAS" not in key}
+        return json.loads(subprocess.check_output(command, env=environment))
+
+    def seconds(work):
+        started = time.perf_counter()
+        work()
+        return time.perf_counter() - started
+
+    def through(predictor):
+        predictor.predict_many("en-pos", lines)
+        return {
+            "bulk": seconds(lambda: predictor.predict_many("en-pos", lines)),
+            "one at a time": seconds(lambda: [predictor.predict("en-pos", line) for line in lines]),
+        }
+
+    def command_line():
+        predict = ["-m", "recurra.cli", "predict", "en-pos", "--models", STARTERS, *[text] * 10]
+        command = on_core(SERVER_CORE, sys.executable, *predict)
+        return {"bulk": seconds(lambda: subprocess.check_output(command)) / 10}
+
+    with recurra_server(STARTERS) as (address, _), Client(address) as client:
+        pin(SERVER_CORE)
+        sides = {
+            "spaCy": spacy,
+            "Recurra, Predict": lambda: through(client),
+            "Recurra, in-process": lambda: through(Local(STARTERS, device="cpu")),
+            "Recurra, CLI with its start": command_line,
+        }
+        runs = [{name: side() for name, side in sides.items()} for _ in range(options.rounds)]
+        pin(CLIENT_CORE)
+    return {
+        name: {way: words / statistics.median(run[name][way] for run in runs) for way in ways}
+        for name, ways in runs[0].items()
+    }

@@ -1,0 +1,1 @@
+"""PyTorch to ONNX, and the check that both agree."""

@@ -1,0 +1,18 @@
+"""How a task describes a graph to the exporter."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+
+import torch
+
+
+@dataclass(frozen=True)
+class GraphSpec:
+    """A module to export, and how to make inputs of any shape for it."""
+
+    module: torch.nn.Module
+    # Each input in the order of `forward`, with its free axes: {"state": {0: "batch"}}.
+    inputs: Mapping[str, Mapping[int, str]]
+    outputs: Sequence[str]
+    # (time, batch) -> random valid inputs
+    sample: Callable[[int, int], tuple[torch.Tensor, ...]]

@@ -1,0 +1,48 @@
+"""Check an exported graph against PyTorch, at other shapes than it was traced at."""
+
+import copy
+
+import numpy as np
+import onnx
+import torch
+
+from recurra.core.errors import TrainingFailed
+from recurra.export.spec import GraphSpec
+from recurra.runtime.device import Device
+from recurra.runtime.session import Array, Graph
+
+SHAPES = [(time, batch) for time in (1, 3, 500) for batch in (1, 5)]
+_TOLERANCE = 1e-5  # of the output's largest value, or of 1
+_TIES = 0.002  # the share of integer outputs, such as an argmax, that may differ
+# A recurrence can magnify rounding. PyTorch's own float32 against its float64 shows how much.
+_NOISE_MULTIPLE = 20
+
+
+def verify(spec: GraphSpec, model: onnx.ModelProto) -> None:
+    graph = Graph(model, Device())
+    precise = copy.deepcopy(spec.module).double()
+    for time, batch in SHAPES:
+        torch.manual_seed(time * batch)
+        inputs = spec.sample(time, batch)
+        with torch.no_grad():
+            single = spec.module(*inputs)
+            double = precise(*(x.double() if x.is_floating_point() else x for x in inputs))
+        feed = {name: value.numpy() for name, value in zip(spec.inputs, inputs, strict=True)}
+        exported = graph.run(spec.outputs, feed)
+        for name, got, want, exact in zip(spec.outputs, exported, single, double, strict=True):
+            floor = _TOLERANCE if want.is_floating_point() else _TIES
+            allowed = floor + _NOISE_MULTIPLE * _gap(want.numpy(), exact.numpy())
+            gap = _gap(got, want.numpy())
+            if not gap <= allowed:
+                raise TrainingFailed(
+                    f"the exported graph's {name} differs from PyTorch's by {gap:.2g} at length "
+                    f"{time}, batch {batch}, so it was not published"
+                )
+
+
+def _gap(got: Array, want: Array) -> float:
+    if got.shape != want.shape:
+        return np.inf
+    if want.dtype.kind != "f":
+        return float(np.mean(got != want))
+    return float(np.abs(got - want).max() / max(1, np.abs(want).max()))

@@ -1,0 +1,1 @@
+"""Protocol messages and stubs, generated from the .proto files by `make proto`."""

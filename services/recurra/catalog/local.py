@@ -1,0 +1,77 @@
+"""Running a store's models in this process, through the same engine as the server's."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import chain
+from pathlib import Path
+
+from recurra.catalog.catalog import Catalog
+from recurra.core.chunks import Chunk, Data, checked_cost
+from recurra.core.limits import Limits
+from recurra.core.predictor import requests
+from recurra.core.results import ModelInfo, Result, Token, Update, standing_guess
+from recurra.engine.engine import Engine
+from recurra.engine.predict import predicting
+from recurra.engine.streams import Failure, Model, Reply
+from recurra.runtime.device import choose_device
+from recurra.store.folder import Store
+
+LIMITS = Limits(max_streams=1024, max_predict_inputs=1024)
+
+
+def predict_all(engine: Engine, model: Model, inputs: Iterable[Data]) -> list[Result]:
+    results = []
+    for group, _ in requests(inputs):
+        with predicting(engine, model, group) as prediction:
+            while not prediction.collect():
+                engine.turn()
+        results += prediction.results
+    return results
+
+
+class Local:
+    """Has the methods of `recurra.client.Client` that need no server. For one thread."""
+
+    def __init__(self, store: str | Path, *, device: str = "auto", int8: bool = True) -> None:
+        self._catalog = Catalog(Store(store), choose_device(device), LIMITS, int8=int8)
+        self._engine = Engine(LIMITS)
+
+    def models(self) -> list[ModelInfo]:
+        return self._catalog.list()
+
+    def model(self, model: str) -> ModelInfo:
+        return self._catalog.get(model).info
+
+    def predict(self, model: str, data: Data) -> Result:
+        return self.predict_many(model, [data])[0]
+
+    def predict_many(self, model: str, inputs: Iterable[Data]) -> list[Result]:
+        return predict_all(self._engine, self._catalog.get(model), inputs)
+
+    def stream(
+        self, model: str, chunks: Iterable[Chunk], *, finals_only: bool = False
+    ) -> Iterator[Update]:
+        engine, guess = self._engine, list[Token]()
+        call = engine.start_call()
+        try:
+            stream = engine.open(call, 0, self._catalog.get(model), finals_only=finals_only)
+            end: Sequence[None] = [None]
+            for chunk in chain(chunks, end):
+                if chunk is None:
+                    engine.close(stream)
+                else:
+                    checked_cost(chunk)
+                    engine.feed(stream, chunk)
+                while stream.inbox or call.outbox:
+                    if not call.outbox:
+                        engine.turn()
+                        continue
+                    reply = engine.collect(call)
+                    if isinstance(reply, Failure):
+                        raise reply.error
+                    assert isinstance(reply, Reply)
+                    (final,) = reply.final.rows()
+                    new = reply.provisional.rows()[0] if reply.provisional else None
+                    guess = standing_guess(guess, final, new)
+                    yield Update(final, guess)
+        finally:
+            engine.end_call(call)

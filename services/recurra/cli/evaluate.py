@@ -1,0 +1,36 @@
+"""`recurra eval`."""
+
+from functools import partial
+from typing import Annotated
+
+import typer
+
+from recurra.cli import options
+
+
+def command(
+    name: options.Name,
+    file: Annotated[str, typer.Argument(metavar="FILE", help="Laid out like the training file.")],
+    overrides: options.Overrides = None,
+    as_json: options.Json = False,
+    store: options.Models = options.DEFAULT_STORE,
+    server: options.Server = None,
+    device: options.Device = options.DeviceChoice.auto,
+    float_only: options.Float = False,
+) -> None:
+    """Score a model on a labelled file, exactly as it is served."""
+    from recurra import tasks
+    from recurra.cli.output import json_line
+    from recurra.tasks.recipe import check_recipe
+
+    with options.predictor(store, server, device, float_only) as predictor:
+        info = predictor.model(name)
+        data = tasks.data_side(info.task)
+        examples = data.read_examples(file, check_recipe(data.RECIPE, info.recipe, overrides or ()))
+        scores = data.evaluate(examples, partial(predictor.predict_many, info.reference))
+    report = {**scores, "model": info.reference, "precision": info.precision}
+    if as_json:
+        print(json_line(report))
+        return
+    for key, value in report.items():
+        print(f"{key}: {value:.2f}" if isinstance(value, float) else f"{key}: {value}")

@@ -1,0 +1,46 @@
+"""The entry point. Commands import what they need when they run, so that starting is quick."""
+
+import os
+import sys
+
+import typer
+
+from recurra.cli import bench, evaluate, models, predict, serve, stream, train
+from recurra.core.errors import RecurraError
+
+_SERVING, _TRAINING = "the `cpu` or `gpu` extra", "the `train` extra"
+_EXTRA_WITH = {
+    **dict.fromkeys(["onnxruntime", "onnx", "numpy", "regex"], _SERVING),
+    **dict.fromkeys(["grpc_health", "grpc_reflection"], _SERVING),
+    **dict.fromkeys(["torch", "onnxscript", "safetensors"], _TRAINING),
+}
+
+app = typer.Typer(
+    help="Train recurrent networks and serve them to live streams.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+)
+app.command("train")(train.command)
+app.command("eval")(evaluate.command)
+app.command("predict")(predict.command)
+app.command("stream")(stream.command)
+app.command("serve")(serve.command)
+app.command("models")(models.command)
+app.command("bench")(bench.command)
+
+
+def main() -> None:
+    os.environ.setdefault("GRPC_VERBOSITY", "NONE")  # its failures reach us as exceptions
+    try:
+        app(prog_name="recurra")
+    except RecurraError as error:
+        sys.exit(f"error: {error}")
+    except OSError as error:
+        sys.exit(f"error: {error.filename or 'system'}: {error.strerror}")
+    except ModuleNotFoundError as error:
+        extra = _EXTRA_WITH.get((error.name or "").partition(".")[0])
+        if extra is None:
+            raise
+        sys.exit(f"error: this needs {extra}; in Recurra's folder, pip install '.[cpu,train]'")

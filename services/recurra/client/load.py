@@ -1,0 +1,137 @@
+"""A closed-loop load generator: each stream sends a chunk, awaits its answer, and sends the next."""
+
+import asyncio
+import random
+import time
+from collections.abc import Awaitable, Callable, Iterator, Sequence
+from contextlib import AsyncExitStack
+from dataclasses import dataclass
+from itertools import chain, cycle
+
+import grpc
+
+from recurra.client import channel
+from recurra.client.aio import AsyncClient
+from recurra.core.errors import Unavailable
+from recurra.v1 import inference_pb2 as pb
+from recurra.v1.inference_pb2_grpc import InferenceStub
+
+# A chunk's words, and whether it ends its sentence.
+Piece = tuple[list[str], bool]
+# Sends a piece and returns once it is answered.
+Exchange = Callable[[list[str], bool], Awaitable[object]]
+
+
+@dataclass(frozen=True)
+class Measured:
+    items_per_s: float
+    p50_ms: float
+    p99_ms: float
+    items: int
+    seconds: float
+
+
+def cut(sentences: Sequence[list[str]], fewest: int, most: int, flush: bool) -> list[Piece]:
+    """Chunks of `fewest` to `most` words. Without `flush` the sentences run together."""
+    rng, pieces = random.Random(0), []
+    for words in sentences if flush else [list(chain.from_iterable(sentences))]:
+        at = 0
+        while at < len(words):
+            start, at = at, at + rng.randint(fewest, most)
+            pieces.append((words[start:at], flush and at >= len(words)))
+    return pieces
+
+
+async def measure(
+    exchanges: Sequence[Exchange],
+    pieces: Sequence[Piece],
+    seconds: float,
+    on_edge: Callable[[], None] = lambda: None,
+) -> Measured:
+    """Drive every exchange for a warm-up and then `seconds`. `on_edge` is called as the measured
+    time starts and as it ends."""
+    clock, items, running = time.perf_counter, 0, True
+    waits: list[float] = []
+
+    async def drive(exchange: Exchange, script: Iterator[Piece]) -> None:
+        nonlocal items
+        sent = clock()
+        for words, flush in script:
+            await exchange(words, flush)
+            waits.append(-sent + (sent := clock()))
+            items += len(words)
+            if not running:
+                return
+
+    def script(start: int) -> Iterator[Piece]:
+        indexes = chain(range(start, len(pieces)), chain.from_iterable(cycle([range(len(pieces))])))
+        return map(pieces.__getitem__, indexes)
+
+    starts = [len(pieces) * number // len(exchanges) for number in range(len(exchanges))]
+    drivers = asyncio.gather(*map(drive, exchanges, map(script, starts)))
+    await asyncio.wait([drivers], timeout=min(1.0, seconds / 4))
+    on_edge()
+    started, items_before, waits_before = clock(), items, len(waits)
+    await asyncio.wait([drivers], timeout=seconds)
+    while len(waits) == waits_before and not drivers.done():
+        await asyncio.wait([drivers], timeout=0.01)
+    elapsed, done, timed, running = clock() - started, items - items_before, len(waits), False
+    on_edge()
+    await drivers
+    ordered = sorted(waits[waits_before:timed])
+    p50, p99 = (1000 * ordered[int(len(ordered) * part)] for part in (0.5, 0.99))
+    return Measured(done / elapsed, p50, p99, done, elapsed)
+
+
+async def multiplexed(
+    stack: AsyncExitStack, address: str, model: str, count: int
+) -> list[Exchange]:
+    """Streams of the Python client."""
+    client = await stack.enter_async_context(AsyncClient(address))
+
+    async def start() -> Exchange:
+        stream = await client.open(model)
+
+        async def exchange(words: list[str], flush: bool) -> None:
+            await stream.send(words)
+            if flush:
+                await stream.flush()
+            while stream.pending:
+                await stream.receive()
+
+        return exchange
+
+    return await asyncio.gather(*(start() for _ in range(count)))
+
+
+async def one_call_each(
+    stack: AsyncExitStack, address: str, model: str, count: int
+) -> list[Exchange]:
+    """A `StreamText` call a stream, on one connection."""
+    stack.enter_context(channel.translating(address))
+    connection = grpc.aio.insecure_channel(address, channel.options(address))
+    stub = InferenceStub(await stack.enter_async_context(connection))
+
+    async def start() -> Exchange:
+        call = stub.StreamText()
+
+        async def ask(request: pb.StreamTextRequest) -> None:
+            await call.write(request)
+            if await call.read() is grpc.aio.EOF:
+                raise Unavailable("the server ended a stream")
+
+        await ask(pb.StreamTextRequest(config=pb.StreamConfig(model=model)))
+        return lambda words, flush: ask(
+            pb.StreamTextRequest(words=pb.Words(words=words), flush=flush)
+        )
+
+    return await asyncio.gather(*(start() for _ in range(count)))
+
+
+async def predicts(stack: AsyncExitStack, address: str, model: str, count: int) -> list[Exchange]:
+    """A `Predict` call a chunk."""
+    client = await stack.enter_async_context(AsyncClient(address))
+    return [lambda words, _: client.predict(model, words)] * count
+
+
+WAYS = {"multiplex": multiplexed, "calls": one_call_each, "predict": predicts}

@@ -1,0 +1,1 @@
+"""What client and server share, in plain Python: errors, limits, chunks, results, files."""

@@ -1,0 +1,61 @@
+"""A stream's input: raw text, ready words, or a flush. Also what each costs.
+
+Cost is the one measure of input. It bounds queues, sizes batches and is the unit of credit.
+The pieces of a split chunk cost together what the chunk did.
+"""
+
+from collections.abc import Sequence
+from enum import Enum
+
+from recurra.core.errors import BadInput, TooLarge
+from recurra.core.limits import MAX_WORD_CHARS
+
+_WORD_COST = 4
+
+
+class Mark(Enum):
+    FLUSH = "flush"
+
+
+FLUSH = Mark.FLUSH
+"""Ends the word and the sentence."""
+
+Data = str | list[str]
+Chunk = Data | Mark
+
+
+def cost(chunk: Chunk) -> int:
+    if isinstance(chunk, list):
+        return len("".join(chunk)) + _WORD_COST * len(chunk) or 1
+    return 1 if chunk is FLUSH else len(chunk) or 1
+
+
+def checked_cost(chunk: Chunk) -> int:
+    """The cost of a chunk from a caller, who may have passed anything."""
+    try:
+        if chunk is not FLUSH:
+            str.encode("".join(chunk) if isinstance(chunk, list) else chunk)
+    except TypeError:
+        raise BadInput(f"input is a str or a list of str, not {chunk!r:.60}") from None
+    except UnicodeEncodeError as error:
+        raise BadInput(f"the text has a lone surrogate at position {error.start}") from None
+    return cost(chunk)
+
+
+def split(chunk: Chunk, max_cost: int) -> Sequence[Chunk]:
+    """Pieces that each cost at most `max_cost`, which must fit the longest word allowed."""
+    if chunk is FLUSH or not chunk:
+        return [chunk]
+    if isinstance(chunk, str):
+        return [chunk[start : start + max_cost] for start in range(0, len(chunk), max_cost)]
+    pieces: list[list[str]] = [[]]
+    room = max_cost
+    for word in chunk:
+        if len(word) > MAX_WORD_CHARS:
+            raise TooLarge(f"a word has {len(word)} characters; the limit is {MAX_WORD_CHARS}")
+        if len(word) + _WORD_COST > room:
+            pieces.append([])
+            room = max_cost
+        pieces[-1].append(word)
+        room -= len(word) + _WORD_COST
+    return pieces

@@ -1,0 +1,49 @@
+"""Errors that a user can act on. Any other exception is a bug of ours."""
+
+
+class RecurraError(Exception):
+    """Says what arrived, what was expected and, where there is one, what to try next."""
+
+
+class BadInput(RecurraError):
+    """A request, chunk, file, recipe or option is malformed."""
+
+
+class TooLarge(RecurraError):
+    """An input is past a stated limit."""
+
+
+class UnknownModel(RecurraError):
+    """The store has no such model or version."""
+
+
+class DamagedModel(RecurraError):
+    """A model's folder is incomplete, altered, or of a newer format."""
+
+
+class ServerFull(RecurraError):
+    """The server holds as much work as it may. Try again later, or elsewhere."""
+
+
+class StreamExpired(RecurraError):
+    """A stream was quiet for longer than the server's idle limit."""
+
+
+class Unavailable(RecurraError):
+    """The server cannot be reached, or is shutting down."""
+
+
+class TimedOut(RecurraError):
+    """The caller's own time limit ran out."""
+
+
+class SetupError(RecurraError):
+    """This machine lacks what was asked for: a package, a device or a port."""
+
+
+class TrainingFailed(RecurraError):
+    """Training or export went wrong, and nothing was published."""
+
+
+class InternalError(RecurraError):
+    """A model or the server failed on valid input. The server's log has the details."""

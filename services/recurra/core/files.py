@@ -1,0 +1,61 @@
+"""Reading a user's files. Any of them may be gzipped or a URL, and `-` is standard input."""
+
+import codecs
+import io
+import sys
+import zlib
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import BinaryIO
+
+from recurra.core.errors import BadInput
+
+
+@contextmanager
+def open_bytes(source: str) -> Iterator[BinaryIO]:
+    """Open `source`. A failure to open or read it is raised as `BadInput`."""
+    if source == "-":
+        # Unbuffered, so a read returns what has arrived, and a waiting reader holds no lock.
+        with io.FileIO(sys.stdin.fileno(), closefd=False) as stdin:
+            yield stdin
+        return
+    import fsspec
+
+    try:
+        # Not fsspec.open, which would take [, ? and * in a name for a pattern.
+        filesystem, path = fsspec.url_to_fs(source)
+        compression = fsspec.utils.infer_compression(path)
+        file = filesystem.open(path, "rb", block_size=0, compression=compression)
+    except FileNotFoundError as error:
+        raise BadInput(f"cannot read {source}: {error.__cause__ or 'no such file'}") from error
+    except (OSError, ValueError, ImportError) as error:
+        raise BadInput(f"cannot read {source}: {error}") from error
+    try:
+        with file:
+            yield file
+    except (OSError, EOFError, zlib.error) as error:
+        raise BadInput(f"cannot read {source}: {error}") from error
+
+
+def read_lines(source: str) -> Iterator[tuple[int, str]]:
+    """Each line of a UTF-8 file with its number, without its line ending."""
+    with open_bytes(source) as file:
+        text = io.TextIOWrapper(file, encoding="utf-8-sig", errors="surrogateescape")
+        for number, line in enumerate(text, 1):
+            try:
+                line.encode()
+            except UnicodeEncodeError:
+                raise BadInput(f"{source}:{number}: not UTF-8; save the file as UTF-8") from None
+            yield number, line.removesuffix("\n")
+
+
+def read_as_it_comes(source: str) -> Iterator[str]:
+    """The text of a UTF-8 file or pipe, in whatever pieces it arrives."""
+    decoder = io.IncrementalNewlineDecoder(codecs.getincrementaldecoder("utf-8-sig")(), True)
+    with open_bytes(source) as file:
+        try:
+            while data := file.read(16_384):
+                yield decoder.decode(data)
+            yield decoder.decode(b"", final=True)
+        except UnicodeDecodeError:
+            raise BadInput(f"{source}: not UTF-8; save the file as UTF-8") from None

@@ -1,0 +1,1 @@
+"""Admission, batching and streams. Knows no gRPC and no task."""

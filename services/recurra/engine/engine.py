@@ -1,0 +1,185 @@
+"""The engine: open streams, feed them, and take turns of choose, run, apply.
+
+It has no thread or event loop. Whoever owns it calls `turn` while `has_work`, and empties each
+call's outbox with `collect`.
+"""
+
+import logging
+import time
+from collections.abc import Callable
+from itertools import groupby
+from operator import attrgetter
+
+from recurra.core.chunks import FLUSH, Chunk, cost, split
+from recurra.core.errors import BadInput, InternalError, RecurraError, ServerFull, StreamExpired
+from recurra.core.limits import MAX_WORD_CHARS, Limits
+from recurra.core.results import Columns
+from recurra.engine.admission import Permits
+from recurra.engine.pipeline import Advance
+from recurra.engine.scheduler import SLICE_COST, Batch, Scheduler
+from recurra.engine.streams import Call, Failure, Lane, Model, Opened, Reply, Stream
+
+_log = logging.getLogger(__name__)
+_lane_of = attrgetter("lane")
+
+
+class Engine:
+    def __init__(self, limits: Limits, clock: Callable[[], float] = time.monotonic) -> None:
+        self.limits, self._clock = limits, clock
+        self.stream_permits = Permits(limits.max_streams, "open streams")
+        self.predict_permits = Permits(limits.max_predict_inputs, "Predict inputs at once")
+        self.calls: dict[Call, None] = {}
+        self._scheduler = Scheduler()
+
+    def start_call(self, wake: Callable[[], object] = tuple, *, predict: bool = False) -> Call:
+        if len(self.calls) >= self.limits.max_calls:
+            raise ServerFull(f"the server is full: it allows {len(self.calls)} calls; try later")
+        call = Call(self.predict_permits if predict else self.stream_permits, wake)
+        self.calls[call] = None
+        return call
+
+    def end_call(self, call: Call) -> None:
+        """Free everything that the call holds."""
+        for stream in list(call.streams.values()):
+            self.drop(stream)
+        call.lanes.clear()
+        del self.calls[call]
+
+    def open(self, call: Call, stream_id: int, model: Model, *, finals_only: bool) -> Stream:
+        if stream_id in call.streams:
+            raise BadInput(f"stream {stream_id} is already open on this call")
+        call.permits.take()
+        key = model, model.pipeline.guesses and not finals_only
+        if key not in call.lanes:
+            call.lanes[key] = Lane(call, *key)
+        stream = call.streams[stream_id] = Stream(stream_id, call.lanes[key], self._clock())
+        return stream
+
+    def feed(self, stream: Stream, chunk: Chunk) -> None:
+        """Queue a chunk. One that is refused changes nothing."""
+        if stream.closing:
+            raise BadInput("the stream is closed, and takes no more input")
+        size = cost(chunk)
+        if size <= MAX_WORD_CHARS:
+            stream.inbox.append(chunk)
+        else:
+            stream.inbox += split(chunk, SLICE_COST)
+        stream.unanswered += size
+        lane = stream.lane
+        lane.call.unanswered += size
+        if not lane.ready:
+            self._scheduler.add(lane)
+        lane.ready[stream] = None
+
+    def close(self, stream: Stream) -> None:
+        """Flush, and end the stream once all its input is answered."""
+        self.feed(stream, FLUSH)
+        stream.closing = True
+
+    def drop(self, stream: Stream) -> None:
+        """End the stream now, with no reply."""
+        lane = stream.lane
+        lane.ready.pop(stream, None)
+        lane.unguessed.pop(stream, None)
+        lane.model.arena.release(stream.row)
+        lane.call.unanswered -= stream.unanswered
+        lane.call.permits.give_back()
+        del lane.call.streams[stream.id]
+
+    def fail(self, call: Call, stream_id: int, error: RecurraError) -> None:
+        if stream_id in call.streams:
+            self.drop(call.streams[stream_id])
+        call.post(Failure(stream_id, error.with_traceback(None)))
+
+    def collect(self, call: Call) -> Reply | Failure | Opened:
+        """The call's oldest unsent message."""
+        if call.unread:
+            for lane in call.lanes.values():
+                if lane.ready:
+                    self._scheduler.add(lane)
+        return call.outbox.popleft()
+
+    def expire(self) -> None:
+        """End the streams that have had no turn within the idle limit."""
+        timeout_s = self.limits.idle_timeout_s
+        oldest = self._clock() - timeout_s
+        error = StreamExpired(f"the stream was idle for over {timeout_s:g} s, and has ended")
+        for call in self.calls:
+            for stream in [s for s in call.streams.values() if s.active_at < oldest]:
+                if call.unread or not stream.inbox:
+                    self.fail(call, stream.id, error)
+
+    @property
+    def has_work(self) -> bool:
+        return self._scheduler.has_work
+
+    def turn(self) -> None:
+        batch = self._scheduler.choose()
+        if batch.streams:
+            self._run(batch, guess=not self._scheduler.busy)
+
+    def _run(self, batch: Batch, guess: bool) -> None:
+        """Run and apply a batch. One that fails is tried in halves, so only its culprit fails."""
+        streams = batch.streams
+        model = streams[0].lane.model
+        lanes = [(lane, list(members)) for lane, members in groupby(streams, _lane_of)]
+        try:
+            rows, carries = [s.row for s in streams], [s.carry for s in streams]
+            advance = model.pipeline.advance(model.arena, rows, carries, batch.inputs)
+            guesses = _guess(model, lanes, advance) if guess and model.pipeline.guesses else {}
+            if advance.state is not None:
+                model.arena.commit(advance.rows, advance.state)
+        except Exception as error:
+            if len(streams) == 1:
+                self.fail(streams[0].lane.call, streams[0].id, _blame(model, error))
+            else:
+                for half in batch.halves():
+                    self._run(half, guess)
+        else:
+            self._apply(batch, lanes, advance, guesses)
+
+    def _apply(
+        self,
+        batch: Batch,
+        lanes: list[tuple[Lane, list[Stream]]],
+        advance: Advance,
+        guesses: dict[Lane, Columns],
+    ) -> None:
+        now = self._clock()
+        for stream, carry in zip(batch.streams, advance.carries, strict=True):
+            stream.carry, stream.active_at = carry, now
+        finals = advance.final.split([len(members) for _, members in lanes])
+        at = 0
+        for (lane, members), final in zip(lanes, finals, strict=True):
+            ids, closed = [], []
+            for stream in members:
+                ids.append(stream.id)
+                if stream.closing and not stream.inbox:
+                    closed.append(stream.id)
+                    self.drop(stream)
+                elif lane in guesses:
+                    lane.unguessed.pop(stream, None)
+                elif lane.guesses:
+                    self._scheduler.guess_later(stream)
+            costs = batch.costs[at : at + len(ids)]
+            at += len(ids)
+            lane.call.post(Reply(ids, costs, final, guesses.get(lane), closed))
+
+
+def _guess(
+    model: Model, lanes: list[tuple[Lane, list[Stream]]], advance: Advance
+) -> dict[Lane, Columns]:
+    """The provisional results of each lane that wants them."""
+    owners = (lane for lane, members in lanes for _ in members)
+    carries = [carry for lane, carry in zip(owners, advance.carries, strict=True) if lane.guesses]
+    if not carries:
+        return {}
+    sizes = {lane: len(members) for lane, members in lanes if lane.guesses}
+    return dict(zip(sizes, model.pipeline.guess(carries).split([*sizes.values()]), strict=True))
+
+
+def _blame(model: Model, error: Exception) -> RecurraError:
+    if isinstance(error, RecurraError):
+        return error
+    _log.error("model %s failed on a stream", model.info.reference, exc_info=error)
+    return InternalError(f"model {model.info.reference} failed on this input; see the server's log")

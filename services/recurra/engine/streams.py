@@ -1,0 +1,99 @@
+"""The engine's records of models, calls and streams, and what it answers."""
+
+from collections import deque
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from recurra.core.chunks import Chunk
+from recurra.core.errors import RecurraError
+from recurra.core.results import Columns, ModelInfo
+from recurra.engine.admission import Permits
+from recurra.engine.pipeline import Pipeline
+from recurra.runtime.arena import Arena
+
+# A call with this many replies unsent gets no more turns, and with this much input unanswered
+# (in cost) should be given no more.
+_MAX_UNSENT = 4
+_MAX_UNANSWERED = 1 << 20
+
+
+@dataclass(frozen=True, eq=False)
+class Model:
+    """A loaded version. A stream holds it for life, so its state meets no other weights."""
+
+    info: ModelInfo
+    digest: bytes
+    pipeline: Pipeline
+    arena: Arena
+
+
+class Reply(NamedTuple):
+    """One turn's results for the streams of one call."""
+
+    ids: list[int]
+    costs: list[int]  # of the input that each stream had answered
+    final: Columns
+    provisional: Columns | None  # None where no guess was made
+    closed: list[int]
+
+
+class Failure(NamedTuple):
+    """The end of one stream."""
+
+    id: int
+    error: RecurraError
+
+
+class Opened(NamedTuple):
+    ids: list[int]
+    model: Model
+
+
+class Call:
+    """One client's streams. Their ids mean nothing outside it."""
+
+    __slots__ = ("lanes", "outbox", "permits", "streams", "unanswered", "wake")
+
+    def __init__(self, permits: Permits, wake: Callable[[], object]) -> None:
+        self.permits = permits
+        self.wake = wake  # told whenever the outbox gains something
+        self.streams: dict[int, Stream] = {}
+        self.lanes: dict[tuple[Model, bool], Lane] = {}
+        self.outbox: deque[Reply | Failure | Opened] = deque()
+        self.unanswered = 0
+
+    def post(self, message: Reply | Failure | Opened) -> None:
+        self.outbox.append(message)
+        self.wake()
+
+    @property
+    def unread(self) -> bool:
+        return len(self.outbox) >= _MAX_UNSENT
+
+    @property
+    def wants_input(self) -> bool:
+        return self.unanswered < _MAX_UNANSWERED and len(self.outbox) < _MAX_UNSENT
+
+
+class Lane:
+    """The streams of one call that run alike, and so can share a reply."""
+
+    __slots__ = ("call", "guesses", "model", "ready", "unguessed")
+
+    def __init__(self, call: Call, model: Model, guesses: bool) -> None:
+        self.call, self.model, self.guesses = call, model, guesses
+        self.ready: dict[Stream, None] = {}  # in order of arrival
+        self.unguessed: dict[Stream, None] = {}  # their guess was skipped under load
+
+
+class Stream:
+    __slots__ = ("active_at", "carry", "closing", "id", "inbox", "lane", "row", "unanswered")
+
+    def __init__(self, stream_id: int, lane: Lane, now: float) -> None:
+        self.id, self.lane, self.active_at = stream_id, lane, now
+        self.row = lane.model.arena.allocate()
+        self.carry: Any = lane.model.pipeline.start
+        self.inbox: list[Chunk] = []
+        self.unanswered = 0  # the inbox's cost
+        self.closing = False

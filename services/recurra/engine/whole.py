@@ -1,0 +1,51 @@
+"""The whole pattern: `(batch, lengths) -> y`, for sequences that are complete."""
+
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+
+from recurra.runtime.session import Array, Graph
+
+# One run holds this many items at most, padding included, so that it works within the CPU's cache.
+_RUN_ITEMS = 512
+# Starting another run costs about as much as this much padding.
+_RUN_PADDING = 32
+
+
+class WholeRunner:
+    def __init__(self, graph: Graph, outputs: Sequence[str]) -> None:
+        self._graph, self._outputs = graph, outputs
+
+    def run(self, x: Array, lengths: list[int]) -> list[Array]:
+        """`x` and the outputs hold the sequences end to end: [sum(lengths), ...]. None is empty."""
+        sizes = np.array(lengths, np.int32)
+        if len(lengths) == 1:
+            ys = self._graph.run(self._outputs, {"x": x[:, None], "lengths": sizes})
+            return [y[:, 0] for y in ys]
+
+        starts = np.cumsum(sizes) - sizes
+        runs, places = [], []
+        for rows in _alike(lengths):
+            time = np.arange(lengths[rows[0]])[:, None]
+            real = time < sizes[rows]  # [time, batch]
+            items = starts[rows] + time * real  # padding repeats a row's first item
+            ys = self._graph.run(self._outputs, {"x": x[items], "lengths": sizes[rows]})
+            runs.append([y[real] for y in ys])
+            places.append(items[real])
+        by_sequence = np.argsort(np.concatenate(places))
+        return [np.concatenate(y)[by_sequence] for y in zip(*runs, strict=True)]
+
+
+def _alike(lengths: list[int]) -> Iterator[list[int]]:
+    """Groups of sequences that are about equally long, each with its longest first."""
+    rows: list[int] = []
+    padding = 0
+    for row in sorted(range(len(lengths)), key=lengths.__getitem__, reverse=True):
+        if rows:
+            longest = lengths[rows[0]]
+            padding += longest - lengths[row]
+            if padding > _RUN_PADDING or longest * (len(rows) + 1) > _RUN_ITEMS:
+                yield rows
+                rows, padding = [], 0
+        rows.append(row)
+    yield rows

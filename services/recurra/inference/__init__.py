@@ -1,0 +1,1 @@
+"""The inference service: thin gRPC adapters over one engine."""

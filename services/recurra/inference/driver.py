@@ -1,0 +1,152 @@
+"""Driving the engine from the event loop, and joining a gRPC call to it.
+
+Batches run on the loop's own thread: handing them to another costs more than it frees.
+"""
+
+import asyncio
+from collections.abc import Awaitable
+from typing import Any
+
+import grpc
+
+from recurra.catalog.catalog import Catalog
+from recurra.core.errors import StreamExpired, Unavailable
+from recurra.engine.engine import Engine
+from recurra.engine.streams import Failure, Model, Opened, Reply
+
+Context = grpc.aio.ServicerContext[Any, Any]
+
+
+class Signal:
+    """`asyncio.Event` for one waiter, which clears itself. It costs a third as much."""
+
+    __slots__ = ("_loop", "_waiter")
+
+    def __init__(self) -> None:
+        self._loop = asyncio.get_running_loop()
+        self._waiter: asyncio.Future[None] | None = None
+
+    def wait(self) -> Awaitable[None]:
+        self._waiter = self._loop.create_future()
+        return self._waiter
+
+    def set(self) -> None:
+        if self._waiter is not None and not self._waiter.done():
+            self._waiter.set_result(None)
+
+
+class Driver:
+    def __init__(self, catalog: Catalog) -> None:
+        self.catalog = catalog
+        self.engine = Engine(catalog.limits)
+        self.links: set[Link] = set()
+        self._loop = asyncio.get_running_loop()
+        self._scheduled = False
+
+    async def model(self, reference: str) -> Model:
+        return self.catalog.loaded(reference) or await asyncio.to_thread(
+            self.catalog.get, reference
+        )
+
+    def poke(self) -> None:
+        """Take a turn once the messages that have arrived are all queued."""
+        if not self._scheduled and self.engine.has_work:
+            self._scheduled = True
+            self._loop.call_soon(self._turn)
+
+    def _turn(self) -> None:
+        self._scheduled = False
+        self.engine.turn()
+        self.poke()
+
+    async def expire_forever(self) -> None:
+        timeout_s = self.engine.limits.idle_timeout_s
+        while True:
+            await asyncio.sleep(timeout_s / 8)
+            self.engine.expire()
+            for link in self.links:
+                link.expire(self._loop.time(), timeout_s)
+
+    def shut_down(self) -> None:
+        for link in self.links:
+            link.fail(Unavailable("the server is shutting down"))
+
+
+class Link:
+    """A streaming call: one task reads its requests while its handler writes its responses.
+
+    Reading stops while the call has too much unanswered or unsent, so HTTP/2 slows the sender.
+    """
+
+    def __init__(self, driver: Driver, context: Context) -> None:
+        self.driver, self.engine, self._context = driver, driver.engine, context
+        self._news, self._room = Signal(), Signal()
+        self.call = self.engine.start_call(self._news.set)
+        self._input_over = False
+        self._error: BaseException | None = None
+        self._empty_since: float | None = None
+
+    async def take(self, request: Any) -> None:
+        """Give a request to the engine."""
+        raise NotImplementedError
+
+    def respond(self, message: Reply | Failure | Opened) -> Any:
+        """The response that says `message`."""
+        raise NotImplementedError
+
+    def stop_reading(self) -> None:
+        """No more input will come, so every open stream closes."""
+        self._input_over = True
+        for stream in self.call.streams.values():
+            if not stream.closing:
+                self.engine.close(stream)
+        self._news.set()
+
+    def fail(self, error: BaseException) -> None:
+        self._error = error
+        self._news.set()
+
+    def expire(self, now: float, timeout_s: float) -> None:
+        """A call with no streams holds its place no longer than an idle stream would."""
+        if self.call.streams:
+            self._empty_since = None
+        elif self._empty_since is None:
+            self._empty_since = now
+        elif now - self._empty_since > timeout_s:
+            self.fail(StreamExpired(f"the call had no open stream for over {timeout_s:g} s"))
+
+    async def serve(self) -> None:
+        call, write = self.call, self._context.write
+        reader = asyncio.create_task(self._read())
+        self.driver.links.add(self)
+        try:
+            while self._error is None:
+                if call.outbox:
+                    response = self.respond(self.engine.collect(call))
+                    self._room.set()
+                    self.driver.poke()
+                    await write(response.SerializeToString())
+                elif self._input_over and not call.streams:
+                    return
+                else:
+                    await self._news.wait()
+            raise self._error
+        finally:
+            reader.cancel()
+            self.driver.links.remove(self)
+            self.engine.end_call(call)
+
+    async def _read(self) -> None:
+        try:
+            while not self._input_over:
+                while not self.call.wants_input:
+                    await self._room.wait()
+                request = await self._context.read()
+                self._empty_since = None
+                if request is grpc.aio.EOF:
+                    self.stop_reading()
+                else:
+                    await self.take(request)
+                self.driver.poke()
+        except Exception as error:
+            self.fail(error)

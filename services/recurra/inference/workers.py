@@ -1,0 +1,90 @@
+"""Server processes that share one port, and are replaced when they die."""
+
+import logging
+import multiprocessing
+import os
+import signal
+import sys
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from multiprocessing.connection import Connection, wait
+from multiprocessing.process import BaseProcess
+
+from recurra.core.errors import RecurraError, SetupError
+from recurra.inference import server
+
+_log = logging.getLogger(__name__)
+_spawn = multiprocessing.get_context("spawn")  # gRPC's threads do not survive a fork
+
+
+class Workers:
+    def __init__(self, settings: server.Settings) -> None:
+        self._settings = settings
+        self.processes: list[BaseProcess] = []
+
+    def add(self, count: int) -> None:
+        """Start `count` more, and return once they all listen."""
+        pipes = []
+        for _ in range(count):
+            ours, theirs = _spawn.Pipe(duplex=False)
+            level = logging.getLogger().level if not self.processes else logging.ERROR
+            process = _spawn.Process(target=_work, args=(self._settings, theirs, level))
+            process.start()
+            theirs.close()
+            self.processes.append(process)
+            pipes.append(ours)
+        for pipe in pipes:
+            with pipe:
+                try:
+                    problem = pipe.recv()
+                except EOFError:
+                    problem = "a worker died while it was starting"
+            if problem:
+                raise SetupError(problem)
+
+    def replace_next_to_die(self) -> None:
+        wait([process.sentinel for process in self.processes])
+        for process in [p for p in self.processes if not p.is_alive()]:
+            _log.error("worker %d ended with code %s; replacing it", process.pid, process.exitcode)
+            self.processes.remove(process)
+            self.add(1)
+
+
+@contextmanager
+def running(settings: server.Settings, count: int) -> Iterator[Workers]:
+    workers = Workers(settings)
+    try:
+        workers.add(count)
+        yield workers
+    finally:
+        for process in workers.processes:
+            process.terminate()
+        for process in workers.processes:
+            process.join()
+
+
+def supervise(settings: server.Settings, count: int, on_ready: Callable[[], None]) -> None:
+    """Keep `count` workers serving until SIGINT or SIGTERM."""
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, lambda *_: sys.exit(0))
+    with running(settings, count) as workers:
+        on_ready()
+        while True:
+            workers.replace_next_to_die()
+
+
+def _work(settings: server.Settings, pipe: Connection, log_level: int) -> None:
+    logging.basicConfig(level=log_level, format=server.LOG_FORMAT)
+    threading.Thread(target=_stop_with_parent, daemon=True).start()
+    try:
+        server.run(settings, lambda: pipe.send(""))
+    except RecurraError as error:
+        pipe.send(str(error))
+
+
+def _stop_with_parent() -> None:
+    parent = multiprocessing.parent_process()
+    assert parent is not None
+    parent.join()
+    os.kill(os.getpid(), signal.SIGTERM)

@@ -1,0 +1,20 @@
+"""Length bucketing: training batches whose rows are about equally long, so little is padding."""
+
+import numpy as np
+from numpy.typing import NDArray
+
+
+def length_buckets(
+    lengths: NDArray[np.int64], batch_items: int, rng: np.random.Generator
+) -> list[NDArray[np.int64]]:
+    """Indexes of each batch, in random order. A padded batch holds about `batch_items` items."""
+    # The jitter gives an example other batch mates in each epoch.
+    order = np.argsort(lengths * rng.uniform(0.9, 1.1, len(lengths)))
+    cuts, start, longest = [], 0, 0
+    for position, length in enumerate(lengths[order].tolist()):
+        longest = max(longest, length)
+        if position > start and longest * (position - start + 1) > batch_items:
+            cuts.append(position)
+            start, longest = position, length
+    batches = np.split(order, cuts)
+    return [batches[index] for index in rng.permutation(len(batches))]

@@ -1,0 +1,138 @@
+"""Stacked recurrent layers. PyTorch's fused kernels train them; each exports as one ONNX node.
+
+PyTorch's own exporter freezes a recurrent layer at the example's length, so under export a layer
+emits the native node itself. `recurra.export.verify` holds the two forms to the same numbers.
+"""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+# Later opsets may miss the CUDA kernels of the recurrent nodes.
+OPSET = 18
+
+
+@dataclass(frozen=True)
+class _Cell:
+    module: type[nn.LSTM] | type[nn.GRU] | type[nn.RNN]
+    operator: str
+    gate_order: tuple[int, ...]  # PyTorch's gates, in the order that ONNX wants them
+    state_parts: int
+    attributes: dict[str, int]
+
+
+_CELLS = {
+    "lstm": _Cell(nn.LSTM, "LSTM", (0, 3, 1, 2), 2, {}),
+    "gru": _Cell(nn.GRU, "GRU", (1, 0, 2), 1, {"linear_before_reset": 1}),
+    "rnn": _Cell(nn.RNN, "RNN", (0,), 1, {}),
+}
+
+
+class _Layer(nn.Module):
+    """One layer, in one direction or both."""
+
+    def __init__(
+        self, cell: _Cell, inputs: int, hidden: int, directions: int, forget_bias: float
+    ) -> None:
+        super().__init__()
+        self.cell, self.hidden = cell, hidden
+        self.directions: Any = nn.ModuleList(cell.module(inputs, hidden) for _ in range(directions))
+        if cell.module is nn.LSTM:
+            for direction in self.directions:
+                direction.bias_ih_l0.data[hidden : 2 * hidden] = forget_bias
+                direction.bias_hh_l0.data[hidden : 2 * hidden] = 0
+
+    def step(self, x: Tensor, state: list[Tensor]) -> tuple[Tensor, list[Tensor]]:
+        # x: [time, batch, inputs]; each part of the state: [1, batch, hidden]
+        if torch.onnx.is_in_onnx_export():
+            y, *state = self._node(x, None, state)
+            return y.squeeze(1), state
+        parts = [part.contiguous() for part in state]
+        y, last = self.directions[0](x, tuple(parts) if len(parts) > 1 else parts[0])
+        return y, list(last) if isinstance(last, tuple) else [last]
+
+    def whole(self, x: Tensor, lengths: Tensor) -> Tensor:
+        if torch.onnx.is_in_onnx_export():
+            return self._node(x, lengths, [])[0].transpose(1, 2).flatten(2)
+        outputs = [self.directions[0](x)[0]]
+        if len(self.directions) == 2:
+            # Each row is mirrored within its own length, so that padding stays at the end and
+            # never reaches the state. This is twice as fast as packed sequences.
+            outputs.append(_mirror(self.directions[1](_mirror(x, lengths))[0], lengths))
+        return torch.cat(outputs, -1)
+
+    def _node(self, x: Tensor, lengths: Tensor | None, state: list[Tensor]) -> list[Tensor]:
+        def weights(name: str) -> Tensor:  # [directions, gates * hidden, ...]
+            gates = [slice(i * self.hidden, (i + 1) * self.hidden) for i in self.cell.gate_order]
+            stacked = torch.stack([getattr(one, name) for one in self.directions])
+            return torch.cat([stacked[:, gate] for gate in gates], 1)
+
+        time, batch, directions = x.shape[0], x.shape[1], len(self.directions)
+        bias = torch.cat([weights("bias_ih_l0"), weights("bias_hh_l0")], 1)
+        outputs = torch.onnx.ops.symbolic_multi_out(
+            self.cell.operator,
+            [x, weights("weight_ih_l0"), weights("weight_hh_l0"), bias, lengths, *state],
+            {
+                "hidden_size": self.hidden,
+                "direction": "bidirectional" if directions == 2 else "forward",
+                **self.cell.attributes,
+            },
+            dtypes=[x.dtype] * (1 + len(state)),
+            shapes=[[time, directions, batch, self.hidden], *(part.shape for part in state)],
+            version=OPSET,
+        )
+        return list(outputs)
+
+
+def _mirror(x: Tensor, lengths: Tensor) -> Tensor:
+    time, batch, width = x.shape
+    steps = torch.arange(time, device=x.device)[:, None]
+    source = torch.where(steps < lengths, lengths - 1 - steps, steps)
+    rows = source * batch + torch.arange(batch, device=x.device)
+    return x.reshape(-1, width).index_select(0, rows.flatten()).view(time, batch, width)
+
+
+class RecurrentStack(nn.Module):
+    """Layers of LSTM, GRU or simple RNN cells, time-major, with dropout between them."""
+
+    def __init__(
+        self,
+        cell: str,
+        inputs: int,
+        hidden: int,
+        layers: int,
+        *,
+        bidirectional: bool = False,
+        dropout: float = 0.0,
+        forget_bias: float = 1.0,
+    ) -> None:
+        super().__init__()
+        directions = 2 if bidirectional else 1
+        self._cell, self._hidden = _CELLS[cell], hidden
+        self.outputs = hidden * directions
+        self.state_size = layers * self._cell.state_parts * hidden
+        self.dropout = nn.Dropout(dropout)
+        self.layers: Any = nn.ModuleList(
+            _Layer(self._cell, self.outputs if depth else inputs, hidden, directions, forget_bias)
+            for depth in range(layers)
+        )
+
+    def step(self, x: Tensor, state: Tensor) -> tuple[Tensor, Tensor]:
+        """Carry a one-way stack on from `state`: [batch, state_size], zeros at the start."""
+        parts, count = list(state[None].split(self._hidden, -1)), self._cell.state_parts
+        after: list[Tensor] = []
+        for depth, layer in enumerate(self.layers):
+            own = parts[depth * count : (depth + 1) * count]
+            x, own = layer.step(self.dropout(x) if depth else x, own)
+            after += own
+        return x, torch.cat(after, -1).squeeze(0)
+
+    def whole(self, x: Tensor, lengths: Tensor) -> Tensor:
+        """Run padded sequences from their start. Outputs past a row's length are zero."""
+        for depth, layer in enumerate(self.layers):
+            x = layer.whole(self.dropout(x) if depth else x, lengths)
+        if torch.onnx.is_in_onnx_export():
+            return x
+        return x * (torch.arange(len(x), device=x.device)[:, None] < lengths)[..., None]

@@ -1,0 +1,144 @@
+"""Tune a portable graph for the CPU when it is loaded, so that stored models gain from later work.
+
+Each recurrent node is written out as matrix products, which may then be int8. A node that is not
+one of `CELLS` exactly is left as it is.
+"""
+
+from collections.abc import Sequence
+from itertools import count
+
+import numpy as np
+import onnx
+from onnx import helper, numpy_helper
+
+from recurra.runtime.builder import CONTRIB_DOMAIN, Builder, Term, Weights
+from recurra.runtime.cells import CELLS, Gates, Project
+
+_RESHAPES = {"Identity", "Reshape", "Squeeze", "Transpose", "Unsqueeze"}
+_MAX_FOLDED_BYTES = 128 * 2**20
+_NEUTRAL = {"layout": 0, "input_forget": 0}
+
+
+def tune(model: onnx.ModelProto, *, one_step: bool, int8: bool) -> onnx.ModelProto:
+    """A faster form of `model`. With `one_step`, it takes only a time axis of length 1."""
+    graph = model.graph
+    tuner = _Tuner(graph, int8)
+    for node in graph.node:
+        if not tuner.knows(node):
+            tuner.builder.nodes.append(node)
+        elif one_step:
+            tuner.expand_step(node)
+        else:
+            tuner.expand_whole(node)
+    constants = [*graph.initializer, *tuner.builder.constants]
+    tuned = helper.make_graph(tuner.builder.nodes, graph.name, graph.input, graph.output, constants)
+    opsets = [*model.opset_import, helper.make_opsetid(CONTRIB_DOMAIN, 1)]
+    return helper.make_model(tuned, opset_imports=opsets, ir_version=model.ir_version)
+
+
+class _Tuner:
+    def __init__(self, graph: onnx.GraphProto, int8: bool) -> None:
+        self.builder = Builder((f"tuned_{number}" for number in count()), int8)
+        self._producers = {output: node for node in graph.node for output in node.output}
+        self._tensors = {tensor.name: tensor for tensor in graph.initializer}
+        for node in graph.node:  # weights stored as float16
+            widens = node.op_type == "Cast" and node.attribute[0].i == onnx.TensorProto.FLOAT
+            if widens and node.input[0] in self._tensors:
+                self._tensors[node.output[0]] = self._tensors[node.input[0]]
+
+    def knows(self, node: onnx.NodeProto) -> bool:
+        if node.op_type not in CELLS or len(node.input) < 4 or any(node.input[7:]):
+            return False
+        given = {a.name: helper.get_attribute_value(a) for a in node.attribute}
+        direction = given.pop("direction", b"forward")
+        given = {k: v for k, v in given.items() if k != "hidden_size" and _NEUTRAL.get(k) != v}
+        return (
+            direction != b"reverse"
+            and given == CELLS[node.op_type].attributes
+            and all(name in self._tensors for name in node.input[1:4])
+        )
+
+    def expand_step(self, node: onnx.NodeProto) -> None:
+        b, cell = self.builder, CELLS[node.op_type]
+        (inward,), (recurrent,), (bias,) = map(self._weights, node.input[1:4])
+        state = node.input[5 : 5 + cell.state_parts]  # each [1, batch, hidden], like x
+        gates = Gates(b, self._projector(node.input[0], inward.T), state[0], recurrent.T, bias)
+        state = cell.step(b, gates, state)
+        y = b.op("Unsqueeze", state[0], b.constant([1]))
+        for value, name in zip([y, *state], node.output, strict=False):
+            if name:
+                b.rename(value, name)
+
+    def expand_whole(self, node: onnx.NodeProto) -> None:
+        b, x, lengths = self.builder, node.input[0], node.input[4]
+        lengths = b.op("Cast", lengths, to=onnx.TensorProto.INT64)
+        outputs = []
+        for backward, weights in enumerate(zip(*map(self._weights, node.input[1:4]), strict=True)):
+            if backward:  # mirrored within each row's length, so padding stays last
+                mirrored = b.op("ReverseSequence", x, lengths)
+                self._producers[mirrored] = helper.make_node("Identity", [x], [mirrored])
+                y = b.op("ReverseSequence", self._scan(node.op_type, mirrored, *weights), lengths)
+            else:
+                y = self._scan(node.op_type, x, *weights)
+            outputs.append(b.op("Unsqueeze", y, b.constant([1])))
+        b.rename(b.op("Concat", *outputs, axis=1), node.output[0])
+
+    def _scan(
+        self, operator: str, x: str, inward: Weights, recurrent: Weights, bias: Weights
+    ) -> str:
+        """[time, batch, hidden]. The input's products are made for all steps at once."""
+        b, cell = self.builder, CELLS[operator]
+        body, project = Builder(b.names, b.int8), self._projector(x, inward.T)
+        scanned: dict[str, str] = {}  # outside the loop, by its name inside
+
+        def project_outside(columns: slice, terms: Sequence[Term], bias: Weights) -> str:
+            name = next(b.names)
+            scanned[name] = project(columns, [], bias)
+            return body.linear(terms, plus=name)
+
+        state = [next(b.names) for _ in range(cell.state_parts)]
+        after = cell.step(body, Gates(body, project_outside, state[0], recurrent.T, bias), state)
+        after.append(body.op("Identity", after[0]))
+        inputs, outputs = (
+            [helper.make_tensor_value_info(name, onnx.TensorProto.FLOAT, None) for name in names]
+            for names in ([*state, *scanned], after)
+        )
+        loop = helper.make_graph(body.nodes, next(b.names), inputs, outputs, body.constants)
+        shape = b.op(
+            "Concat", b.op("Shape", x, start=1, end=2), b.constant(recurrent.shape[1:]), axis=0
+        )
+        start = [b.op("ConstantOfShape", shape)] * len(state)
+        given = [*start, *scanned.values()]
+        return b.many("Scan", given, len(after), body=loop, num_scan_inputs=len(scanned))[-1]
+
+    def _projector(self, x: str, weights: Weights) -> Project:
+        b, source = self.builder, self._producers.get(x)
+        bounded = self._bounded(x)
+
+        def multiply(columns: slice, terms: Sequence[Term], bias: Weights) -> str:
+            return b.linear([Term(x, weights[:, columns], bounded), *terms], bias)
+
+        if not source or source.op_type != "Gather" or source.input[0] not in self._tensors:
+            return multiply
+        table, ids = source.input
+        if self._tensors[table].dims[0] * weights.shape[1] * 4 > _MAX_FOLDED_BYTES:
+            return multiply
+
+        def look_up(columns: slice, terms: Sequence[Term], bias: Weights) -> str:
+            # x is an embedding, so ONNX Runtime works out the whole table's product at load.
+            folded = b.linear([Term(table, weights[:, columns], False)], bias)
+            return b.linear(terms, plus=b.op("Gather", folded, ids))
+
+        return look_up
+
+    def _bounded(self, value: str) -> bool:
+        """Whether `value` is sure to lie in [-1, 1]."""
+        node = self._producers.get(value)
+        if node is None:
+            return False
+        if node.op_type in _RESHAPES:
+            return self._bounded(node.input[0])
+        return node.op_type == "Tanh" or (self.knows(node) and value in node.output[:2])
+
+    def _weights(self, name: str) -> Weights:
+        return numpy_helper.to_array(self._tensors[name]).astype(np.float32)

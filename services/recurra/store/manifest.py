@@ -1,0 +1,68 @@
+"""What a model version holds. `docs/models.md` describes the format."""
+
+import hashlib
+import json
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Annotated, Any
+
+from pydantic import BaseModel, ConfigDict, StringConstraints, ValidationError
+
+from recurra.core.errors import DamagedModel
+
+FORMAT = 1
+
+_FileName = Annotated[str, StringConstraints(pattern=r"^[A-Za-z0-9][A-Za-z0-9._-]*$")]
+
+
+class Manifest(BaseModel):
+    model_config = ConfigDict(frozen=True)
+
+    format: int = FORMAT
+    task: str
+    recipe: dict[str, Any]
+    scores: dict[str, float] = {}  # on the dev set, as served
+    int8: bool = False  # whether the int8 form held its score, and so may be served
+    credit: str = ""
+    license: str = ""
+    files: dict[_FileName, str]  # SHA-256 by name
+
+
+@dataclass(frozen=True)
+class Bundle:
+    """A model version in memory."""
+
+    manifest: Manifest
+    files: Mapping[str, bytes]
+
+    def with_manifest(self, **changes: Any) -> "Bundle":
+        return Bundle(self.manifest.model_copy(update=changes), self.files)
+
+    @property
+    def digest(self) -> bytes:
+        """Names what the model computes: its files, and the recipe that says how to run them."""
+        identity = self.manifest.model_dump(include={"task", "recipe", "files"})
+        return hashlib.sha256(json.dumps(identity, sort_keys=True).encode()).digest()
+
+
+def checksum(data: bytes) -> str:
+    return hashlib.sha256(data).hexdigest()
+
+
+class _Numbered(BaseModel):
+    format: int
+
+
+def parse_manifest(data: bytes, reference: str) -> Manifest:
+    try:
+        number = _Numbered.model_validate_json(data).format
+        if number > FORMAT:
+            raise DamagedModel(
+                f"model {reference} has format {number}, and this release reads up to {FORMAT}; "
+                "upgrade Recurra"
+            )
+        return Manifest.model_validate_json(data)
+    except ValidationError as error:
+        first = error.errors()[0]
+        cause = " ".join([*map(str, first["loc"]), first["msg"]])
+        raise DamagedModel(f"model {reference} has a damaged manifest: {cause}") from error

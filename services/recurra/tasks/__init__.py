@@ -1,0 +1,75 @@
+"""Tasks, found lazily by the name of their folder. `docs/architecture.md` says how to add one.
+
+A task has three sides, so that each command imports only what it needs.
+"""
+
+import importlib
+import pkgutil
+from collections.abc import Callable, Iterator, Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, cast
+
+from recurra.core.chunks import Data
+from recurra.core.errors import BadInput
+from recurra.core.results import Result
+
+if TYPE_CHECKING:
+    from recurra.engine.pipeline import Pipeline
+    from recurra.runtime.loader import Loader
+    from recurra.tasks.recipe import Recipe
+    from recurra.tasks.trainable import Trainable
+
+Predict = Callable[[Sequence[Data]], list[Result]]
+
+
+class Input(NamedTuple):
+    """One input from a user's file, and how to write its result in keeping with that file."""
+
+    data: Data
+    render: Callable[[Result], str]
+
+
+class DataSide(Protocol):
+    """`data.py`: a user's files. It needs only the base install."""
+
+    RECIPE: type["Recipe"]
+    METRIC: str  # the score that decides whether int8 holds; higher is better
+
+    def read_examples(self, source: str, recipe: Any) -> Sequence[Any]: ...
+
+    def read_inputs(self, source: str, recipe: Any) -> Iterator[Input]: ...
+
+    def evaluate(self, examples: Sequence[Any], predict: Predict) -> dict[str, float]: ...
+
+
+class ServingSide(Protocol):
+    """`pipeline.py`: it never imports torch."""
+
+    def load(self, loader: "Loader") -> "Pipeline": ...
+
+
+class TrainingSide(Protocol):
+    """`training.py`."""
+
+    def prepare(self, recipe: Any, train: Sequence[Any], dev: Sequence[Any]) -> "Trainable": ...
+
+
+def names() -> list[str]:
+    return sorted(module.name for module in pkgutil.iter_modules(__path__) if module.ispkg)
+
+
+def data_side(task: str) -> DataSide:
+    return cast(DataSide, _side(task, "data"))
+
+
+def serving_side(task: str) -> ServingSide:
+    return cast(ServingSide, _side(task, "pipeline"))
+
+
+def training_side(task: str) -> TrainingSide:
+    return cast(TrainingSide, _side(task, "training"))
+
+
+def _side(task: str, side: str) -> object:
+    if task not in names():
+        raise BadInput(f"unknown task {task!r}; the tasks are: {', '.join(names())}")
+    return importlib.import_module(f"{__name__}.{task}.{side}")

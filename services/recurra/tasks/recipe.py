@@ -1,0 +1,85 @@
+"""What every task's recipe holds, and reading one from a name, a file and overrides."""
+
+from collections.abc import Mapping, Sequence
+from importlib import resources
+from pathlib import Path
+from typing import Any, Literal, TypeVar
+
+import yaml
+from pydantic import BaseModel, ConfigDict, Field, ValidationError
+
+from recurra.core.errors import BadInput
+from recurra.core.files import read_lines
+
+
+class Recipe(BaseModel):
+    """The settings of the training loop and of publishing. `docs/training.md` explains each."""
+
+    model_config = ConfigDict(
+        extra="forbid", frozen=True, allow_inf_nan=False, coerce_numbers_to_str=True
+    )
+
+    epochs: int = Field(20, ge=1)
+    seed: int = Field(1, ge=0, lt=2**32)
+    optimizer: Literal["adamw", "muon"] = "adamw"
+    learning_rate: float = Field(5e-3, gt=0)
+    warmup_fraction: float = Field(0.05, ge=0, lt=1)
+    weight_decay: float = Field(0.05, ge=0)
+    clip_norm: float = Field(1.0, gt=0)
+    patience: int = Field(10, ge=1)
+    dev_fraction: float = Field(0.1, gt=0, lt=1)
+    mixed_precision: bool = True
+    half_weights: bool = False
+    keep_weights: bool = True
+    int8: bool = True
+    int8_max_loss: float = Field(0.1, ge=0)
+    credit: str = ""
+    license: str = ""
+
+
+R = TypeVar("R", bound=Recipe)
+
+
+def read_recipe(kind: type[R], task: str, name: str, overrides: Sequence[str] = ()) -> R:
+    """The recipe shipped under `name`, or in that YAML file, with `KEY=VALUE` overrides."""
+    return check_recipe(kind, _read_values(task, name), overrides)
+
+
+def check_recipe(kind: type[R], values: Mapping[str, Any], overrides: Sequence[str] = ()) -> R:
+    values = dict(values)
+    for override in overrides:
+        key, equals, value = override.partition("=")
+        if not equals:
+            raise BadInput(f"--set takes KEY=VALUE, not {override!r}")
+        values[key.strip()] = value
+    try:
+        return kind.model_validate(values)
+    except ValidationError as error:
+        first = error.errors()[0]
+    if not first["loc"]:
+        raise BadInput(f"recipe: {first['msg'].removeprefix('Value error, ')}")
+    key = first["loc"][0]
+    if key not in kind.model_fields:
+        valid = ", ".join(sorted(kind.model_fields))
+        raise BadInput(f"unknown recipe key {key!r}; the keys are: {valid}")
+    raise BadInput(f"recipe key {key} is {first['input']!r}: {first['msg']}")
+
+
+def _read_values(task: str, name: str) -> dict[str, Any]:
+    folder = resources.files(f"recurra.tasks.{task}") / "recipes"
+    shipped = {file.name.removesuffix(".yaml"): file for file in folder.iterdir()}
+    if name in shipped:
+        text = shipped[name].read_text("utf-8")
+    elif "://" in name or Path(name).exists():
+        text = "\n".join(line for _, line in read_lines(name))
+    else:
+        names = ", ".join(sorted(shipped))
+        raise BadInput(f"unknown recipe {name!r}; give a YAML file or one of: {names}")
+    try:
+        # Every value stays a string, for the recipe's own types to read.
+        values = yaml.load(text, yaml.BaseLoader) or {}
+    except yaml.YAMLError as error:
+        raise BadInput(f"{name} is not YAML: {' '.join(str(error).split())}") from error
+    if not isinstance(values, dict):
+        raise BadInput(f"{name} should be YAML with one `key: value` a line")
+    return values

@@ -1,0 +1,86 @@
+"""The tagger's network, and the two graphs that it can be served as."""
+
+import torch
+from torch import Tensor, nn
+
+from recurra.export.spec import GraphSpec
+from recurra.nn.embedding import SummedEmbedding
+from recurra.nn.stack import RecurrentStack
+from recurra.tasks.tag.codec import TagCodec
+from recurra.tasks.tag.recipe import TagRecipe
+
+_OUTPUTS = ["logits", "label", "score"]
+
+
+class TagNetwork(nn.Module):
+    """Embeddings, a recurrent stack and a linear head.
+
+    With a look-ahead of k, the output at step t + k is the label of word t.
+    """
+
+    def __init__(self, recipe: TagRecipe, codec: TagCodec) -> None:
+        super().__init__()
+        self.bidirectional, self.width = recipe.bidirectional, codec.width
+        self.embedding = SummedEmbedding(codec.size, recipe.embedding)
+        nn.init.normal_(self.embedding.weight, std=0.05)
+        self.dropout = nn.Dropout(recipe.dropout)
+        self.stack = RecurrentStack(
+            recipe.cell,
+            recipe.embedding,
+            recipe.hidden,
+            recipe.layers,
+            bidirectional=recipe.bidirectional,
+            dropout=recipe.dropout,
+            forget_bias=recipe.forget_bias,
+        )
+        self.head = nn.Linear(self.stack.outputs, len(codec.labels))
+
+    def embed(self, features: Tensor) -> Tensor:
+        return self.dropout.forward(self.embedding(features))
+
+    def forward(self, features: Tensor, lengths: Tensor) -> Tensor:
+        """Logits of shape [time, batch, labels]."""
+        return self.head.forward(self.dropout(self.stack.whole(self.embed(features), lengths)))
+
+    def graphs(self) -> dict[str, GraphSpec]:
+        def features(time: int, batch: int) -> Tensor:
+            shape = (time, batch, self.width)
+            return torch.randint(self.embedding.num_embeddings, shape, dtype=torch.int32)
+
+        def padded(time: int, batch: int) -> tuple[Tensor, Tensor]:
+            lengths = torch.randint(1, time + 1, (batch,), dtype=torch.int32)
+            lengths[batch // 2] = time
+            return features(time, batch), lengths
+
+        def with_state(time: int, batch: int) -> tuple[Tensor, Tensor]:
+            return features(time, batch), torch.rand(batch, self.stack.state_size) * 2 - 1
+
+        x = {"x": {0: "time", 1: "batch"}}
+        if self.bidirectional:
+            inputs = {**x, "lengths": {0: "batch"}}
+            return {"whole": GraphSpec(_Whole(self), inputs, _OUTPUTS, padded)}
+        inputs = {**x, "state": {0: "batch"}}
+        return {"step": GraphSpec(_Step(self), inputs, [*_OUTPUTS, "next_state"], with_state)}
+
+
+def _best(logits: Tensor) -> tuple[Tensor, ...]:
+    return logits, logits.argmax(-1), logits.softmax(-1).amax(-1)
+
+
+class _Whole(nn.Module):
+    def __init__(self, network: TagNetwork) -> None:
+        super().__init__()
+        self.network = network
+
+    def forward(self, x: Tensor, lengths: Tensor) -> tuple[Tensor, ...]:
+        return _best(self.network(x, lengths))
+
+
+class _Step(nn.Module):
+    def __init__(self, network: TagNetwork) -> None:
+        super().__init__()
+        self.network = network
+
+    def forward(self, x: Tensor, state: Tensor) -> tuple[Tensor, ...]:
+        y, state = self.network.stack.step(self.network.embed(x), state)
+        return *_best(self.network.head(y)), state

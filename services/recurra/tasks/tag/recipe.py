@@ -1,0 +1,37 @@
+"""The tagger's settings. `docs/tagging.md` explains each."""
+
+from typing import Literal, Self
+
+from pydantic import Field, model_validator
+
+from recurra.tasks.recipe import Recipe
+
+
+class TagRecipe(Recipe):
+    word_column: str = ""
+    label_column: str = ""
+
+    cell: Literal["lstm", "gru", "rnn"] = "lstm"
+    layers: int = Field(2, ge=1, le=16)
+    hidden: int = Field(128, ge=1, le=4096)
+    bidirectional: bool = True
+    lookahead: int = Field(0, ge=0, le=8)
+    forget_bias: float = 1.0
+    max_sentence_tokens: int = Field(256, ge=2, le=1024)
+
+    embedding: int = Field(64, ge=1, le=4096)
+    max_features: int = Field(50_000, ge=1)
+    min_count: int = Field(2, ge=1)
+    subwords: bool = True
+
+    batch_tokens: int = Field(1000, ge=1)
+    dropout: float = Field(0.3, ge=0, lt=1)
+    word_dropout: float = Field(0.1, ge=0, lt=1)
+    label_smoothing: float = Field(0.0, ge=0, lt=1)
+    consistency: float = Field(0.0, ge=0)
+
+    @model_validator(mode="after")
+    def _lookahead_is_one_way(self) -> Self:
+        if self.bidirectional and self.lookahead:
+            raise ValueError("lookahead is for one-way models; add bidirectional=false")
+        return self

@@ -1,0 +1,1 @@
+# Bidirectional: the most accurate. Every other key has its default.

@@ -1,0 +1,31 @@
+"""What the training loop asks of a task."""
+
+from collections.abc import Sequence
+from typing import Any, Protocol
+
+import numpy as np
+import torch
+
+from recurra.export.spec import GraphSpec
+
+
+class Trainable(Protocol):
+    """A network joined to its data. A task's `training.prepare` makes one."""
+
+    @property
+    def network(self) -> torch.nn.Module: ...
+
+    def batches(self, rng: np.random.Generator) -> Sequence[Any]:
+        """One epoch's batches, as a pure function of `rng`, so that a run can resume."""
+
+    def loss(self, batch: Any, device: torch.device) -> torch.Tensor:
+        """The mean loss of one of those batches."""
+
+    def dev_score(self, device: torch.device) -> float:
+        """The score on the held-out examples. Higher is better."""
+
+    def graphs(self) -> dict[str, GraphSpec]:
+        """The graphs to export, by name."""
+
+    def codec_files(self) -> dict[str, bytes]:
+        """The files that the pipeline needs beside the graphs."""

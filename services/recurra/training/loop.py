@@ -1,0 +1,105 @@
+"""The training loop. It knows no task.
+
+All chance is drawn from (seed, epoch, step), so a resumed run ends with the very weights of an
+undisturbed one.
+"""
+
+import math
+import time
+from pathlib import Path
+from typing import Protocol
+
+import numpy as np
+import torch
+
+from recurra.core.errors import TrainingFailed
+from recurra.tasks.recipe import Recipe
+from recurra.tasks.trainable import Trainable
+from recurra.training.checkpoint import Position, RunState
+from recurra.training.optimizers import learning_rate, make_optimizers
+
+_CHECKPOINT_EVERY_S = 30.0
+
+
+class Watcher(Protocol):
+    """Hears how a run is going."""
+
+    def advanced(self, done: float, loss: float) -> None:
+        """A step is over. `done` runs from 0 to 1, and `loss` is the epoch's mean so far."""
+
+    def say(self, message: str) -> None: ...
+
+
+def fit(
+    trainable: Trainable, recipe: Recipe, device: torch.device, checkpoint: Path, watcher: Watcher
+) -> None:
+    """Train, from `checkpoint` if it exists. The network ends with its best epoch's weights."""
+    network = trainable.network.to(device)
+    state = RunState(network, make_optimizers(network, recipe), Position(), {})
+    if checkpoint.exists():
+        state.restore(checkpoint)
+        watcher.say(f"resuming after {state.position.epoch} epochs, {state.position.step} steps")
+    at = state.position
+    while at.epoch < recipe.epochs and at.epochs_since_gain < recipe.patience:
+        _train_epoch(trainable, recipe, device, state, checkpoint, watcher)
+        network.eval()
+        with torch.no_grad():
+            score = trainable.dev_score(device)
+        gained = at.best_score is None or score > at.best_score
+        at.epochs_since_gain = 0 if gained else at.epochs_since_gain + 1
+        if gained or score == at.best_score:  # of equals, the longer trained
+            at.best_score = score
+            state.best_weights = {key: value.clone() for key, value in network.state_dict().items()}
+        report = f"epoch {at.epoch + 1}: loss {at.loss_sum / at.step:.4f}, dev {score:.2f}"
+        at.epoch, at.step, at.loss_sum = at.epoch + 1, 0, 0.0
+        state.save(checkpoint)
+        watcher.say(report)
+    if at.epoch < recipe.epochs:
+        watcher.say(f"stopping early: no gain in {recipe.patience} epochs")
+    network.load_state_dict(state.best_weights)
+    network.cpu().eval()
+
+
+def _train_epoch(
+    trainable: Trainable,
+    recipe: Recipe,
+    device: torch.device,
+    state: RunState,
+    checkpoint: Path,
+    watcher: Watcher,
+) -> None:
+    at, network = state.position, state.network.train()
+    rng = np.random.default_rng([recipe.seed, at.epoch])
+    batches = trainable.batches(rng)
+    seeds = rng.integers(2**63, size=len(batches))
+    mixed = recipe.mixed_precision and _has_bfloat16(device)
+    saved_at = time.monotonic()
+    while at.step < len(batches):
+        torch.manual_seed(int(seeds[at.step]))
+        with torch.autocast(device.type, torch.bfloat16, enabled=mixed):
+            loss = trainable.loss(batches[at.step], device)
+        network.zero_grad()
+        torch.autograd.backward(loss)
+        norm = torch.nn.utils.clip_grad_norm_(network.parameters(), recipe.clip_norm)
+        if not math.isfinite(loss.item() + norm.item()):
+            raise TrainingFailed(
+                f"the loss stopped being finite in epoch {at.epoch + 1}; try a lower learning_rate"
+            )
+        rate = learning_rate(recipe, (at.epoch + (at.step + 0.5) / len(batches)) / recipe.epochs)
+        for optimizer in state.optimizers:
+            for group in optimizer.param_groups:
+                group["lr"] = rate
+            optimizer.step()
+        at.step += 1
+        at.loss_sum += loss.item()
+        if time.monotonic() - saved_at >= _CHECKPOINT_EVERY_S:
+            state.save(checkpoint)
+            saved_at = time.monotonic()
+        watcher.advanced((at.epoch + at.step / len(batches)) / recipe.epochs, at.loss_sum / at.step)
+
+
+def _has_bfloat16(device: torch.device) -> bool:
+    """Whether the hardware computes in bfloat16. Emulating it is slower than float."""
+    if device.type == "cuda":
+        return torch.cuda.is_bf16_supported(including_emulation=False)
+    return torch.cpu._is_avx512_bf16_supported()

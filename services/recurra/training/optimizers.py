@@ -1,0 +1,38 @@
+"""The recipe's optimisers and learning-rate schedule."""
+
+import torch
+
+from recurra.tasks.recipe import Recipe
+
+
+def make_optimizers(network: torch.nn.Module, recipe: Recipe) -> list[torch.optim.Optimizer]:
+    """AdamW, with Muon on the recurrent matrices if the recipe asks. Biases do not decay."""
+    recurrent = [
+        parameter
+        for module in network.modules()
+        if isinstance(module, torch.nn.RNNBase) and recipe.optimizer == "muon"
+        for parameter in module.parameters()
+        if parameter.ndim == 2
+    ]
+    rest = [p for p in network.parameters() if not any(p is taken for taken in recurrent)]
+    groups = [
+        {"params": [p for p in rest if p.ndim > 1], "weight_decay": recipe.weight_decay},
+        {"params": [p for p in rest if p.ndim <= 1], "weight_decay": 0.0},
+    ]
+    optimizers: list[torch.optim.Optimizer] = [
+        torch.optim.AdamW(groups, betas=(0.9, 0.98), fused=True)
+    ]
+    if recurrent:
+        optimizers.append(
+            torch.optim.Muon(
+                recurrent, weight_decay=recipe.weight_decay, adjust_lr_fn="match_rms_adamw"
+            )
+        )
+    return optimizers
+
+
+def learning_rate(recipe: Recipe, done: float) -> float:
+    """A linear rise, then a linear fall to zero. `done` is the part of the run that is over."""
+    if done < recipe.warmup_fraction:
+        return recipe.learning_rate * done / recipe.warmup_fraction
+    return recipe.learning_rate * (1 - done) / (1 - recipe.warmup_fraction)

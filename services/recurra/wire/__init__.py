@@ -1,0 +1,1 @@
+"""Between the core types and gRPC, for both ends of a connection."""

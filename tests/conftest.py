@@ -1,0 +1,42 @@
+import os
+
+os.environ["ORT_DISABLE_TELEMETRY"] = "1"
+os.environ["OMP_NUM_THREADS"] = "1"  # the tests' models are too small to share out
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+from recurra.store.folder import Store
+from support import MODELS, Server, make_model
+
+settings.register_profile(
+    "seeded",
+    derandomize=True,
+    database=None,
+    deadline=None,
+    max_examples=40,
+    suppress_health_check=list(HealthCheck),
+)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session")
+def trainables():
+    return {}
+
+
+@pytest.fixture(scope="session")
+def store(tmp_path_factory, trainables):
+    """A small untrained model of every kind, exported for real."""
+    made = Store(tmp_path_factory.mktemp("store"))
+    for name, recipe in MODELS.items():
+        trainables[name], bundle = make_model(**recipe)
+        made.publish(name, bundle)
+    return made
+
+
+@pytest.fixture(scope="session")
+def server(store):
+    with Server(store.root) as running:
+        yield running
+        assert "Traceback" not in running.log()

@@ -1,0 +1,120 @@
+import pytest
+import torch
+
+from recurra.catalog.local import Local
+from recurra.core.errors import BadInput, TrainingFailed
+from recurra.store.folder import Store
+from recurra.tasks.recipe import read_recipe
+from recurra.tasks.tag.data import Sentence
+from recurra.tasks.tag.recipe import TagRecipe
+from recurra.tasks.tag.training import TagTraining
+from recurra.training import loop, run
+from support import column_text, sentences
+
+SMALL = {"hidden": 24, "embedding": 16, "epochs": 3}
+
+
+class Listener:
+    def __init__(self, stop_at=2.0):
+        self.said, self._stop_at = [], stop_at
+
+    def advanced(self, done, loss):
+        if done >= self._stop_at:
+            raise KeyboardInterrupt
+
+    def say(self, message):
+        self.said.append(message)
+
+
+def fit(path, listener, **values):
+    recipe = TagRecipe(**SMALL | values)
+    torch.manual_seed(recipe.seed)
+    data = [Sentence(*pair) for pair in sentences(60)]
+    trainable = TagTraining(recipe, data[:50], data[50:])
+    loop.fit(trainable, recipe, torch.device("cpu"), path, listener)
+    return torch.cat([parameter.flatten() for parameter in trainable.network.parameters()])
+
+
+@pytest.mark.parametrize("optimizer", ["adamw", "muon"])
+def test_a_run_resumed_mid_epoch_ends_with_the_same_weights(tmp_path, monkeypatch, optimizer):
+    undisturbed = fit(tmp_path / "a", Listener(), optimizer=optimizer)
+    monkeypatch.setattr(loop, "_CHECKPOINT_EVERY_S", 0)
+    with pytest.raises(KeyboardInterrupt):
+        fit(tmp_path / "b", Listener(stop_at=0.5), optimizer=optimizer)
+    listener = Listener()
+    assert torch.equal(fit(tmp_path / "b", listener, optimizer=optimizer), undisturbed)
+    assert listener.said[0].startswith("resuming after 1 epochs")
+    assert not torch.equal(
+        fit(tmp_path / "c", Listener(), optimizer=optimizer, seed=2), undisturbed
+    )
+
+
+def test_training_stops_when_dev_stops_gaining(tmp_path):
+    listener = Listener()
+    fit(tmp_path / "a", listener, epochs=50, patience=2, learning_rate=1e-12)
+    assert len(listener.said) == 4
+    assert listener.said[-1].startswith("stopping early")
+
+
+def test_divergence_and_a_damaged_checkpoint_are_explained(tmp_path):
+    with pytest.raises(TrainingFailed, match="lower learning_rate"):
+        fit(tmp_path / "a", Listener(), learning_rate=1e30)
+    (tmp_path / "b").write_bytes(b"rubbish")
+    with pytest.raises(TrainingFailed, match="delete it"):
+        fit(tmp_path / "b", Listener())
+
+
+@pytest.mark.parametrize("recipe", ["default", "live"])
+def test_a_small_file_is_enough_and_unseen_words_get_sensible_labels(tmp_path, recipe):
+    (tmp_path / "train.txt").write_text(column_text(80))
+    settings = read_recipe(TagRecipe, "tag", recipe, ["hidden=32"])
+    store = Store(tmp_path / "models")
+    info = run.train(
+        "tag", "m", settings, str(tmp_path / "train.txt"), None, store=store, watcher=Listener()
+    )
+    assert info.scores["accuracy"] == 100
+    result = Local(store.root).predict(
+        "m", "The nervous duck painted a potion. The dog duck a duck."
+    )
+    assert " ".join(token.label for token in result.tokens) == (
+        "DET ADJ NOUN VERB DET NOUN PUNCT DET NOUN VERB DET NOUN PUNCT"
+    )
+    assert not list((store.root / ".runs").iterdir())
+
+
+def test_int8_is_allowed_only_if_the_score_holds(trainables, store, monkeypatch):
+    from recurra.runtime import builder
+    from recurra.training.bundle import score_bundle
+
+    bundle, words = store.read("lstm-now", 1), [words for words, _ in sentences(40)]
+    results = Local(store.root, int8=False).predict_many("lstm-now", words)
+    dev = [Sentence(w, [t.label for t in r.tokens]) for w, r in zip(words, results, strict=True)]
+    recipe = TagRecipe(int8_max_loss=3)
+    assert score_bundle(bundle, recipe, dev, Listener()).manifest.int8
+    monkeypatch.setattr(builder, "_WEIGHT_STEPS", 1)
+    scored = score_bundle(bundle, recipe, dev, Listener()).manifest
+    assert (scored.int8, scored.scores["accuracy"]) == (False, 100)
+
+
+@pytest.mark.parametrize(
+    "name, overrides, message",
+    [
+        ("default", ["hiden=3"], "unknown recipe key 'hiden'; the keys are: .*hidden"),
+        ("default", ["cell=tcn"], "cell is 'tcn'.*'lstm', 'gru' or 'rnn'"),
+        ("default", ["epochs=0"], "epochs is '0'"),
+        ("default", ["learning_rate=nan"], "learning_rate"),
+        ("default", ["lookahead=1"], "add bidirectional=false"),
+        ("default", ["epochs"], "KEY=VALUE"),
+        ("best", [], "one of: .*default"),
+    ],
+)
+def test_a_bad_recipe_says_what_is_valid(name, overrides, message):
+    with pytest.raises(BadInput, match=message):
+        read_recipe(TagRecipe, "tag", name, overrides)
+
+
+def test_a_recipe_file(tmp_path):
+    path = tmp_path / "mine.yaml"
+    path.write_bytes(b"\xef\xbb\xbfcell: gru\r\nlearning_rate: 1e-3\r\nlabel_column: no\r\n")
+    recipe = read_recipe(TagRecipe, "tag", str(path), ["epochs=2"])
+    assert recipe == TagRecipe(cell="gru", learning_rate=0.001, label_column="no", epochs=2)
