@@ -36,8 +36,8 @@ format: install
 	$(BIN)/ruff format .
 
 proto: install
-	$(BIN)/python -m grpc_tools.protoc -Iproto --python_out=proto --pyi_out=proto \
-		--grpc_python_out=proto proto/recurra/v1/*.proto
+	PATH=$(BIN):$$PATH python -m grpc_tools.protoc -Iproto --python_out=proto \
+		--grpc_python_out=proto --mypy_out=proto --mypy_grpc_out=proto proto/recurra/v1/*.proto
 
 # Publishes the next version of each starter.
 starters: install

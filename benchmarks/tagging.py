@@ -38,8 +38,7 @@ def accuracy(options):
 
 
 def speed(options):
-    """Words a second, counting the treebank's words for both. Recurra's client shares the
-    server's core, since spaCy has only one."""
+    """Words a second, counting the treebank's words for both."""
     lines = [line[9:] for _, line in read_lines(options.ewt) if line.startswith("# text = ")]
     words = sum(len(sentence.words) for sentence in data.read_examples(options.ewt, data.RECIPE()))
     text = options.work / "sentences.txt"
@@ -57,7 +56,8 @@ def speed(options):
         work()
         return time.perf_counter() - started
 
-    def through(predictor):
+    def through(predictor, core):
+        pin(core)
         predictor.predict_many("en-pos", lines)
         return {
             "bulk": seconds(lambda: predictor.predict_many("en-pos", lines)),
@@ -70,11 +70,11 @@ def speed(options):
         return {"bulk": seconds(lambda: subprocess.check_output(command)) / 10}
 
     with recurra_server(STARTERS) as (address, _), Client(address) as client:
-        pin(SERVER_CORE)
         sides = {
             "spaCy": spacy,
-            "Recurra, Predict": lambda: through(client),
-            "Recurra, in-process": lambda: through(Local(STARTERS, device="cpu")),
+            "Recurra, Predict": lambda: through(client, CLIENT_CORE),
+            "Recurra, Predict, client on the server's core": lambda: through(client, SERVER_CORE),
+            "Recurra, in-process": lambda: through(Local(STARTERS, device="cpu"), SERVER_CORE),
             "Recurra, CLI with its start": command_line,
         }
         runs = [{name: side() for name, side in sides.items()} for _ in range(options.rounds)]

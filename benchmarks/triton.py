@@ -56,8 +56,8 @@ def server(peers, repository):
     python = peers / "triton/bin/python"
     packages = peers / "triton/lib/python3.11/site-packages"
     home = packages / "pytriton/tritonserver"
-    ask = "import sys, sysconfig; print(sys.base_prefix); print(sysconfig.get_config_var('LIBDIR'))"
-    prefix, libpython = subprocess.check_output([python, "-c", ask], text=True).splitlines()
+    ask = "import sysconfig; print(sysconfig.get_config_var('LIBDIR'))"
+    libpython = subprocess.check_output([python, "-c", ask], text=True).strip()
     backend = peers / "backends/python"
     shutil.copytree(home / "backends/python", backend, dirs_exist_ok=True)
     shutil.copy(home / "python_backend_stubs/3.11/triton_python_backend_stub", backend)
@@ -66,8 +66,7 @@ def server(peers, repository):
     environment = {
         **os.environ,
         "LD_LIBRARY_PATH": f"{libpython}:{packages / 'nvidia_pytriton.libs'}",
-        "PYTHONHOME": prefix,
-        "PYTHONPATH": str(packages),
+        "PATH": f"{python.parent}:{os.environ['PATH']}",  # the backend takes the first Python
         "AWS_EC2_METADATA_DISABLED": "true",
         "ORT_DISABLE_TELEMETRY": "1",
     }
@@ -159,7 +158,7 @@ def perf_analyzer(peers, address, pid, codec, pieces, count, seconds):
             peers / "perf_analyzer/perf_analyzer/bin/perf_analyzer",
             *("-m", reference.NAME, "-u", address, "-i", "grpc", "--streaming", "--async"),
             *("--input-data", data, "--concurrency-range", count, "--max-threads", 1),
-            *("--sequence-id-range", first + 1, "--shape", "ids:1"),
+            *("--sequence-id-range", first + 1),
             *("--measurement-interval", int(seconds * 1000 / 3), "--stability-percentage", 999),
             *("-f", report),
         )

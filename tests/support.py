@@ -52,7 +52,9 @@ def make_model(**values):
     from recurra.training.bundle import export_bundle
 
     torch.manual_seed(0)
-    recipe = TagRecipe(hidden=20, embedding=12, max_sentence_tokens=MAX_SENTENCE, **values)
+    recipe = TagRecipe(
+        **{"hidden": 20, "embedding": 12, **values}, max_sentence_tokens=MAX_SENTENCE
+    )
     data = [Sentence(*pair) for pair in sentences(50)]
     trainable = TagTraining(recipe, data, data)
     for parameter in trainable.network.parameters():

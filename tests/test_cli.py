@@ -39,7 +39,8 @@ def test_an_interrupted_run_resumes_then_scores_and_lists(tmp_path):
     assert recurra("models", *models).stdout.startswith("mine@1  tag  dev: accuracy 100")
 
 
-def test_output_line_n_answers_input_line_n(where, store):
+def test_output_line_n_answers_input_line_n(where, store, monkeypatch):
+    monkeypatch.setenv("PYTHONIOENCODING", "ascii")
     lines = ["The old dog.", "", "   ", "Zoë\u2028said 好", "x" * 5000, "end"]
     text = "\ufeff" + "\r\n".join(lines)
     printed = objects(recurra("predict", "lstm-bi", "--json", *where, stdin=text))

@@ -12,6 +12,7 @@ from recurra.core.errors import BadInput
 from recurra.core.results import Boundary
 from recurra.engine import snapshot
 from recurra.engine.engine import Engine
+from recurra.runtime import tune
 from recurra.runtime.device import Device
 from support import MAX_SENTENCE, MODELS, TEXT, sentences
 
@@ -28,10 +29,14 @@ INPUTS = TEXTS | st.lists(WORDS, max_size=30)
 def twins(request, store):
     """One model loaded twice, as two servers would."""
     name, precision = request.param
-    return [
-        Catalog(store, Device(threads=threads), LIMITS, int8=precision == "int8").get(name)
-        for threads in (1, 2)
-    ]
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(tune, "_NARROWEST_SCANNED", 1)  # take the path of wide models
+        catalogs = [
+            Catalog(store, Device(threads=n), LIMITS, int8=precision == "int8") for n in (1, 2)
+        ]
+        models = [catalog.get(name) for catalog in catalogs]
+    assert models[0].info.precision.startswith(precision)
+    return models
 
 
 def pieces(data, draw):
@@ -102,9 +107,7 @@ def test_what_is_served_is_what_pytorch_computes(twins, trainables):
     for sentence in (tokens[:5], tokens[5:]):
         steps = [token.text for token in sentence] + [None] * lookahead
         features = torch.tensor(trainable.codec.encode(steps))[:, None]
-        expected = trainable.network(features, torch.tensor([len(steps)]))[lookahead:, 0].softmax(
-            -1
-        )
+        expected = trainable.tagger(features, torch.tensor([len(steps)]))[lookahead:, 0].softmax(-1)
         scores, labels = expected.max(-1)
         tolerance = 1e-5 if model.info.precision == "float32" else 0.03
         assert [token.score for token in sentence] == pytest.approx(scores.tolist(), abs=tolerance)

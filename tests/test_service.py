@@ -113,7 +113,7 @@ def test_health_reflection_and_model_calls(server, stub):
         )
         assert answer.status == answer.SERVING
     assert "recurra.v1.Inference" in ProtoReflectionDescriptorDatabase(channel).get_services()
-    info = stub.GetModel(pb.GetModelRequest(model="gru-bi@1"))
+    info = stub.GetModel(pb.GetModelRequest(model="gru-now@1"))
     assert (info.task, info.device, info.precision) == ("tag", "cpu", "int8")
     assert info.labels == ["ADJ", "DET", "NOUN", "PUNCT", "VERB"]
     assert info in stub.ListModels(pb.ListModelsRequest()).models

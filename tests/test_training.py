@@ -113,6 +113,24 @@ def test_a_bad_recipe_says_what_is_valid(name, overrides, message):
         read_recipe(TagRecipe, "tag", name, overrides)
 
 
+def test_swapped_or_constant_columns_are_refused():
+    data = list(sentences(20))
+    with pytest.raises(BadInput, match="look swapped"):
+        TagTraining(TagRecipe(), [Sentence(labels, words) for words, labels in data], [])
+    with pytest.raises(BadInput, match="every training word has the label 'O'"):
+        TagTraining(TagRecipe(), [Sentence(words, ["O"] * len(words)) for words, _ in data], [])
+
+
+@pytest.mark.parametrize("bidirectional", [True, False])
+def test_helper_and_neighbour_losses_reach_their_heads(bidirectional):
+    data = [Sentence(w, labels, ([word[-1] for word in w],)) for w, labels in sentences(20)]
+    recipe = TagRecipe(**SMALL, bidirectional=bidirectional, neighbour_loss=0.2)
+    trainable = TagTraining(recipe, data, data)
+    trainable.loss(range(20), torch.device("cpu")).backward()
+    assert len(trainable.network) == 3 + bidirectional
+    assert all(parameter.grad.any() for parameter in trainable.network.parameters())
+
+
 def test_a_recipe_file(tmp_path):
     path = tmp_path / "mine.yaml"
     path.write_bytes(b"\xef\xbb\xbfcell: gru\r\nlearning_rate: 1e-3\r\nlabel_column: no\r\n")

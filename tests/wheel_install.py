@@ -29,8 +29,10 @@ def test_the_wheel_trains_and_serves_from_outside_the_checkout(tmp_path):
 
     install("[cpu]")
     assert "`train` extra" in run(*train, check=False)
-    tagged = run(recurra, "predict", "en-pos", "--models", ROOT / "models", stdin="Dogs bark.")
-    assert tagged == "Dogs/NOUN bark/VERB ./PUNCT\n"
+    tagged = run(
+        recurra, "predict", "en-pos", "--models", ROOT / "models", stdin="The dog is barking."
+    )
+    assert tagged == "The/DET dog/NOUN is/AUX barking/VERB ./PUNCT\n"
 
     install("[cpu,train]")
     assert run(*train) == "m@1\n"

@@ -19,7 +19,7 @@ _SMALLEST_HALVED = 64
 
 
 def round_to_half(module: torch.nn.Module) -> None:
-    """Round the weights to float16 values, so that `export_graph` can store them in half the room."""
+    """Round the weights to float16 values, which `export_graph` stores in half the room."""
     with torch.no_grad():
         for parameter in module.parameters():
             parameter.copy_(parameter.half())

@@ -27,8 +27,7 @@ def load_model(name: str, version: int, bundle: Bundle, device: Device, limits: 
     except Exception as error:
         cause = " ".join(str(error).split())
         raise DamagedModel(f"model {info.reference} cannot be loaded: {cause}") from error
-    precision = "int8" if loader.int8 else "float32"
-    info = replace(info, device=device.kind, precision=precision, labels=pipeline.labels)
+    info = replace(info, device=device.kind, precision=loader.precision, labels=pipeline.labels)
     return Model(info, bundle.digest, pipeline, Arena(limits.arena_rows, pipeline.state_size))
 
 

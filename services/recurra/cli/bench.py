@@ -70,7 +70,8 @@ def command(
         print(json_line({**asdict(result), "streams": streams, "model": info.reference}))
     else:
         print(
-            f"{result.items_per_s:,.0f} items/s, p50 {result.p50_ms:.2f} ms, p99 {result.p99_ms:.2f} ms"
+            f"{result.items_per_s:,.0f} items/s, "
+            f"p50 {result.p50_ms:.2f} ms, p99 {result.p99_ms:.2f} ms"
         )
 
 

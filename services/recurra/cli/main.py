@@ -1,5 +1,6 @@
 """The entry point. Commands import what they need when they run, so that starting is quick."""
 
+import io
 import os
 import sys
 
@@ -33,6 +34,8 @@ app.command("bench")(bench.command)
 
 def main() -> None:
     os.environ.setdefault("GRPC_VERBOSITY", "NONE")  # its failures reach us as exceptions
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(encoding="utf-8")
     try:
         app(prog_name="recurra")
     except RecurraError as error:

@@ -17,6 +17,9 @@ def command(
     store: options.Models = options.DEFAULT_STORE,
     device: options.Device = options.DeviceChoice.auto,
     workers: Annotated[int, typer.Option(min=1, help="Processes that share the port.")] = 1,
+    threads: Annotated[
+        int, typer.Option(min=1, help="For each worker's graphs. Only large models gain.")
+    ] = 1,
     max_streams: Annotated[
         int, typer.Option(min=1, help="Open streams, for each worker.")
     ] = Limits.max_streams,
@@ -39,7 +42,7 @@ def command(
     logging.basicConfig(level=logging.INFO, format=server.LOG_FORMAT)
     limits = Limits(max_streams=max_streams, max_calls=max_calls, idle_timeout_s=idle_timeout_s)
     with port.claim(listen) as address:
-        chosen = choose_device(device, workers)
+        chosen = choose_device(device, threads)
         settings = server.Settings(store, address, chosen, limits, int8=not float_only)
 
         def announce() -> None:

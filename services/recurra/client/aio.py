@@ -24,13 +24,14 @@ class _Call(Mux):
     def __init__(self, address: str) -> None:
         self._drafted = asyncio.Event()
         super().__init__(self._drafted.set)
+        self.connection = grpc.aio.insecure_channel(address, channel.options(address))
         self.task = asyncio.create_task(self._run(address))
 
     async def _run(self, address: str) -> None:
-        async with grpc.aio.insecure_channel(address, channel.options(address)) as connection:
-            call = InferenceStub(connection).Multiplex(self._requests())
+        async with self.connection:
+            call = InferenceStub(self.connection).Multiplex(self._requests())
             try:
-                while (response := await call.read()) is not grpc.aio.EOF:
+                while isinstance(response := await call.read(), pb.MultiplexResponse):
                     self.receive(response)
             except grpc.RpcError as error:
                 self.fail(channel.translated(error, address))
@@ -168,7 +169,7 @@ class AsyncClient:
     async def close(self) -> None:
         for call in self._calls:
             call.fail(Unavailable("the client is closed"))
-            call.task.cancel()
+            await call.connection.close()
         await asyncio.gather(*(call.task for call in self._calls), return_exceptions=True)
         await self._channel.close()
 

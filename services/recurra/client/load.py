@@ -1,4 +1,4 @@
-"""A closed-loop load generator: each stream sends a chunk, awaits its answer, and sends the next."""
+"""A closed-loop load generator: each stream sends its next chunk once the last is answered."""
 
 import asyncio
 import random

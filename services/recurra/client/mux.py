@@ -41,7 +41,7 @@ class _Draft:
         for (model, finals_only), ids in self.opens.items():
             config = pb.StreamConfig(model=model, finals_only=finals_only)
             request.open.add(config=config, streams=ids)
-        columns = request.streams, request.kinds, request.lengths
+        columns: list[Any] = [request.streams, request.kinds, request.lengths]
         for column, values in zip(columns, zip(*self.entries, strict=True), strict=False):
             column.extend(values)
         return request

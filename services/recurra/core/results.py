@@ -61,7 +61,7 @@ class Columns(NamedTuple):
 
 def make_tokens(values: Iterable[tuple[Any, ...]]) -> list[Token]:
     # Token(*value) would cost a Python call a token.
-    return list(map(tuple.__new__, repeat(Token), values))  # type: ignore[arg-type]
+    return list(map(tuple.__new__, repeat(Token), values))
 
 
 def standing_guess(last: list[Token], final: list[Token], new: list[Token] | None) -> list[Token]:

@@ -3,8 +3,10 @@
 import asyncio
 import gc
 import logging
+import os
 import signal
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
 
 import grpc
@@ -50,6 +52,10 @@ def run(settings: Settings, on_ready: Callable[[], None]) -> None:
     # Results are many small containers with no cycles. Tracing them so often is wasted work.
     gc.freeze()
     gc.set_threshold(50_000)
+    # A message passes through three of gRPC's threads. Under this policy, which they inherit, one
+    # that wakes another is not pushed off the CPU by it. That saves a quarter of a message's cost.
+    with suppress(AttributeError, OSError):  # not Linux, or not allowed
+        os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
     uvloop.run(_serve(settings, catalog, on_ready))
 
 

@@ -82,6 +82,6 @@ def _with_status(work: Callable[[Any, Context], Awaitable[Any]]) -> Any:
         except Exception:
             _log.exception("a call failed")
             status = status_of(InternalError("the server failed on this call; see its log"))
-        await context.abort(*status)
+        return await context.abort(*status)
 
     return handler

@@ -15,7 +15,7 @@ class SummedEmbedding(nn.Embedding):
             return super().forward(input).sum(2)
         # ReduceSum adds in an order that depends on the batch's shape, which would let batch
         # mates change a result. Sum adds its inputs in turn.
-        parts = super().forward(input.permute(2, 0, 1)).split(1)
+        parts = torch.split(super().forward(input.permute(2, 0, 1)), 1)
         total = torch.onnx.ops.symbolic(
             "Sum", parts, dtype=parts[0].dtype, shape=parts[0].shape, version=OPSET
         )

@@ -40,9 +40,9 @@ class _Layer(nn.Module):
         self.cell, self.hidden = cell, hidden
         self.directions: Any = nn.ModuleList(cell.module(inputs, hidden) for _ in range(directions))
         if cell.module is nn.LSTM:
-            for direction in self.directions:
-                direction.bias_ih_l0.data[hidden : 2 * hidden] = forget_bias
-                direction.bias_hh_l0.data[hidden : 2 * hidden] = 0
+            for name, bias in self.directions.named_parameters():
+                if "bias" in name:
+                    bias.data[hidden : 2 * hidden] = forget_bias if "_ih_" in name else 0
 
     def step(self, x: Tensor, state: list[Tensor]) -> tuple[Tensor, list[Tensor]]:
         # x: [time, batch, inputs]; each part of the state: [1, batch, hidden]
@@ -121,7 +121,7 @@ class RecurrentStack(nn.Module):
 
     def step(self, x: Tensor, state: Tensor) -> tuple[Tensor, Tensor]:
         """Carry a one-way stack on from `state`: [batch, state_size], zeros at the start."""
-        parts, count = list(state[None].split(self._hidden, -1)), self._cell.state_parts
+        parts, count = list(torch.split(state[None], self._hidden, -1)), self._cell.state_parts
         after: list[Tensor] = []
         for depth, layer in enumerate(self.layers):
             own = parts[depth * count : (depth + 1) * count]
@@ -131,8 +131,14 @@ class RecurrentStack(nn.Module):
 
     def whole(self, x: Tensor, lengths: Tensor) -> Tensor:
         """Run padded sequences from their start. Outputs past a row's length are zero."""
-        for depth, layer in enumerate(self.layers):
-            x = layer.whole(self.dropout(x) if depth else x, lengths)
+        y = self.each_layer(x, lengths)[-1]
         if torch.onnx.is_in_onnx_export():
-            return x
-        return x * (torch.arange(len(x), device=x.device)[:, None] < lengths)[..., None]
+            return y
+        return y * (torch.arange(len(y), device=y.device)[:, None] < lengths)[..., None]
+
+    def each_layer(self, x: Tensor, lengths: Tensor) -> list[Tensor]:
+        """Every layer's outputs, forward direction first. Past a row's length they mean nothing."""
+        outputs: list[Tensor] = []
+        for layer in self.layers:
+            outputs.append(layer.whole(self.dropout(outputs[-1]) if outputs else x, lengths))
+        return outputs

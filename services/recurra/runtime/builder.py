@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 from onnx import helper, numpy_helper
 
 CONTRIB_DOMAIN = "com.microsoft"
+INT8_PRODUCT = "MatMulIntegerToFloat"
 Weights = NDArray[np.float32]
 
 # Without VNNI, a CPU adds pairs of uint8 x int8 products in 16 bits. 2 x 255 x 63 fits.
@@ -77,7 +78,7 @@ class Builder:
         weights = np.concatenate([term.weights for term in terms])
         scales = np.maximum(np.abs(weights).max(0), np.float32(1e-12)) / np.float32(_WEIGHT_STEPS)
         return self.op(
-            "MatMulIntegerToFloat",
+            INT8_PRODUCT,
             self._quantize(*(term.value for term in terms)),
             self.constant(np.rint(weights / scales).astype(np.int8)),
             self.constant(_ACTIVATION_SCALE),

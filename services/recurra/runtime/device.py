@@ -19,8 +19,8 @@ class Device:
     threads: int = 1
 
 
-def choose_device(wanted: str, workers: int = 1) -> Device:
-    """`wanted` is auto, cpu or cuda. The CPUs are shared out between `workers` processes."""
+def choose_device(wanted: str, threads: int = 1) -> Device:
+    """`wanted` is auto, cpu or cuda. Small models are fastest on one thread."""
     built = CUDA_PROVIDER in onnxruntime.get_available_providers()
     if wanted == "cuda" and not built:
         raise SetupError("this ONNX Runtime has no CUDA; install the `gpu` extra in place of `cpu`")
@@ -28,7 +28,7 @@ def choose_device(wanted: str, workers: int = 1) -> Device:
     if wanted == "cuda" and not present:
         raise SetupError("CUDA was asked for, but this machine has no NVIDIA device")
     cuda = wanted != "cpu" and built and present
-    return Device("cuda" if cuda else "cpu", max(1, usable_cpus() // workers))
+    return Device("cuda" if cuda else "cpu", min(threads, usable_cpus()))
 
 
 def usable_cpus(cgroup: Path = _CGROUP) -> int:

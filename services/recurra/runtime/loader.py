@@ -2,6 +2,7 @@
 
 import onnx
 
+from recurra.runtime.builder import INT8_PRODUCT
 from recurra.runtime.device import Device
 from recurra.runtime.session import Graph
 from recurra.runtime.tune import tune
@@ -13,11 +14,20 @@ class Loader:
 
     def __init__(self, bundle: Bundle, device: Device) -> None:
         self.recipe, self.files = bundle.manifest.recipe, bundle.files
-        self._device = device
-        self.int8 = bundle.manifest.int8 and device.kind == "cpu"
+        self._device, self._int8 = device, bundle.manifest.int8
+        self.precision = "float32"  # until a graph is loaded that has int8 products
 
     def graph(self, name: str, *, one_step: bool) -> Graph:
         model = onnx.load_from_string(self.files[f"{name}.onnx"])
         if self._device.kind == "cpu":
-            model = tune(model, one_step=one_step, int8=self.int8)
+            model = tune(model, one_step=one_step, int8=self._int8)
+            if _has_int8(model.graph):
+                self.precision = "int8"
         return Graph(model, self._device)
+
+
+def _has_int8(graph: onnx.GraphProto) -> bool:
+    return any(
+        node.op_type == INT8_PRODUCT or any(_has_int8(attribute.g) for attribute in node.attribute)
+        for node in graph.node
+    )

@@ -1,7 +1,7 @@
 """Tune a portable graph for the CPU when it is loaded, so that stored models gain from later work.
 
-Each recurrent node is written out as matrix products, which may then be int8. A node that is not
-one of `CELLS` exactly is left as it is.
+Recurrent nodes are written out as matrix products, which may then be int8. A node that is not one
+of `CELLS` exactly is left as it is.
 """
 
 from collections.abc import Sequence
@@ -16,6 +16,8 @@ from recurra.runtime.cells import CELLS, Gates, Project
 
 _RESHAPES = {"Identity", "Reshape", "Squeeze", "Transpose", "Unsqueeze"}
 _MAX_FOLDED_BYTES = 128 * 2**20
+# On whole sequences, a narrower layer is faster as the fused float node than as an int8 loop.
+_NARROWEST_SCANNED = 256
 _NEUTRAL = {"layout": 0, "input_forget": 0}
 
 
@@ -24,12 +26,12 @@ def tune(model: onnx.ModelProto, *, one_step: bool, int8: bool) -> onnx.ModelPro
     graph = model.graph
     tuner = _Tuner(graph, int8)
     for node in graph.node:
-        if not tuner.knows(node):
-            tuner.builder.nodes.append(node)
-        elif one_step:
+        if tuner.knows(node) and one_step:
             tuner.expand_step(node)
-        else:
+        elif tuner.knows(node) and tuner.should_scan(node):
             tuner.expand_whole(node)
+        else:
+            tuner.builder.nodes.append(node)
     constants = [*graph.initializer, *tuner.builder.constants]
     tuned = helper.make_graph(tuner.builder.nodes, graph.name, graph.input, graph.output, constants)
     opsets = [*model.opset_import, helper.make_opsetid(CONTRIB_DOMAIN, 1)]
@@ -57,6 +59,13 @@ class _Tuner:
             and given == CELLS[node.op_type].attributes
             and all(name in self._tensors for name in node.input[1:4])
         )
+
+    def should_scan(self, node: onnx.NodeProto) -> bool:
+        if len(node.input) < 5 or not node.input[4] or any([*node.input[5:], *node.output[1:]]):
+            return False
+        # The simple RNN's fused kernel rounds differently with the size of the batch.
+        wide = self._tensors[node.input[2]].dims[2] >= _NARROWEST_SCANNED
+        return node.op_type == "RNN" or (wide and self.builder.int8)
 
     def expand_step(self, node: onnx.NodeProto) -> None:
         b, cell = self.builder, CELLS[node.op_type]

@@ -34,7 +34,9 @@ class DataSide(Protocol):
     RECIPE: type["Recipe"]
     METRIC: str  # the score that decides whether int8 holds; higher is better
 
-    def read_examples(self, source: str, recipe: Any) -> Sequence[Any]: ...
+    def read_examples(
+        self, source: str, recipe: Any, *, training: bool = False
+    ) -> Sequence[Any]: ...
 
     def read_inputs(self, source: str, recipe: Any) -> Iterator[Input]: ...
 

@@ -21,7 +21,7 @@ class Recipe(BaseModel):
 
     epochs: int = Field(20, ge=1)
     seed: int = Field(1, ge=0, lt=2**32)
-    optimizer: Literal["adamw", "muon"] = "adamw"
+    optimizer: Literal["adamw", "muon"] = "muon"
     learning_rate: float = Field(5e-3, gt=0)
     warmup_fraction: float = Field(0.05, ge=0, lt=1)
     weight_decay: float = Field(0.05, ge=0)
@@ -58,7 +58,7 @@ def check_recipe(kind: type[R], values: Mapping[str, Any], overrides: Sequence[s
         first = error.errors()[0]
     if not first["loc"]:
         raise BadInput(f"recipe: {first['msg'].removeprefix('Value error, ')}")
-    key = first["loc"][0]
+    key = str(first["loc"][0])
     if key not in kind.model_fields:
         valid = ", ".join(sorted(kind.model_fields))
         raise BadInput(f"unknown recipe key {key!r}; the keys are: {valid}")

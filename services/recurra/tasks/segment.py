@@ -3,7 +3,7 @@
 The rules follow Unicode's (UAX #29), with addresses and abbreviations kept whole and English
 clitics split off as treebanks do. A line break ends a sentence, and so does a stop before a space.
 
-Chunking cannot change the result, because no pattern looks behind its start, past a *barrier*
+Chunking cannot change the result, because no token's pattern looks behind its start, past a *barrier*
 (white space or an ideograph), or further than `WINDOW`. So a token is settled once a barrier, or
 that much text, follows its start.
 """
@@ -23,7 +23,9 @@ _TITLES = (
 )
 
 _PATTERNS = [
-    rf"(?!(?i:cannot))[A-Za-z]{{1,64}}+(?=[{_SPACE},])",  # most words: the rest is slower
+    # Most text is plain words between single spaces. One match takes a whole run of them.
+    r"(?P<plain>(?:(?![Cc][Aa][Nn][Nn][Oo][Tt] )[A-Za-z]{1,64}+ )++)",
+    ",",
     r"(?P<line>[\n\r\v\f\x85\u2028\u2029])",
     rf"(?P<stop>[.!?…؟।]{{1,16}}+){_CLOSERS}(?=[{_SPACE}]|\Z)",
     rf"(?P<stop>[。！？]{{1,16}}){_CLOSERS}",
@@ -38,7 +40,7 @@ _PATTERNS = [
     # Anything else is one grapheme.
     rf"[^{_SPACE}](?:\u200d\p{{Extended_Pictographic}}|[\p{{M}}\p{{GCB=Extend}}\u200d]){{0,32}}",
 ]
-_TOKEN = regex.compile("|".join(_PATTERNS), regex.VERSION1)
+_TOKEN = regex.compile(f"(?! )(?:{'|'.join(_PATTERNS)})", regex.VERSION1)
 _LAST_BARRIER = regex.compile(rf"(?r)(?P<space>[{_SPACE}])|[{_IDEOGRAPH}]")
 
 
@@ -67,6 +69,12 @@ def scan(
         if kind is None:
             words.append(match.group())
             starts.append(offset + start)
+            continue
+        if kind == "plain":
+            for word in match.group().split():
+                words.append(word)
+                starts.append(offset + start)
+                start += len(word) + 1
             continue
         if kind == "stop":
             words.append(match.group(kind))

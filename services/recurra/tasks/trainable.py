@@ -15,6 +15,10 @@ class Trainable(Protocol):
     @property
     def network(self) -> torch.nn.Module: ...
 
+    @property
+    def summary(self) -> str:
+        """What was found in the data, in a line, so that a user can see a misread file."""
+
     def batches(self, rng: np.random.Generator) -> Sequence[Any]:
         """One epoch's batches, as a pure function of `rng`, so that a run can resume."""
 

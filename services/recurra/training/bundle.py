@@ -10,6 +10,7 @@ from recurra import tasks
 from recurra.catalog import local
 from recurra.catalog.catalog import load_model
 from recurra.engine.engine import Engine
+from recurra.engine.streams import Model
 from recurra.export.from_torch import export_graph, round_to_half
 from recurra.runtime.device import Device
 from recurra.store.manifest import Bundle, Manifest, checksum
@@ -42,17 +43,19 @@ def score_bundle(bundle: Bundle, recipe: Recipe, dev: Sequence[Any], watcher: Wa
     """Score the model as it will be served, and allow int8 only if its score holds."""
     data = tasks.data_side(bundle.manifest.task)
 
-    def scored(int8: bool) -> Bundle:
-        model = load_model("new", 0, bundle.with_manifest(int8=int8), Device(), local.LIMITS)
-        scores = data.evaluate(dev, partial(local.predict_all, Engine(local.LIMITS), model))
-        return bundle.with_manifest(int8=int8, scores=scores)
+    def load(int8: bool) -> Model:
+        return load_model("new", 0, bundle.with_manifest(int8=int8), Device(), local.LIMITS)
 
-    full = scored(False)
-    if not recipe.int8:
-        return full
-    small = scored(True)
-    before, after = (form.manifest.scores[data.METRIC] for form in (full, small))
-    holds = before - after <= recipe.int8_max_loss
-    verdict = "int8" if holds else "float"
-    watcher.say(f"dev {data.METRIC}: {before:.2f} in float, {after:.2f} in int8; serving {verdict}")
-    return small if holds else full
+    def score(model: Model) -> dict[str, float]:
+        return data.evaluate(dev, partial(local.predict_all, Engine(local.LIMITS), model))
+
+    scores = score(load(False))
+    report = f"dev {data.METRIC}: {scores[data.METRIC]:.2f} in float"
+    holds = False
+    if recipe.int8 and (small := load(True)).info.precision == "int8":
+        small_scores = score(small)
+        report += f", {small_scores[data.METRIC]:.2f} in int8"
+        holds = scores[data.METRIC] - small_scores[data.METRIC] <= recipe.int8_max_loss
+        scores = small_scores if holds else scores
+    watcher.say(f"{report}; serving {'int8' if holds else 'float'}")
+    return bundle.with_manifest(int8=holds, scores=scores)

@@ -38,7 +38,7 @@ def train(
     check_name(name)
     target = _torch_device(device)
     data = tasks.data_side(task)
-    examples = data.read_examples(train_source, recipe)
+    examples = data.read_examples(train_source, recipe, training=True)
     if dev_source is None:
         examples, dev = _hold_out(examples, recipe)
     else:
@@ -48,6 +48,7 @@ def train(
     with _run_folder(store, name, [task, recipe.model_dump(), examples, dev]) as folder:
         torch.manual_seed(recipe.seed)
         trainable = tasks.training_side(task).prepare(recipe, examples, dev)
+        watcher.say(trainable.summary)
         fit(trainable, recipe, target, folder / "checkpoint.safetensors", watcher)
         watcher.say("exporting to ONNX and verifying")
         bundle = score_bundle(export_bundle(task, trainable, recipe), recipe, dev, watcher)
@@ -63,12 +64,9 @@ def _torch_device(wanted: str) -> torch.device:
     return torch.device("cuda" if wanted != "cpu" and torch.cuda.is_available() else "cpu")
 
 
-def _hold_out(examples: Sequence[Any], recipe: Recipe) -> tuple[list[Any], list[Any]]:
+def _hold_out(examples: Sequence[Any], recipe: Recipe) -> tuple[Sequence[Any], Sequence[Any]]:
     if len(examples) < 2:
-        raise BadInput(
-            "the training file holds one example, so none can be held out; "
-            "put an empty line between sentences, or give --dev"
-        )
+        raise BadInput("the training file holds one example, so none can be held out; give --dev")
     shuffled = random.Random(recipe.seed).sample(examples, len(examples))
     count = max(1, int(len(examples) * recipe.dev_fraction))
     return shuffled[count:], shuffled[:count]

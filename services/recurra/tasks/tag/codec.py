@@ -87,7 +87,7 @@ class TagCodec:
     ) -> Self:
         """Keep the commonest features. An affix counts once for each distinct word that has it."""
         counts: Counter[str] = Counter()
-        affixes = set()
+        affixes: set[tuple[str, str]] = set()
         for word, count in Counter(words).items():
             features = _features(word, subwords)
             counts.update(dict.fromkeys(features[:2], count))

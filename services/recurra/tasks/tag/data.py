@@ -19,32 +19,47 @@ METRIC = "accuracy"
 class Sentence(NamedTuple):
     words: list[str]
     labels: list[str]
+    helpers: tuple[list[str], ...] = ()  # more labels, which are learned but never served
 
 
-def read_examples(source: str, recipe: TagRecipe) -> list[Sentence]:
+def read_examples(source: str, recipe: TagRecipe, *, training: bool = False) -> list[Sentence]:
     lines = list(read_lines(source))
-    if conllu.looks_like(source, (line for _, line in lines)):
-        sentences = list(_from_conllu(source, lines, recipe))
-    else:
-        pairs = columns.read_sentences(source, lines, recipe.word_column, recipe.label_column)
-        sentences = [Sentence(*pair) for pair in pairs]
-    if not sentences:
+    is_conllu = conllu.looks_like(source, (line for _, line in lines))
+    read = _from_conllu if is_conllu else columns.read_sentences
+    names = [recipe.label_column]
+    if training:
+        names += recipe.helper_columns.replace(",", " ").split()
+    by_column = [list(read(source, lines, recipe.word_column, name)) for name in names]
+    if not by_column[0]:
         raise BadInput(f"{source} has no labelled words")
-    return sentences
+    sentences = [
+        Sentence(words, labels, tuple(more for _, more in helpers))
+        for (words, labels), *helpers in zip(*by_column, strict=True)
+    ]
+    return cut(sentences, recipe.max_sentence_tokens) if training else sentences
+
+
+def cut(sentences: Sequence[Sentence], longest: int) -> list[Sentence]:
+    """The sentences in parts of at most `longest` words. A file may be one long sentence."""
+    return [
+        Sentence(words[part], labels[part], tuple(more[part] for more in helpers))
+        for words, labels, helpers in sentences
+        for part in (slice(start, start + longest) for start in range(0, len(words), longest))
+    ]
 
 
 def _from_conllu(
-    source: str, lines: Sequence[tuple[int, str]], recipe: TagRecipe
-) -> Iterator[Sentence]:
-    word = conllu.column_index(recipe.word_column, "form")
-    label = conllu.column_index(recipe.label_column, "upos")
+    source: str, lines: Sequence[tuple[int, str]], word_column: str, label_column: str
+) -> Iterator[tuple[list[str], list[str]]]:
+    word = conllu.column_index(word_column, "form")
+    label = conllu.column_index(label_column, "upos")
     for block in conllu.read_blocks(source, lines):
         for number, row in zip(block.numbers, block.words, strict=True):
             # In these two columns "_" means unlabelled. In the others it is a value.
             if not row[label] or (row[label] == "_" and conllu.COLUMNS[label] in ("upos", "xpos")):
                 raise BadInput(f"{source}:{number}: the word has no {conllu.COLUMNS[label]}")
         if block.words:
-            yield Sentence([row[word] for row in block.words], [row[label] for row in block.words])
+            yield [row[word] for row in block.words], [row[label] for row in block.words]
 
 
 def read_inputs(source: str, recipe: TagRecipe) -> Iterator[Input]:

@@ -22,7 +22,7 @@ class TagNetwork(nn.Module):
         super().__init__()
         self.bidirectional, self.width = recipe.bidirectional, codec.width
         self.embedding = SummedEmbedding(codec.size, recipe.embedding)
-        nn.init.normal_(self.embedding.weight, std=0.05)
+        nn.init.normal_(self.embedding.weight, std=0.2)
         self.dropout = nn.Dropout(recipe.dropout)
         self.stack = RecurrentStack(
             recipe.cell,

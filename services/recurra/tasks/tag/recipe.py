@@ -10,6 +10,7 @@ from recurra.tasks.recipe import Recipe
 class TagRecipe(Recipe):
     word_column: str = ""
     label_column: str = ""
+    helper_columns: str = ""
 
     cell: Literal["lstm", "gru", "rnn"] = "lstm"
     layers: int = Field(2, ge=1, le=16)
@@ -25,10 +26,12 @@ class TagRecipe(Recipe):
     subwords: bool = True
 
     batch_tokens: int = Field(1000, ge=1)
-    dropout: float = Field(0.3, ge=0, lt=1)
-    word_dropout: float = Field(0.1, ge=0, lt=1)
-    label_smoothing: float = Field(0.0, ge=0, lt=1)
-    consistency: float = Field(0.0, ge=0)
+    dropout: float = Field(0.2, ge=0, lt=1)
+    feature_dropout: float = Field(0.1, ge=0, lt=1)
+    rare_count: float = Field(3.0, ge=0)
+    label_smoothing: float = Field(0.05, ge=0, lt=1)
+    helper_loss: float = Field(0.5, ge=0)
+    neighbour_loss: float = Field(0.0, ge=0)
 
     @model_validator(mode="after")
     def _lookahead_is_one_way(self) -> Self:
