@@ -27,7 +27,7 @@ parser.add_argument(
 )
 parser.add_argument("--ewt", help="UD English EWT's test file")
 parser.add_argument("--work", type=absolute, default="build/bench", help="for models and results")
-parser.add_argument("--seconds", type=float, default=5, help="of each timing of streams")
+parser.add_argument("--seconds", type=float, default=3, help="of each timing of streams")
 parser.add_argument("--rounds", type=int, default=3, help="each figure is the median of these")
 parser.add_argument("--plot", type=Path, help="draw throughput against latency into this file")
 parser.add_argument(

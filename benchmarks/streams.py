@@ -1,5 +1,6 @@
 """Live streams of the reference model: Recurra against Triton, each on one core."""
 
+import asyncio
 import statistics
 from array import array
 from contextlib import AsyncExitStack, ExitStack
@@ -13,6 +14,8 @@ from recurra.client import Client, load
 from recurra.tasks.tag.codec import FILE, TagCodec
 
 CURVE = (1, 4, 16, 64, 256, 1024)
+# One loop for every timing: gRPC delivers a closed call's last events late.
+_runner = asyncio.Runner(loop_factory=uvloop.new_event_loop)
 
 
 def _measure(connect, pid, pieces, seconds):
@@ -25,7 +28,7 @@ def _measure(connect, pid, pieces, seconds):
         cpu.append(pid and cpu_seconds(pid))
 
     cpu = []
-    result = uvloop.run(run())
+    result = _runner.run(run())
     return {**asdict(result), "cpu_us": pid and 1e6 * (cpu[1] - cpu[0]) / result.items}
 
 
@@ -40,7 +43,7 @@ def _check_same_labels(ours, theirs, codec):
 
     with Client(ours) as client:
         tokens = client.predict(reference.NAME, [reference.WORDS[0], *words]).tokens[1:]
-    if [token.label for token in tokens] != [codec.labels[label] for label in uvloop.run(ask())]:
+    if [token.label for token in tokens] != [codec.labels[label] for label in _runner.run(ask())]:
         raise SystemExit("Recurra and Triton disagree on the reference model")
 
 

@@ -43,7 +43,10 @@ def translating(address: str) -> Iterator[None]:
 
 
 def predict_request(model: str, inputs: Iterable[Data]) -> pb.PredictRequest:
-    return pb.PredictRequest(model=model, inputs=map(write_input, inputs))
+    request = pb.PredictRequest(model=model)
+    for data in inputs:
+        write_input(data, request.inputs)
+    return request
 
 
 def predict_results(response: pb.PredictResponse) -> list[Result]:

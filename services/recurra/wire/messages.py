@@ -14,8 +14,11 @@ _token_fields = attrgetter(*Token._fields)
 _SCALARS = ("name", "version", "task", "credit", "license", "device", "precision", "problem")
 
 
-def write_input(data: Data) -> pb.Input:
-    return pb.Input(text=data) if isinstance(data, str) else pb.Input(words=pb.Words(words=data))
+def write_input(data: Data, field: Any) -> None:
+    if isinstance(data, str):
+        field.add(text=data)
+    else:
+        field.add(words={"words": data})
 
 
 def read_input(message: pb.Input) -> Data:

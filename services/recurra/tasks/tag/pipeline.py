@@ -55,9 +55,10 @@ class _Words:
         texts, starts = self.texts, self.starts
         texts += waiting
         starts += waiting_starts
-        for chunk in chunks:
+        for after, chunk in enumerate(chunks, 1):
             if isinstance(chunk, str):
-                held = segment.scan(held + chunk, position - len(held), False, texts, starts, ends)
+                ended = after < len(chunks) and chunks[after] is FLUSH  # spares a second scan
+                held = segment.scan(held + chunk, position - len(held), ended, texts, starts, ends)
                 position += len(chunk)
                 continue
             if held and chunk:
