@@ -3,9 +3,9 @@
 The rules follow Unicode's (UAX #29), with addresses and abbreviations kept whole and English
 clitics split off as treebanks do. A line break ends a sentence, and so does a stop before a space.
 
-Chunking cannot change the result, because no token's pattern looks behind its start, past a *barrier*
-(white space or an ideograph), or further than `WINDOW`. So a token is settled once a barrier, or
-that much text, follows its start.
+Chunking cannot change the result, because no token's pattern looks behind its start, past a
+*barrier* (white space or an ideograph), or further than `WINDOW`. So a token is settled once a
+barrier, or that much text, follows its start.
 """
 
 import regex
