@@ -4,9 +4,11 @@ BIN := $(abspath $(VENV))/bin
 PEERS ?= build/peers
 # The folder of UD English EWT's en_ewt-ud-{train,dev,test}.conllu, gzipped or not.
 EWT ?= ../shared/data/ud-english-ewt
+# Tatoeba's English-Chinese pairs, as ManyThings publishes them.
+TATOEBA ?= ../shared/data/tatoeba-en-zh/cmn.txt.gz
 ewt = $(or $(firstword $(wildcard $(EWT)/en_ewt-ud-$(1).conllu*)),$(error set EWT to the treebank's folder))
 
-.PHONY: install demo test lint test-wheel format proto starters bench
+.PHONY: install demo test lint test-wheel format proto taggers translator bench
 
 install: $(VENV)/installed
 
@@ -39,16 +41,26 @@ proto: install
 	PATH=$(BIN):$$PATH python -m grpc_tools.protoc -Iproto --python_out=proto \
 		--grpc_python_out=proto --mypy_out=proto --mypy_grpc_out=proto proto/recurra/v1/*.proto
 
-# Publishes the next version of each starter.
-starters: install
+# These two publish the next version of the starters.
+taggers: install
 	for name in en-pos en-pos-live; do \
 		$(BIN)/recurra train tag --recipe $$name --name $$name --models models \
 			--train $(call ewt,train) --dev $(call ewt,dev) || exit; \
 	done
 
-# For options, such as a Triton that is already running: make bench BENCH=--help
-bench: install $(PEERS)/installed
+translator: build/tatoeba/train.tsv
+	$(BIN)/recurra train translate --recipe en-zh --name en-zh --models models \
+		--train $< --dev build/tatoeba/dev.tsv
+
+build/tatoeba/train.tsv: $(VENV)/bench-installed
+	$(BIN)/python -m benchmarks.tatoeba $(TATOEBA) build/tatoeba
+
+$(VENV)/bench-installed: $(VENV)/installed
 	$(BIN)/pip install -q -c constraints.txt -e '.[bench]'
+	touch $@
+
+# For options, such as a Triton that is already running: make bench BENCH=--help
+bench: $(VENV)/bench-installed $(PEERS)/installed
 	$(BIN)/python -m benchmarks --peers $(PEERS) --ewt $(call ewt,test) $(BENCH)
 
 $(PEERS)/installed: benchmarks/install_peers.sh

@@ -4,13 +4,14 @@ import argparse
 import json
 from pathlib import Path
 
-from benchmarks import footprint, report, streams, tagging
+from benchmarks import footprint, report, streams, tagging, translation
 from benchmarks.processes import CLIENT_CORE, pin
 
 PARTS = {
     "streams": streams.run,
     "accuracy": lambda options: {"EWT test, UPOS": tagging.accuracy(options)},
     "spacy": lambda options: {"Raw text, words a second": tagging.speed(options)},
+    "joey": translation.run,
     "memory": lambda options: {"Memory": footprint.memory(options)},
     "start": lambda options: {"Start": footprint.start_up(options)},
 }

@@ -15,4 +15,7 @@ triton/bin/pip install -q --upgrade --no-deps --only-binary :all: \
 
 [ -d spacy ] || micromamba create -q -y -p "$PWD/spacy" -c conda-forge \
   python=3.11 spacy spacy-model-en_core_web_sm click
+
+"${PYTHON311:-python3.11}" -m venv joey
+joey/bin/pip install -q torch==2.13.0 joeynmt==2.3.0 importlib_metadata
 touch installed

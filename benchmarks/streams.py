@@ -1,21 +1,16 @@
 """Live streams of the reference model: Recurra against Triton, each on one core."""
 
-import asyncio
-import statistics
 from array import array
 from contextlib import AsyncExitStack, ExitStack
-from dataclasses import asdict
-
-import uvloop
+from functools import partial
 
 from benchmarks import reference, triton
 from benchmarks.processes import cpu_seconds, recurra_server
+from benchmarks.rounds import medians, run_async
 from recurra.client import Client, load
 from recurra.tasks.tag.codec import FILE, TagCodec
 
 CURVE = (1, 4, 16, 64, 256, 1024)
-# One loop for every timing: gRPC delivers a closed call's last events late.
-_runner = asyncio.Runner(loop_factory=uvloop.new_event_loop)
 
 
 def _measure(connect, pid, pieces, seconds):
@@ -28,8 +23,9 @@ def _measure(connect, pid, pieces, seconds):
         cpu.append(pid and cpu_seconds(pid))
 
     cpu = []
-    result = _runner.run(run())
-    return {**asdict(result), "cpu_us": pid and 1e6 * (cpu[1] - cpu[0]) / result.items}
+    result = run_async(run())
+    figures = {key: getattr(result, key) for key in ("items_per_s", "p50_ms", "p99_ms")}
+    return {**figures, "cpu_us": pid and 1e6 * (cpu[1] - cpu[0]) / result.items}
 
 
 def _check_same_labels(ours, theirs, codec):
@@ -43,7 +39,7 @@ def _check_same_labels(ours, theirs, codec):
 
     with Client(ours) as client:
         tokens = client.predict(reference.NAME, [reference.WORDS[0], *words]).tokens[1:]
-    if [token.label for token in tokens] != [codec.labels[label] for label in _runner.run(ask())]:
+    if [token.label for token in tokens] != [codec.labels[label] for label in run_async(ask())]:
         raise SystemExit("Recurra and Triton disagree on the reference model")
 
 
@@ -90,18 +86,10 @@ def run(options):
         }
 
         def case(pieces, count, rounds, seconds):
-            """The sides take turns, so that the machine's moods fall on all alike."""
-            runs = [
-                {name: side(pieces, count, seconds) for name, side in sides.items()}
-                for _ in range(rounds)
-            ]
-            return {
-                name: {
-                    key: statistics.median(run[name][key] or 0 for run in runs)
-                    for key in ("items_per_s", "p50_ms", "p99_ms", "cpu_us")
-                }
-                for name in sides
-            }
+            return medians(
+                rounds,
+                {name: partial(side, pieces, count, seconds) for name, side in sides.items()},
+            )
 
         return {
             "1 token, 256 streams": case(single, 256, options.rounds, options.seconds),

@@ -9,6 +9,7 @@ import time
 from pathlib import Path
 
 from benchmarks.processes import CLIENT_CORE, SERVER_CORE, on_core, pin, recurra_server
+from benchmarks.rounds import medians
 from recurra.catalog.local import Local
 from recurra.client import Client
 from recurra.core.files import read_lines
@@ -77,9 +78,6 @@ def speed(options):
             "Recurra, in-process": lambda: through(Local(STARTERS, device="cpu"), SERVER_CORE),
             "Recurra, CLI with its start": command_line,
         }
-        runs = [{name: side() for name, side in sides.items()} for _ in range(options.rounds)]
+        times = medians(options.rounds, sides)
         pin(CLIENT_CORE)
-    return {
-        name: {way: words / statistics.median(run[name][way] for run in runs) for way in ways}
-        for name, ways in runs[0].items()
-    }
+    return {name: {way: words / time for way, time in ways.items()} for name, ways in times.items()}

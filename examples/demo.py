@@ -17,11 +17,12 @@ UNPUNCTUATED = (
     "can be called with no arguments"
 )
 SENTENCE = "They can fish, but we can't refuse the refuse. Zorblaxians flimbered quietly."
+ENGLISH = "Where is the station? If it rains tomorrow, I will stay at home and read."
 
 
 def main(folder):
     store, data = folder / "models", folder / "prose.tsv"
-    for starter in ("en-pos", "en-pos-live"):
+    for starter in ("en-pos", "en-pos-live", "en-zh"):
         shutil.copytree(Path(__file__).parents[1] / "models" / starter, store / starter)
 
     print("1. Training a one-way LSTM to restore capitals and punctuation", flush=True)
@@ -56,7 +57,10 @@ def show(client):
                 print(f"\n   {piece!r:16} {describe(stream.receive())}", end="")
             stream.close()
             print(f"\n   {'(close)':16} {describe(stream.receive())}", end="")
-    print()
+
+    print(f"\n\n6. en-zh: text comes as soon as every hypothesis agrees on it\n   in:  {ENGLISH}")
+    stretches = (update.text for update in client.stream("en-zh", ENGLISH))
+    print("   out:", " | ".join(filter(None, stretches)))
 
 
 def describe(update):

@@ -7,7 +7,7 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 from recurra.store.folder import Store
-from support import MODELS, Server, make_model
+from support import MODELS, TRANSLATORS, Server, make_model, make_translator
 
 settings.register_profile(
     "seeded",
@@ -29,8 +29,8 @@ def trainables():
 def store(tmp_path_factory, trainables):
     """A small untrained model of every kind, exported for real."""
     made = Store(tmp_path_factory.mktemp("store"))
-    for name, recipe in MODELS.items():
-        trainables[name], bundle = make_model(**recipe)
+    for name, recipe in (MODELS | TRANSLATORS).items():
+        trainables[name], bundle = (make_model if name in MODELS else make_translator)(**recipe)
         made.publish(name, bundle)
     return made
 

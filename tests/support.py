@@ -17,6 +17,11 @@ MODELS = {
     **{f"{cell}-ahead": {"cell": cell, "bidirectional": False, "lookahead": 2} for cell in CELLS},
     **{f"{cell}-now": {"cell": cell, "bidirectional": False, "subwords": False} for cell in CELLS},
 }
+TRANSLATORS = {
+    "to-lstm": {"cell": "lstm"},
+    "to-gru": {"cell": "gru", "embedding": 16, "tied_embeddings": False},
+    "to-blind": {"attention": False},
+}
 MAX_SENTENCE = 12
 TEXT = "The old dog barked at a cat. Dr. Zoë didn't see 3.5 of them!\nThey walked home"
 
@@ -61,6 +66,47 @@ def make_model(**values):
         torch.nn.init.normal_(parameter, std=0.25)
     trainable.network.eval()
     return trainable, export_bundle("tag", trainable, recipe).with_manifest(int8=True)
+
+
+def pairs(count, seed=0):
+    """A language whose words are English ones spelled backwards, with the verb last."""
+    for words, labels in sentences(count, seed):
+        verb = labels.index("VERB")
+        reordered = [*words[:verb], *words[verb + 1 : -1], words[verb]]
+        yield " ".join(words[:-1]) + ".", " ".join(word[::-1] for word in reordered) + "。"
+
+
+def make_translator(**values):
+    """An untrained translator. It writes any bytes, and some of its outputs never end."""
+    import torch
+
+    from recurra.tasks.translate.codec import END
+    from recurra.tasks.translate.data import Pair
+    from recurra.tasks.translate.recipe import TranslateRecipe
+    from recurra.tasks.translate.training import TranslateTraining
+    from recurra.training.bundle import export_bundle
+
+    torch.manual_seed(0)
+    sizes = {"hidden": 24, "embedding": 24, "heads": 2, "source_pieces": 330, "target_pieces": 330}
+    recipe = TranslateRecipe(**sizes | values, max_sentence_pieces=40)
+    data = [Pair(*pair) for pair in pairs(50)]
+    trainable = TranslateTraining(recipe, data, data)
+    for parameter in trainable.network.parameters():
+        torch.nn.init.normal_(parameter, std=0.5)
+    trainable.network.decoder.head.bias.data[END] = 3
+    trainable.network.eval()
+    return trainable, export_bundle("translate", trainable, recipe).with_manifest(int8=True)
+
+
+def whole(items):
+    """Streamed items as Predict gives them: each sentence's passages joined into one."""
+    joined = []
+    for item in items:
+        if joined and not getattr(joined[-1], "done", True):
+            earlier = joined.pop()
+            item = item._replace(text=earlier.text + item.text, boundary=earlier.boundary)
+        joined.append(item)
+    return joined
 
 
 def recurra(*arguments, stdin="", check=True):

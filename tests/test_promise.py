@@ -8,13 +8,14 @@ from hypothesis import strategies as st
 from recurra.catalog.catalog import Catalog
 from recurra.catalog.local import LIMITS, predict_all
 from recurra.core.chunks import FLUSH
+from recurra.core.decoding import MODELS_CHOICE
 from recurra.core.errors import BadInput
 from recurra.core.results import Boundary
 from recurra.engine import snapshot
 from recurra.engine.engine import Engine
 from recurra.runtime import tune
 from recurra.runtime.device import Device
-from support import MAX_SENTENCE, MODELS, TEXT, sentences
+from support import MAX_SENTENCE, MODELS, TEXT, TRANSLATORS, sentences, whole
 
 WORDS = st.sampled_from(["the", "old", "dog", "duck", "Zoë", "can't", "3.5", "好", "unseen", "."])
 TEXTS = st.lists(WORDS.map("{} ".format) | st.sampled_from(["\n", ",", "x"]), max_size=40).map(
@@ -23,14 +24,25 @@ TEXTS = st.lists(WORDS.map("{} ".format) | st.sampled_from(["\n", ",", "x"]), ma
 INPUTS = TEXTS | st.lists(WORDS, max_size=30)
 
 
-@pytest.fixture(
-    scope="module", params=[(n, p) for n in MODELS for p in ("int8", "float")], ids="-".join
-)
+def forms(names):
+    return {"params": [(n, p) for n in names for p in ("int8", "float")], "ids": "-".join}
+
+
+@pytest.fixture(scope="module", **forms(MODELS | TRANSLATORS))
 def twins(request, store):
+    return load_twice(store, *request.param)
+
+
+@pytest.fixture(scope="module", **forms(MODELS))
+def taggers(request, store):
+    return load_twice(store, *request.param)
+
+
+def load_twice(store, name, precision):
     """One model loaded twice, as two servers would."""
-    name, precision = request.param
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(tune, "_NARROWEST_SCANNED", 1)  # take the path of wide models
+        patch.setattr(tune, "_NARROWEST_QUANTIZED", 16)
         catalogs = [
             Catalog(store, Device(threads=n), LIMITS, int8=precision == "int8") for n in (1, 2)
         ]
@@ -55,8 +67,9 @@ def settle(engine, call, results, guesses=None):
                 guesses.update(zip(reply.ids, reply.provisional.rows(), strict=True))
 
 
-def alone(model, data):
-    return predict_all(Engine(LIMITS), model, [data])[0].tokens
+def alone(model, data, decoding=MODELS_CHOICE):
+    (result,) = predict_all(Engine(LIMITS), model, [data], decoding)
+    return result.tokens or result.passages
 
 
 @given(inputs=st.lists(INPUTS, min_size=1, max_size=6), data=st.data())
@@ -73,7 +86,7 @@ def test_any_chunking_and_any_batch_mates_give_predicts_result(twins, inputs, da
         if data.draw(st.integers(0, 3)) == 0:
             settle(engine, call, results)
     settle(engine, call, results)
-    assert results == [alone(twins[0], one) for one in inputs]
+    assert list(map(whole, results)) == [alone(twins[0], one) for one in inputs]
     assert not call.streams
 
 
@@ -90,18 +103,19 @@ def test_a_stream_can_move_to_another_engine_between_any_chunks(twins, one, data
         settle(engine, call, results)
         saved = snapshot.save(stream)
         engine.end_call(call)
-    assert results[0] == alone(twins[0], one)
+    assert whole(results[0]) == alone(twins[0], one)
 
 
 def test_a_full_batch_equals_each_alone(twins):
     inputs = [words[: 1 + n % 9] for n, (words, _) in enumerate(sentences(300))] + [TEXT * 80]
+    expected = [alone(twins[0], one) for one in inputs]
     for model in twins:
         together = predict_all(Engine(LIMITS), model, inputs)
-        assert [result.tokens for result in together] == [alone(twins[0], one) for one in inputs]
+        assert [result.tokens or result.passages for result in together] == expected
 
 
-def test_what_is_served_is_what_pytorch_computes(twins, trainables):
-    model = twins[0]
+def test_what_is_served_is_what_pytorch_computes(taggers, trainables):
+    model = taggers[0]
     trainable, lookahead = trainables[model.info.name], model.info.recipe["lookahead"]
     tokens = alone(model, "The old dog barked. A duck asked the nation")
     for sentence in (tokens[:5], tokens[5:]):
@@ -115,14 +129,14 @@ def test_what_is_served_is_what_pytorch_computes(twins, trainables):
             assert [token.label for token in sentence] == [model.info.labels[n] for n in labels]
 
 
-def test_a_flush_starts_afresh_and_empty_chunks_change_nothing(twins):
+def test_a_flush_starts_afresh_and_empty_chunks_change_nothing(taggers):
     engine, results = Engine(LIMITS), [[]]
     call = engine.start_call()
-    stream = engine.open(call, 0, twins[0], finals_only=False)
+    stream = engine.open(call, 0, taggers[0], finals_only=False)
     for chunk in [FLUSH, "", "old d", [], "", "og", FLUSH, FLUSH, ["old"], [], ["dog"], FLUSH]:
         engine.feed(stream, chunk)
         settle(engine, call, results)
-    fresh = [(t.text, t.label, t.score, t.boundary) for t in alone(twins[0], "old dog")]
+    fresh = [(t.text, t.label, t.score, t.boundary) for t in alone(taggers[0], "old dog")]
     assert [(t.text, t.label, t.score, t.boundary) for t in results[0]] == fresh * 2
     assert [token.start for token in results[0]] == [0, 4, 7, 11]
 

@@ -7,9 +7,9 @@ import sys
 
 import pytest
 
+from recurra import tasks
 from recurra.catalog.local import Local
 from recurra.store.manifest import FORMAT
-from recurra.tasks.tag.recipe import TagRecipe
 from support import ROOT, Server
 
 STARTERS = ROOT / "models"
@@ -22,11 +22,12 @@ def test_models_of_every_format_still_give_their_output(number):
     local = Local(folder, int8=False)
     assert [info.name for info in local.models()] == list(expected["models"])
     for name, rows in expected["models"].items():
-        tokens = local.predict(name, expected["text"]).tokens
-        assert [[token.text, token.label] for token in tokens] == [row[:2] for row in rows]
-        assert [token.score for token in tokens] == pytest.approx(
-            [row[2] for row in rows], abs=1e-4
-        )
+        result = local.predict(name, expected["text"])
+        items = result.tokens or result.passages
+        assert [[item.text, getattr(item, "label", "")] for item in items] == [
+            row[:2] for row in rows
+        ]
+        assert [item.score for item in items] == pytest.approx([row[2] for row in rows], abs=1e-4)
 
 
 @pytest.mark.parametrize("name", ["en-pos", "en-pos-live"])
@@ -40,7 +41,21 @@ def test_the_starters_tag_english_and_carry_their_credit(name):
     assert ("UD English EWT" in info.credit, info.license) == (True, "CC-BY-SA-4.0")
 
 
+def test_the_starter_translates_and_carries_its_credit():
+    local = Local(STARTERS)
+    assert (
+        local.predict("en-zh", "I like dogs. Where is the station?").text
+        == "我喜欢狗。车站在哪里？"
+    )
+    source = "If it rains tomorrow, I will stay at home and read."
+    stretches = [update.text for update in local.stream("en-zh", [source]) if update.text]
+    assert len(stretches) > 1
+    assert "".join(stretches) == local.predict("en-zh", source).text
+    assert "Tatoeba" in local.model("en-zh").credit
+
+
 def test_the_starters_are_small():
+    assert sum(path.stat().st_size for path in STARTERS.glob("en-zh/*/*")) < 12_000_000
     assert sum(path.stat().st_size for path in STARTERS.glob("en-pos*/*/*")) < 6_000_000
 
 
@@ -54,11 +69,16 @@ def test_the_python_examples_in_the_docs_run():
         for example in examples:
             command = [sys.executable, "-c", example.replace("127.0.0.1:50051", server.address)]
             done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
-            assert (done.returncode, done.stderr, "NOUN" in done.stdout) == (0, "", True), example
+            assert (done.returncode, done.stderr, bool(re.search("NOUN|我", done.stdout))) == (
+                0,
+                "",
+                True,
+            ), example
 
 
-def test_every_recipe_key_is_documented():
-    pages = "".join(
-        (ROOT / "docs" / page).read_text("utf-8") for page in ("training.md", "tagging.md")
-    )
-    assert [key for key in TagRecipe.model_fields if f"`{key}`" not in pages] == []
+@pytest.mark.parametrize("task, page", [("tag", "tagging.md"), ("translate", "translation.md")])
+def test_every_recipe_key_is_documented(task, page):
+    pages = "".join((ROOT / "docs" / name).read_text("utf-8") for name in ("training.md", page))
+    assert [
+        key for key in tasks.data_side(task).RECIPE.model_fields if f"`{key}`" not in pages
+    ] == []

@@ -133,6 +133,111 @@ class Token(_message.Message):
 Global___Token: _TypeAlias = Token  # noqa: Y015
 
 @_typing.final
+class Alternative(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    TEXT_FIELD_NUMBER: _builtins.int
+    SCORE_FIELD_NUMBER: _builtins.int
+    text: _builtins.str
+    score: _builtins.float
+    def __init__(
+        self,
+        *,
+        text: _builtins.str = ...,
+        score: _builtins.float = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["score", b"score", "text", b"text"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Alternative: _TypeAlias = Alternative  # noqa: Y015
+
+@_typing.final
+class Passage(_message.Message):
+    """Text that a model wrote for one source sentence, or the next stretch of that text. Joined as
+    they come, the passages' texts are the output.
+    """
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    TEXT_FIELD_NUMBER: _builtins.int
+    START_FIELD_NUMBER: _builtins.int
+    END_FIELD_NUMBER: _builtins.int
+    BOUNDARY_FIELD_NUMBER: _builtins.int
+    DONE_FIELD_NUMBER: _builtins.int
+    SCORE_FIELD_NUMBER: _builtins.int
+    CUT_SHORT_FIELD_NUMBER: _builtins.int
+    ALTERNATIVES_FIELD_NUMBER: _builtins.int
+    text: _builtins.str
+    """A sentence's first passage starts with the space or line breaks that go before it."""
+    start: _builtins.int
+    """Where the source sentence is in the input."""
+    end: _builtins.int
+    boundary: Global___Boundary.ValueType
+    """NONE where this continues the passage before it."""
+    done: _builtins.bool
+    """The sentence ends here, and the fields below are set."""
+    score: _builtins.float
+    """Log-probability, normalised for length."""
+    cut_short: _builtins.bool
+    """It reached the limit on length."""
+    @_builtins.property
+    def alternatives(self) -> _containers.RepeatedCompositeFieldContainer[Global___Alternative]:
+        """Whole sentences, best first, if they were asked for."""
+
+    def __init__(
+        self,
+        *,
+        text: _builtins.str = ...,
+        start: _builtins.int = ...,
+        end: _builtins.int = ...,
+        boundary: Global___Boundary.ValueType = ...,
+        done: _builtins.bool = ...,
+        score: _builtins.float = ...,
+        cut_short: _builtins.bool = ...,
+        alternatives: _abc.Iterable[Global___Alternative] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["alternatives", b"alternatives", "boundary", b"boundary", "cut_short", b"cut_short", "done", b"done", "end", b"end", "score", b"score", "start", b"start", "text", b"text"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Passage: _TypeAlias = Passage  # noqa: Y015
+
+@_typing.final
+class Decoding(_message.Message):
+    """For models that write text. 0 leaves a setting to the model."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    BEAM_FIELD_NUMBER: _builtins.int
+    ALTERNATIVES_FIELD_NUMBER: _builtins.int
+    MAX_TOKENS_FIELD_NUMBER: _builtins.int
+    beam: _builtins.int
+    """1 is greedy search. At most 16."""
+    alternatives: _builtins.int
+    """How many of the best answers to list. At most the beam."""
+    max_tokens: _builtins.int
+    """For each sentence. At most 1,024."""
+    def __init__(
+        self,
+        *,
+        beam: _builtins.int = ...,
+        alternatives: _builtins.int = ...,
+        max_tokens: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["alternatives", b"alternatives", "beam", b"beam", "max_tokens", b"max_tokens"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Decoding: _TypeAlias = Decoding  # noqa: Y015
+
+@_typing.final
 class Input(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -161,19 +266,27 @@ Global___Input: _TypeAlias = Input  # noqa: Y015
 
 @_typing.final
 class Result(_message.Message):
+    """A model answers with tokens or with passages."""
+
     DESCRIPTOR: _descriptor.Descriptor
 
     TOKENS_FIELD_NUMBER: _builtins.int
+    PASSAGES_FIELD_NUMBER: _builtins.int
     @_builtins.property
     def tokens(self) -> _containers.RepeatedCompositeFieldContainer[Global___Token]: ...
+    @_builtins.property
+    def passages(self) -> _containers.RepeatedCompositeFieldContainer[Global___Passage]:
+        """One for each sentence."""
+
     def __init__(
         self,
         *,
         tokens: _abc.Iterable[Global___Token] | None = ...,
+        passages: _abc.Iterable[Global___Passage] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["tokens", b"tokens"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["passages", b"passages", "tokens", b"tokens"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -185,20 +298,24 @@ class PredictRequest(_message.Message):
 
     MODEL_FIELD_NUMBER: _builtins.int
     INPUTS_FIELD_NUMBER: _builtins.int
+    DECODING_FIELD_NUMBER: _builtins.int
     model: _builtins.str
     @_builtins.property
     def inputs(self) -> _containers.RepeatedCompositeFieldContainer[Global___Input]:
         """At most 1,024."""
 
+    @_builtins.property
+    def decoding(self) -> Global___Decoding: ...
     def __init__(
         self,
         *,
         model: _builtins.str = ...,
         inputs: _abc.Iterable[Global___Input] | None = ...,
+        decoding: Global___Decoding | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["decoding", b"decoding"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["inputs", b"inputs", "model", b"model"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["decoding", b"decoding", "inputs", b"inputs", "model", b"model"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -236,18 +353,22 @@ class StreamConfig(_message.Message):
 
     MODEL_FIELD_NUMBER: _builtins.int
     FINALS_ONLY_FIELD_NUMBER: _builtins.int
+    DECODING_FIELD_NUMBER: _builtins.int
     model: _builtins.str
     finals_only: _builtins.bool
-    """Send no provisional results, which saves the server work."""
+    """Send no provisional results and no part sentences, which saves the server work."""
+    @_builtins.property
+    def decoding(self) -> Global___Decoding: ...
     def __init__(
         self,
         *,
         model: _builtins.str = ...,
         finals_only: _builtins.bool = ...,
+        decoding: Global___Decoding | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["decoding", b"decoding"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["finals_only", b"finals_only", "model", b"model"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["decoding", b"decoding", "finals_only", b"finals_only", "model", b"model"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -295,7 +416,7 @@ Global___StreamTextRequest: _TypeAlias = StreamTextRequest  # noqa: Y015
 
 @_typing.final
 class StreamTextResponse(_message.Message):
-    """Every request is answered, though one response may answer several."""
+    """Every request is answered. One response may answer several, and one request may get several."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -303,6 +424,7 @@ class StreamTextResponse(_message.Message):
     PROVISIONAL_FIELD_NUMBER: _builtins.int
     KEEP_PROVISIONAL_FIELD_NUMBER: _builtins.int
     MODEL_FIELD_NUMBER: _builtins.int
+    PASSAGES_FIELD_NUMBER: _builtins.int
     keep_provisional: _builtins.bool
     """The server was busy and made no new guess, so the last one stands. Never set with finals."""
     model: _builtins.str
@@ -315,6 +437,10 @@ class StreamTextResponse(_message.Message):
     def provisional(self) -> _containers.RepeatedCompositeFieldContainer[Global___Token]:
         """A guess at what follows the finals. It replaces the whole of the last guess."""
 
+    @_builtins.property
+    def passages(self) -> _containers.RepeatedCompositeFieldContainer[Global___Passage]:
+        """In place of tokens. These are final too."""
+
     def __init__(
         self,
         *,
@@ -322,10 +448,11 @@ class StreamTextResponse(_message.Message):
         provisional: _abc.Iterable[Global___Token] | None = ...,
         keep_provisional: _builtins.bool = ...,
         model: _builtins.str = ...,
+        passages: _abc.Iterable[Global___Passage] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["final", b"final", "keep_provisional", b"keep_provisional", "model", b"model", "provisional", b"provisional"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["final", b"final", "keep_provisional", b"keep_provisional", "model", b"model", "passages", b"passages", "provisional", b"provisional"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -454,6 +581,32 @@ class TokenColumns(_message.Message):
 Global___TokenColumns: _TypeAlias = TokenColumns  # noqa: Y015
 
 @_typing.final
+class Passages(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    COUNTS_FIELD_NUMBER: _builtins.int
+    PASSAGES_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def counts(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """How many belong to each entry of the response's `streams`."""
+
+    @_builtins.property
+    def passages(self) -> _containers.RepeatedCompositeFieldContainer[Global___Passage]: ...
+    def __init__(
+        self,
+        *,
+        counts: _abc.Iterable[_builtins.int] | None = ...,
+        passages: _abc.Iterable[Global___Passage] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["counts", b"counts", "passages", b"passages"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Passages: _TypeAlias = Passages  # noqa: Y015
+
+@_typing.final
 class StreamFailure(_message.Message):
     """The end of one stream. The call and its other streams go on."""
 
@@ -492,13 +645,16 @@ class MultiplexResponse(_message.Message):
     PROVISIONAL_FIELD_NUMBER: _builtins.int
     CLOSED_FIELD_NUMBER: _builtins.int
     FAILURES_FIELD_NUMBER: _builtins.int
+    PASSAGES_FIELD_NUMBER: _builtins.int
     @_builtins.property
     def opened(self) -> _containers.RepeatedCompositeFieldContainer[Global___OpenStreams]:
         """The streams admitted, with their model as NAME@VERSION."""
 
     @_builtins.property
     def streams(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
-        """The streams answered here, and the credit that each gets back."""
+        """The streams answered here, and the credit that each gets back for input that is now wholly
+        answered.
+        """
 
     @_builtins.property
     def credits(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
@@ -516,6 +672,10 @@ class MultiplexResponse(_message.Message):
 
     @_builtins.property
     def failures(self) -> _containers.RepeatedCompositeFieldContainer[Global___StreamFailure]: ...
+    @_builtins.property
+    def passages(self) -> Global___Passages:
+        """In place of `final`."""
+
     def __init__(
         self,
         *,
@@ -526,10 +686,11 @@ class MultiplexResponse(_message.Message):
         provisional: Global___TokenColumns | None = ...,
         closed: _abc.Iterable[_builtins.int] | None = ...,
         failures: _abc.Iterable[Global___StreamFailure] | None = ...,
+        passages: Global___Passages | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["final", b"final", "provisional", b"provisional"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["final", b"final", "passages", b"passages", "provisional", b"provisional"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["closed", b"closed", "credits", b"credits", "failures", b"failures", "final", b"final", "opened", b"opened", "provisional", b"provisional", "streams", b"streams"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["closed", b"closed", "credits", b"credits", "failures", b"failures", "final", b"final", "opened", b"opened", "passages", b"passages", "provisional", b"provisional", "streams", b"streams"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

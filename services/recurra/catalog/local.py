@@ -6,6 +6,7 @@ from pathlib import Path
 
 from recurra.catalog.catalog import Catalog
 from recurra.core.chunks import Chunk, Data, checked_cost
+from recurra.core.decoding import MODELS_CHOICE, Decoding
 from recurra.core.limits import Limits
 from recurra.core.predictor import requests
 from recurra.core.results import ModelInfo, Result, Token, Update, standing_guess
@@ -18,13 +19,15 @@ from recurra.store.folder import Store
 LIMITS = Limits(max_streams=1024, max_predict_inputs=1024)
 
 
-def predict_all(engine: Engine, model: Model, inputs: Iterable[Data]) -> list[Result]:
+def predict_all(
+    engine: Engine, model: Model, inputs: Iterable[Data], decoding: Decoding = MODELS_CHOICE
+) -> list[Result]:
     results = []
     for group, _ in requests(inputs):
-        with predicting(engine, model, group) as prediction:
+        with predicting(engine, model, group, decoding) as prediction:
             while not prediction.collect():
                 engine.turn()
-        results += prediction.results
+        results += prediction.results()
     return results
 
 
@@ -41,19 +44,28 @@ class Local:
     def model(self, model: str) -> ModelInfo:
         return self._catalog.get(model).info
 
-    def predict(self, model: str, data: Data) -> Result:
-        return self.predict_many(model, [data])[0]
+    def predict(self, model: str, data: Data, *, decoding: Decoding = MODELS_CHOICE) -> Result:
+        return self.predict_many(model, [data], decoding=decoding)[0]
 
-    def predict_many(self, model: str, inputs: Iterable[Data]) -> list[Result]:
-        return predict_all(self._engine, self._catalog.get(model), inputs)
+    def predict_many(
+        self, model: str, inputs: Iterable[Data], *, decoding: Decoding = MODELS_CHOICE
+    ) -> list[Result]:
+        return predict_all(self._engine, self._catalog.get(model), inputs, decoding)
 
     def stream(
-        self, model: str, chunks: Iterable[Chunk], *, finals_only: bool = False
+        self,
+        model: str,
+        chunks: Iterable[Chunk],
+        *,
+        finals_only: bool = False,
+        decoding: Decoding = MODELS_CHOICE,
     ) -> Iterator[Update]:
         engine, guess = self._engine, list[Token]()
         call = engine.start_call()
         try:
-            stream = engine.open(call, 0, self._catalog.get(model), finals_only=finals_only)
+            stream = engine.open(
+                call, 0, self._catalog.get(model), finals_only=finals_only, decoding=decoding
+            )
             end: Sequence[None] = [None]
             for chunk in chain(chunks, end):
                 if chunk is None:
@@ -61,7 +73,7 @@ class Local:
                 else:
                     checked_cost(chunk)
                     engine.feed(stream, chunk)
-                while stream.inbox or call.outbox:
+                while stream.inbox or stream.working or call.outbox:
                     if not call.outbox:
                         engine.turn()
                         continue

@@ -6,6 +6,7 @@ from typing import Annotated
 import typer
 
 from recurra.cli import options
+from recurra.core.decoding import Decoding
 
 
 def command(
@@ -17,6 +18,7 @@ def command(
     server: options.Server = None,
     device: options.Device = options.DeviceChoice.auto,
     float_only: options.Float = False,
+    beam: options.Beam = 0,
 ) -> None:
     """Score a model on a labelled file, exactly as it is served."""
     from recurra import tasks
@@ -27,7 +29,9 @@ def command(
         info = predictor.model(name)
         data = tasks.data_side(info.task)
         examples = data.read_examples(file, check_recipe(data.RECIPE, info.recipe, overrides or ()))
-        scores = data.evaluate(examples, partial(predictor.predict_many, info.reference))
+        scores = data.evaluate(
+            examples, partial(predictor.predict_many, info.reference, decoding=Decoding(beam))
+        )
     report = {**scores, "model": info.reference, "precision": info.precision}
     if as_json:
         print(json_line(report))

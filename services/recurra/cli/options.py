@@ -32,6 +32,15 @@ Server = Annotated[
 Device = Annotated[DeviceChoice, typer.Option(help="Where a model runs in this process.")]
 Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 Float = Annotated[bool, typer.Option("--float", help="Run in float even where int8 is allowed.")]
+Beam = Annotated[
+    int, typer.Option(metavar="N", show_default=False, help="Beam width; 1 is greedy.")
+]
+Alternatives = Annotated[
+    int, typer.Option(metavar="N", show_default=False, help="List the N best, with --json.")
+]
+MaxTokens = Annotated[
+    int, typer.Option(metavar="N", show_default=False, help="The longest output for a sentence.")
+]
 Overrides = Annotated[
     list[str] | None, typer.Option("--set", metavar="KEY=VALUE", help="Override a recipe key.")
 ]

@@ -1,16 +1,48 @@
-"""Results as JSON."""
+"""Printing results."""
 
 import json
+import sys
 from collections.abc import Iterable
 from typing import Any
 
-from recurra.core.results import Boundary, Token
+from recurra.core.results import Boundary, Passage, Result, Token
 
 json_line = json.JSONEncoder(ensure_ascii=False, check_circular=False).encode
 _BOUNDARY_NAMES = {boundary.value: boundary.name.lower() for boundary in Boundary}
 
 
-def token_objects(tokens: Iterable[Token]) -> list[dict[str, Any]]:
+def as_object(result: Result, kind: type[Token] | type[Passage]) -> dict[str, Any]:
+    if kind is Token:
+        return {"tokens": _token_objects(result.tokens)}
+    ended = Result.of([passage for passage in result.passages if passage.done])
+    score = round(ended.score, 4) if ended.passages else None
+    return {"text": result.text, "score": score, "passages": _passage_objects(result.passages)}
+
+
+def warn_of_cuts(passages: Iterable[Passage], where: str) -> None:
+    """Plain output has no room for these flags, so they go to standard error."""
+    for passage in passages:
+        if passage.cut_short:
+            print(
+                f"warning: {where}: the output reached its limit and is cut short", file=sys.stderr
+            )
+        if passage.boundary == Boundary.FORCED:
+            print(f"warning: {where}: a long sentence was translated in parts", file=sys.stderr)
+
+
+def _passage_objects(passages: Iterable[Passage]) -> list[dict[str, Any]]:
+    return [
+        passage._asdict()
+        | {
+            "boundary": _BOUNDARY_NAMES[passage.boundary],
+            "score": round(passage.score, 4),
+            "alternatives": [{"text": a, "score": round(b, 4)} for a, b in passage.alternatives],
+        }
+        for passage in passages
+    ]
+
+
+def _token_objects(tokens: Iterable[Token]) -> list[dict[str, Any]]:
     return [
         {
             "text": text,

@@ -3,12 +3,14 @@
 import sys
 import threading
 from collections.abc import Iterable, Iterator
+from itertools import count
 from queue import Queue
 from typing import Annotated, TypeVar
 
 import typer
 
 from recurra.cli import options
+from recurra.core.decoding import Decoding
 
 _T = TypeVar("_T")
 _BATCH = 512
@@ -24,10 +26,13 @@ def command(
     server: options.Server = None,
     device: options.Device = options.DeviceChoice.auto,
     float_only: options.Float = False,
+    beam: options.Beam = 0,
+    alternatives: options.Alternatives = 0,
+    max_tokens: options.MaxTokens = 0,
 ) -> None:
     """Answer each line of text, in order. CoNLL-U comes back as CoNLL-U."""
     from recurra import tasks
-    from recurra.cli.output import json_line, token_objects
+    from recurra.cli.output import as_object, json_line, warn_of_cuts
     from recurra.tasks.recipe import check_recipe
 
     with options.predictor(store, server, device, float_only) as predictor:
@@ -35,12 +40,17 @@ def command(
         data = tasks.data_side(info.task)
         recipe = check_recipe(data.RECIPE, info.recipe)
         inputs = (item for file in files or ["-"] for item in data.read_inputs(file, recipe))
+        decoding, numbers = Decoding(beam, alternatives, max_tokens).checked(), count(1)
         for batch in _as_available(inputs):
-            results = predictor.predict_many(info.reference, [item.data for item in batch])
+            results = predictor.predict_many(
+                info.reference, [item.data for item in batch], decoding=decoding
+            )
             if as_json:
-                lines = [json_line({"tokens": token_objects(r.tokens)}) + "\n" for r in results]
+                lines = [json_line(as_object(r, data.ANSWER)) + "\n" for r in results]
             else:
                 lines = [item.render(result) for item, result in zip(batch, results, strict=True)]
+                for result, number in zip(results, numbers, strict=False):
+                    warn_of_cuts(result.passages, f"input {number}")
             sys.stdout.write("".join(lines))
             sys.stdout.flush()
 

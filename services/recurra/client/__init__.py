@@ -4,16 +4,20 @@ from recurra.client.aio import AsyncClient, AsyncStream
 from recurra.client.sync import Client, Stream
 from recurra.core import errors
 from recurra.core.chunks import FLUSH
+from recurra.core.decoding import Decoding
 from recurra.core.errors import RecurraError
-from recurra.core.results import Boundary, ModelInfo, Result, Token, Update
+from recurra.core.results import Alternative, Boundary, ModelInfo, Passage, Result, Token, Update
 
 __all__ = [
     "FLUSH",
+    "Alternative",
     "AsyncClient",
     "AsyncStream",
     "Boundary",
     "Client",
+    "Decoding",
     "ModelInfo",
+    "Passage",
     "RecurraError",
     "Result",
     "Stream",

@@ -7,8 +7,9 @@ from typing import Self
 import grpc
 
 from recurra.client import channel
-from recurra.client.mux import BaseStream, Mux, choose
+from recurra.client.mux import BaseStream, Config, Mux, choose
 from recurra.core.chunks import FLUSH, Chunk, Data
+from recurra.core.decoding import MODELS_CHOICE, Decoding
 from recurra.core.errors import Unavailable
 from recurra.core.limits import DEFAULT_ADDRESS
 from recurra.core.predictor import requests
@@ -51,10 +52,10 @@ class _Call(Mux):
 class AsyncStream(BaseStream):
     """One live stream. Leaving its `async with` block cancels whatever is unfinished."""
 
-    def __init__(self, mux: Mux, model: str, finals_only: bool) -> None:
+    def __init__(self, mux: Mux, config: Config) -> None:
         self._loop = asyncio.get_running_loop()
         self._waiters: list[asyncio.Future[None]] = []
-        super().__init__(mux, model, finals_only)
+        super().__init__(mux, config)
 
     async def send(self, chunk: Chunk) -> None:
         """Send raw text or a list of ready words. Waits while too many updates are unread."""
@@ -103,7 +104,7 @@ class AsyncStream(BaseStream):
 class AsyncClient:
     """Make it and use it within one running event loop. `timeout_s` bounds each unary call."""
 
-    def __init__(self, address: str = DEFAULT_ADDRESS, *, timeout_s: float | None = 60.0) -> None:
+    def __init__(self, address: str = DEFAULT_ADDRESS, *, timeout_s: float | None = None) -> None:
         self._address, self._timeout_s = address, timeout_s
         self._channel = grpc.aio.insecure_channel(address, channel.options(address))
         self._stub = InferenceStub(self._channel)
@@ -119,27 +120,35 @@ class AsyncClient:
         with channel.translating(self._address):
             return read_info(await self._stub.GetModel(request, timeout=self._timeout_s))
 
-    async def predict(self, model: str, data: Data) -> Result:
+    async def predict(
+        self, model: str, data: Data, *, decoding: Decoding = MODELS_CHOICE
+    ) -> Result:
         """The result for a text, or for one sentence as a list of words."""
-        return (await self.predict_many(model, [data]))[0]
+        return (await self.predict_many(model, [data], decoding=decoding))[0]
 
-    async def predict_many(self, model: str, inputs: Iterable[Data]) -> list[Result]:
+    async def predict_many(
+        self, model: str, inputs: Iterable[Data], *, decoding: Decoding = MODELS_CHOICE
+    ) -> list[Result]:
         """A result for each input, in order. There is no limit on their number or size."""
         results = []
         for group, fits in requests(inputs):
             if not fits:
-                updates = self.stream(model, group, finals_only=True)
+                updates = self.stream(model, group, finals_only=True, decoding=decoding)
                 results.append(channel.joined([update async for update in updates]))
                 continue
-            request = channel.predict_request(model, group)
+            request = channel.predict_request(model, group, decoding)
             with channel.translating(self._address):
                 response = await self._stub.Predict(request, timeout=self._timeout_s)
             results += channel.predict_results(response)
         return results
 
-    async def open(self, model: str, *, finals_only: bool = False) -> AsyncStream:
+    async def open(
+        self, model: str, *, finals_only: bool = False, decoding: Decoding = MODELS_CHOICE
+    ) -> AsyncStream:
         """A new stream, once the server has admitted it."""
-        stream = AsyncStream(choose(self._calls, lambda: _Call(self._address)), model, finals_only)
+        stream = AsyncStream(
+            choose(self._calls, lambda: _Call(self._address)), Config(model, finals_only, decoding)
+        )
         try:
             while not stream._is_open():
                 await stream._changed()
@@ -154,9 +163,10 @@ class AsyncClient:
         chunks: Iterable[Chunk] | AsyncIterable[Chunk],
         *,
         finals_only: bool = False,
+        decoding: Decoding = MODELS_CHOICE,
     ) -> AsyncIterator[Update]:
         """Send `chunks` as they come, and yield the updates."""
-        async with await self.open(model, finals_only=finals_only) as stream:
+        async with await self.open(model, finals_only=finals_only, decoding=decoding) as stream:
             sender = asyncio.create_task(_send_all(stream, chunks))
             try:
                 async for update in stream:

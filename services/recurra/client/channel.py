@@ -7,10 +7,11 @@ from typing import Any
 import grpc
 
 from recurra.core.chunks import Data
+from recurra.core.decoding import Decoding
 from recurra.core.errors import RecurraError, Unavailable
 from recurra.core.results import Result, Update
 from recurra.v1 import inference_pb2 as pb
-from recurra.wire.messages import read_tokens, write_input
+from recurra.wire.messages import read_result, write_decoding, write_input
 from recurra.wire.status import error_of
 
 
@@ -42,16 +43,16 @@ def translating(address: str) -> Iterator[None]:
         raise translated(error, address) from None
 
 
-def predict_request(model: str, inputs: Iterable[Data]) -> pb.PredictRequest:
-    request = pb.PredictRequest(model=model)
+def predict_request(model: str, inputs: Iterable[Data], decoding: Decoding) -> pb.PredictRequest:
+    request = pb.PredictRequest(model=model, decoding=write_decoding(decoding))
     for data in inputs:
         write_input(data, request.inputs)
     return request
 
 
 def predict_results(response: pb.PredictResponse) -> list[Result]:
-    return [Result(read_tokens(result.tokens)) for result in response.results]
+    return list(map(read_result, response.results))
 
 
 def joined(updates: Iterable[Update]) -> Result:
-    return Result([token for update in updates for token in update.final])
+    return Result.of([item for update in updates for item in update.final])

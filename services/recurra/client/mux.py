@@ -6,15 +6,16 @@ The sync and asyncio clients add only their way of waiting.
 from collections import deque
 from collections.abc import Callable, Sequence
 from itertools import count, repeat
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 from recurra.core.chunks import FLUSH, Chunk, checked_cost, cost, split
+from recurra.core.decoding import Decoding
 from recurra.core.errors import BadInput, RecurraError
 from recurra.core.limits import MAX_MESSAGE_ENTRIES, MAX_WORD_CHARS, STREAM_CREDIT
 from recurra.core.predictor import REQUEST_COST
 from recurra.core.results import Token, Update, standing_guess
 from recurra.v1 import inference_pb2 as pb
-from recurra.wire.messages import read_columns
+from recurra.wire.messages import read_columns, read_finals, write_decoding
 from recurra.wire.status import error_of
 
 # With several connections in flight, the server works on one while the client works on another.
@@ -24,13 +25,19 @@ _PIECE_COST = STREAM_CREDIT // 4
 _TEXT, _WORDS = pb.CHUNK_KIND_TEXT, pb.CHUNK_KIND_WORDS
 
 
+class Config(NamedTuple):
+    model: str
+    finals_only: bool
+    decoding: Decoding
+
+
 class _Draft:
     """A request that is still being filled."""
 
     __slots__ = ("cancels", "cost", "entries", "opens", "strings")
 
     def __init__(self) -> None:
-        self.opens: dict[tuple[str, bool], list[int]] = {}
+        self.opens: dict[Config, list[int]] = {}
         self.entries: list[tuple[int, Any, int]] = []  # stream, kind, length
         self.strings: list[str] = []
         self.cost = 0
@@ -38,8 +45,10 @@ class _Draft:
 
     def message(self) -> pb.MultiplexRequest:
         request = pb.MultiplexRequest(strings=self.strings)
-        for (model, finals_only), ids in self.opens.items():
-            config = pb.StreamConfig(model=model, finals_only=finals_only)
+        for (model, finals_only, decoding), ids in self.opens.items():
+            config = pb.StreamConfig(
+                model=model, finals_only=finals_only, decoding=write_decoding(decoding)
+            )
             request.open.add(config=config, streams=ids)
         columns: list[Any] = [request.streams, request.kinds, request.lengths]
         for column, values in zip(columns, zip(*self.entries, strict=True), strict=False):
@@ -61,14 +70,15 @@ class Mux:
         self._drafts: deque[_Draft] = deque()
         self._ids = count(1)
 
-    def open(self, stream: "BaseStream", model: str, finals_only: bool) -> int:
-        checked_cost(model)
+    def open(self, stream: "BaseStream", config: Config) -> int:
+        checked_cost(config.model)
+        config.decoding.checked()
         if self._drafts and self._drafts[-1].cancels:
             # A message's opens come first, but the cancelled stream's place must be free by then.
             self._drafts.append(_Draft())
         stream_id = next(self._ids)
         self.streams[stream_id] = stream
-        self._draft(len(model)).opens.setdefault((model, finals_only), []).append(stream_id)
+        self._draft(len(config.model)).opens.setdefault(config, []).append(stream_id)
         return stream_id
 
     def put(self, stream_id: int, kind: Any, strings: Sequence[str] = (), size: int = 0) -> None:
@@ -89,7 +99,7 @@ class Mux:
             for stream in filter(None, map(find, group.streams)):
                 stream.model = group.config.model
                 stream._wake()
-        finals = read_columns(response.final).rows()
+        finals = read_finals(response)
         guesses = (
             read_columns(response.provisional).rows()
             if response.HasField("provisional")
@@ -128,7 +138,7 @@ class Mux:
 class BaseStream:
     """A stream's books. Credit comes back as its updates are read, so an unread one stalls."""
 
-    def __init__(self, mux: Mux, model: str, finals_only: bool) -> None:
+    def __init__(self, mux: Mux, config: Config) -> None:
         self.model = ""
         """NAME@VERSION."""
         self.pending = 0
@@ -138,7 +148,7 @@ class BaseStream:
         self._guess: list[Token] = []
         self._closed = self._ended = False
         self._error: RecurraError | None = None
-        self._id = mux.open(self, model, finals_only)
+        self._id = mux.open(self, config)
 
     def _wake(self) -> None:
         """Rouse whoever waits on this stream."""

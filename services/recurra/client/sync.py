@@ -7,8 +7,9 @@ from typing import Self
 import grpc
 
 from recurra.client import channel
-from recurra.client.mux import BaseStream, Mux, choose
+from recurra.client.mux import BaseStream, Config, Mux, choose
 from recurra.core.chunks import FLUSH, Chunk, Data
+from recurra.core.decoding import MODELS_CHOICE, Decoding
 from recurra.core.errors import TimedOut, Unavailable
 from recurra.core.limits import DEFAULT_ADDRESS
 from recurra.core.predictor import requests
@@ -55,9 +56,9 @@ class _Call(Mux):
 class Stream(BaseStream):
     """One live stream. Leaving its `with` block cancels whatever is unfinished."""
 
-    def __init__(self, call: _Call, model: str, finals_only: bool) -> None:
+    def __init__(self, call: _Call, config: Config) -> None:
         self._changed = threading.Condition(call.lock)
-        super().__init__(call, model, finals_only)
+        super().__init__(call, config)
 
     def send(self, chunk: Chunk, *, timeout_s: float | None = 60.0) -> None:
         """Send raw text or a list of ready words. Waits while too many updates are unread."""
@@ -108,7 +109,7 @@ class Stream(BaseStream):
 class Client:
     """`timeout_s` bounds each unary call, and the wait for a stream to open."""
 
-    def __init__(self, address: str = DEFAULT_ADDRESS, *, timeout_s: float | None = 60.0) -> None:
+    def __init__(self, address: str = DEFAULT_ADDRESS, *, timeout_s: float | None = None) -> None:
         self._address, self._timeout_s = address, timeout_s
         self._channel = grpc.insecure_channel(address, channel.options(address))
         self._stub = InferenceStub(self._channel)
@@ -125,28 +126,34 @@ class Client:
         with channel.translating(self._address):
             return read_info(self._stub.GetModel(request, timeout=self._timeout_s))
 
-    def predict(self, model: str, data: Data) -> Result:
+    def predict(self, model: str, data: Data, *, decoding: Decoding = MODELS_CHOICE) -> Result:
         """The result for a text, or for one sentence as a list of words."""
-        return self.predict_many(model, [data])[0]
+        return self.predict_many(model, [data], decoding=decoding)[0]
 
-    def predict_many(self, model: str, inputs: Iterable[Data]) -> list[Result]:
+    def predict_many(
+        self, model: str, inputs: Iterable[Data], *, decoding: Decoding = MODELS_CHOICE
+    ) -> list[Result]:
         """A result for each input, in order. There is no limit on their number or size."""
         results = []
         for group, fits in requests(inputs):
             if not fits:
-                results.append(channel.joined(self.stream(model, group, finals_only=True)))
+                results.append(
+                    channel.joined(self.stream(model, group, finals_only=True, decoding=decoding))
+                )
                 continue
-            request = channel.predict_request(model, group)
+            request = channel.predict_request(model, group, decoding)
             with channel.translating(self._address):
                 response = self._stub.Predict(request, timeout=self._timeout_s)
             results += channel.predict_results(response)
         return results
 
-    def open(self, model: str, *, finals_only: bool = False) -> Stream:
+    def open(
+        self, model: str, *, finals_only: bool = False, decoding: Decoding = MODELS_CHOICE
+    ) -> Stream:
         """A new stream, once the server has admitted it."""
         with self._lock:
             call = choose(self._calls, lambda: _Call(self._address, self._lock))
-            stream = Stream(call, model, finals_only)
+            stream = Stream(call, Config(model, finals_only, decoding))
             try:
                 stream._wait(stream._is_open, self._timeout_s)
             except BaseException:
@@ -155,7 +162,12 @@ class Client:
         return stream
 
     def stream(
-        self, model: str, chunks: Iterable[Chunk], *, finals_only: bool = False
+        self,
+        model: str,
+        chunks: Iterable[Chunk],
+        *,
+        finals_only: bool = False,
+        decoding: Decoding = MODELS_CHOICE,
     ) -> Iterator[Update]:
         """Send `chunks` as they come, from another thread, and yield the updates."""
         failures: list[Exception] = []
@@ -169,7 +181,7 @@ class Client:
                 failures.append(error)
                 stream.cancel()
 
-        with self.open(model, finals_only=finals_only) as stream:
+        with self.open(model, finals_only=finals_only, decoding=decoding) as stream:
             threading.Thread(target=send_all, daemon=True).start()
             yield from stream
         if failures:

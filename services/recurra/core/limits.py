@@ -8,6 +8,8 @@ MAX_MESSAGE_ENTRIES = 16_384  # the opens and chunks of one Multiplex message
 MAX_WORD_CHARS = 1024
 # The cost of the input that a multiplexed stream may have unanswered.
 STREAM_CREDIT = 65_536
+MAX_BEAM = 16
+MAX_OUTPUT_TOKENS = 1024  # of one sentence
 DEFAULT_ADDRESS = "127.0.0.1:50051"
 
 

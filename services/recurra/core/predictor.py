@@ -4,6 +4,7 @@ from collections.abc import Iterable, Iterator
 from typing import Protocol
 
 from recurra.core.chunks import Chunk, Data, checked_cost
+from recurra.core.decoding import MODELS_CHOICE, Decoding
 from recurra.core.errors import BadInput
 from recurra.core.results import ModelInfo, Result, Update
 
@@ -17,10 +18,17 @@ class Predictor(Protocol):
 
     def model(self, model: str) -> ModelInfo: ...
 
-    def predict_many(self, model: str, inputs: Iterable[Data]) -> list[Result]: ...
+    def predict_many(
+        self, model: str, inputs: Iterable[Data], *, decoding: Decoding = MODELS_CHOICE
+    ) -> list[Result]: ...
 
     def stream(
-        self, model: str, chunks: Iterable[Chunk], *, finals_only: bool = False
+        self,
+        model: str,
+        chunks: Iterable[Chunk],
+        *,
+        finals_only: bool = False,
+        decoding: Decoding = MODELS_CHOICE,
     ) -> Iterator[Update]: ...
 
 

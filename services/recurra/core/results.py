@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from enum import IntEnum
-from itertools import accumulate, pairwise, repeat
+from itertools import accumulate, chain, pairwise, repeat
 from typing import Any, NamedTuple
 
 
@@ -24,24 +24,66 @@ class Token(NamedTuple):
     boundary: int  # a Boundary
 
 
+class Alternative(NamedTuple):
+    text: str
+    score: float
+
+
+class Passage(NamedTuple):
+    """Text that a model wrote for one source sentence, or the next stretch of that text."""
+
+    text: str  # a sentence's first starts with the space or line breaks that go before it
+    start: int  # of the source sentence
+    end: int
+    boundary: int  # a Boundary; NONE where it continues the passage before
+    done: bool = False  # the sentence ends here, and the fields below are set
+    score: float = 0.0  # log-probability, normalised for length
+    cut_short: bool = False  # it reached the limit on length
+    alternatives: tuple[Alternative, ...] = ()  # whole sentences, best first
+
+
 class Result(NamedTuple):
-    """The answer to one whole input."""
+    """The answer to one whole input: a tagger's tokens, or a passage for each sentence."""
 
     tokens: list[Token]
+    passages: list[Passage]
+
+    @classmethod
+    def of(cls, items: list[Any]) -> "Result":
+        return cls([], items) if items and isinstance(items[0], Passage) else cls(items, [])
+
+    @property
+    def text(self) -> str:
+        return "".join([passage.text for passage in self.passages])
+
+    @property
+    def score(self) -> float:
+        """The mean of the passages' scores."""
+        return sum(passage.score for passage in self.passages) / max(1, len(self.passages))
 
 
 class Update(NamedTuple):
-    """A stream's news."""
+    """A stream's news, as tokens or as passages."""
 
-    final: list[Token]  # these follow the earlier finals, and never change
-    provisional: list[Token]  # the whole current guess at what follows the finals
+    final: list[Any]  # these follow the earlier finals, and never change
+    provisional: list[Any]  # the whole current guess at what follows the finals
+
+    @property
+    def text(self) -> str:
+        """What the final passages add to the output."""
+        return Result.of(self.final).text
 
 
 class Columns(NamedTuple):
-    """The tokens of many streams: how many each has, and a list for each field of `Token`."""
+    """The items of many streams: how many each has, and a list for each field of `kind`."""
 
     counts: list[int]
-    fields: Sequence[list[Any]]
+    fields: Sequence[Sequence[Any]]
+    kind: type[tuple[Any, ...]] = Token
+
+    @classmethod
+    def of(cls, kind: type[tuple[Any, ...]], rows: Sequence[Sequence[Any]]) -> "Columns":
+        return cls(list(map(len, rows)), list(zip(*chain.from_iterable(rows), strict=True)), kind)
 
     def split(self, sizes: Sequence[int]) -> Iterator["Columns"]:
         """The columns of consecutive groups of streams, `sizes` streams in each."""
@@ -51,17 +93,19 @@ class Columns(NamedTuple):
         edges = [0, *accumulate(self.counts)]
         for first, last in pairwise([0, *accumulate(sizes)]):
             part = slice(edges[first], edges[last])
-            yield Columns(self.counts[first:last], [column[part] for column in self.fields])
+            yield Columns(
+                self.counts[first:last], [column[part] for column in self.fields], self.kind
+            )
 
-    def rows(self) -> list[list[Token]]:
-        """Each stream's tokens."""
-        tokens = make_tokens(zip(*self.fields, strict=True))
-        return [tokens[a:b] for a, b in pairwise([0, *accumulate(self.counts)])]
+    def rows(self) -> list[list[Any]]:
+        """Each stream's items."""
+        items = make_all(self.kind, zip(*self.fields, strict=True))
+        return [items[a:b] for a, b in pairwise([0, *accumulate(self.counts)])]
 
 
-def make_tokens(values: Iterable[tuple[Any, ...]]) -> list[Token]:
-    # Token(*value) would cost a Python call a token.
-    return list(map(tuple.__new__, repeat(Token), values))
+def make_all(kind: type[tuple[Any, ...]], values: Iterable[tuple[Any, ...]]) -> list[Any]:
+    # kind(*value) would cost a Python call an item.
+    return list(map(tuple.__new__, repeat(kind), values))
 
 
 def standing_guess(last: list[Token], final: list[Token], new: list[Token] | None) -> list[Token]:

@@ -6,11 +6,12 @@ call's outbox with `collect`.
 
 import logging
 import time
-from collections.abc import Callable
-from itertools import groupby
-from operator import attrgetter
+from collections.abc import Callable, Sequence
+from itertools import compress, groupby
+from operator import attrgetter, or_
 
 from recurra.core.chunks import FLUSH, Chunk, cost, split
+from recurra.core.decoding import MODELS_CHOICE, Decoding
 from recurra.core.errors import BadInput, InternalError, RecurraError, ServerFull, StreamExpired
 from recurra.core.limits import MAX_WORD_CHARS, Limits
 from recurra.core.results import Columns
@@ -45,14 +46,23 @@ class Engine:
         call.lanes.clear()
         del self.calls[call]
 
-    def open(self, call: Call, stream_id: int, model: Model, *, finals_only: bool) -> Stream:
+    def open(
+        self,
+        call: Call,
+        stream_id: int,
+        model: Model,
+        *,
+        finals_only: bool,
+        decoding: Decoding = MODELS_CHOICE,
+    ) -> Stream:
         if stream_id in call.streams:
             raise BadInput(f"stream {stream_id} is already open on this call")
+        carry = model.pipeline.begin(finals_only, decoding)
         call.permits.take()
         key = model, model.pipeline.guesses and not finals_only
         if key not in call.lanes:
             call.lanes[key] = Lane(call, *key)
-        stream = call.streams[stream_id] = Stream(stream_id, call.lanes[key], self._clock())
+        stream = call.streams[stream_id] = Stream(stream_id, call.lanes[key], carry, self._clock())
         return stream
 
     def feed(self, stream: Stream, chunk: Chunk) -> None:
@@ -81,6 +91,7 @@ class Engine:
         lane = stream.lane
         lane.ready.pop(stream, None)
         lane.unguessed.pop(stream, None)
+        lane.model.pipeline.release(stream.row)
         lane.model.arena.release(stream.row)
         lane.call.unanswered -= stream.unanswered
         lane.call.permits.give_back()
@@ -148,13 +159,15 @@ class Engine:
         now = self._clock()
         for stream, carry in zip(batch.streams, advance.carries, strict=True):
             stream.carry, stream.active_at = carry, now
+        if advance.working:
+            self._keep_working(batch, advance.working)
         finals = advance.final.split([len(members) for _, members in lanes])
         at = 0
         for (lane, members), final in zip(lanes, finals, strict=True):
             ids, closed = [], []
             for stream in members:
                 ids.append(stream.id)
-                if stream.closing and not stream.inbox:
+                if stream.closing and not stream.inbox and not stream.working:
                     closed.append(stream.id)
                     self.drop(stream)
                 elif lane in guesses:
@@ -163,7 +176,26 @@ class Engine:
                     self._scheduler.guess_later(stream)
             costs = batch.costs[at : at + len(ids)]
             at += len(ids)
-            lane.call.post(Reply(ids, costs, final, guesses.get(lane), closed))
+            reply = Reply(ids, costs, final, guesses.get(lane), closed)
+            reply = _with_news(reply) if advance.working else reply
+            if reply.ids:
+                lane.call.post(reply)
+
+    def _keep_working(self, batch: Batch, working: Sequence[bool]) -> None:
+        """Give more turns to streams under search, and hold back their credit until they finish."""
+        for index, stream in enumerate(batch.streams):
+            owed, stream.working = stream.owed + batch.costs[index], working[index]
+            stream.owed, batch.costs[index] = (owed, 0) if stream.working else (0, owed)
+            if stream.working or stream.inbox:
+                stream.lane.ready[stream] = None
+                self._scheduler.add(stream.lane)
+
+
+def _with_news(reply: Reply) -> Reply:
+    """Without the streams that have nothing to say at this step of their search."""
+    news = list(map(or_, reply.costs, reply.final.counts))
+    ids, costs, counts = (list(compress(c, news)) for c in (*reply[:2], reply.final.counts))
+    return Reply(ids, costs, reply.final._replace(counts=counts), None, reply.closed)
 
 
 def _guess(

@@ -5,6 +5,8 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from recurra.core.chunks import Chunk
+from recurra.core.decoding import Decoding
+from recurra.core.errors import BadInput
 from recurra.core.results import Columns
 from recurra.runtime.arena import Arena, State
 
@@ -16,20 +18,33 @@ class Advance(NamedTuple):
     carries: list[Any]  # one for each stream
     rows: Sequence[int] = ()  # the arena rows that `state` replaces
     state: State | None = None
+    # Under search, whether each stream has more to say. Such a stream gets turns with no input.
+    working: Sequence[bool] = ()
 
 
 class Pipeline(ABC):
-    """Turns the chunks of many streams into results, and holds nothing about any stream.
+    """Turns the chunks of many streams into results.
 
     A stream's whole state is its arena row and its *carry*: what the codec holds back, as an
     immutable value that JSON can hold. So a failed batch leaves no trace, and a stream can be
-    saved between any two batches.
+    saved between any two batches. A pipeline may cache work by row, but must do without it.
     """
 
     state_size: int = 0  # the width of an arena row
-    start: Any  # a new stream's carry
+    start: Any = None  # what `begin` gives, unless it is overridden
     labels: Sequence[str] = ()
     guesses: bool = False  # whether `guess` has anything to say
+
+    def begin(self, finals_only: bool, decoding: Decoding) -> Any:
+        """A new stream's carry."""
+        if any(decoding):
+            raise BadInput(
+                "this model does not search, so it takes no beam, alternatives or length"
+            )
+        return self.start
+
+    def release(self, row: int) -> None:  # noqa: B027
+        """A stream has ended. Stop any work for it."""
 
     @abstractmethod
     def advance(

@@ -86,7 +86,9 @@ def _take(lane: Lane, batch: Batch, room: int) -> int:
             break
         del ready[stream]
         chunks, size = stream.inbox, stream.unanswered
-        if size <= SLICE_COST:
+        if stream.working:
+            chunks, size = [], 0
+        elif size <= SLICE_COST:
             stream.inbox = []
         else:
             chunks, size = _slice(chunks)

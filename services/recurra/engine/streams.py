@@ -88,12 +88,25 @@ class Lane:
 
 
 class Stream:
-    __slots__ = ("active_at", "carry", "closing", "id", "inbox", "lane", "row", "unanswered")
+    __slots__ = (
+        "active_at",
+        "carry",
+        "closing",
+        "id",
+        "inbox",
+        "lane",
+        "owed",
+        "row",
+        "unanswered",
+        "working",
+    )
 
-    def __init__(self, stream_id: int, lane: Lane, now: float) -> None:
+    def __init__(self, stream_id: int, lane: Lane, carry: Any, now: float) -> None:
         self.id, self.lane, self.active_at = stream_id, lane, now
         self.row = lane.model.arena.allocate()
-        self.carry: Any = lane.model.pipeline.start
+        self.carry = carry
         self.inbox: list[Chunk] = []
         self.unanswered = 0  # the inbox's cost
         self.closing = False
+        self.working = False  # on input already taken; it takes no more until that is answered
+        self.owed = 0  # the cost of that input

@@ -13,27 +13,33 @@ _RUN_PADDING = 32
 
 
 class WholeRunner:
-    def __init__(self, graph: Graph, outputs: Sequence[str]) -> None:
-        self._graph, self._outputs = graph, outputs
+    """The graph gives `by_item` as [time, batch, ...], and `by_sequence` as [batch, ...]."""
+
+    def __init__(
+        self, graph: Graph, by_item: Sequence[str], by_sequence: Sequence[str] = ()
+    ) -> None:
+        self._graph, self._outputs, self._items = graph, [*by_item, *by_sequence], len(by_item)
 
     def run(self, x: Array, lengths: list[int]) -> list[Array]:
-        """`x` and the outputs hold the sequences end to end: [sum(lengths), ...]. None is empty."""
-        sizes = np.array(lengths, np.int32)
+        """`x` and the outputs by item hold the sequences end to end. None is empty."""
+        sizes, count = np.array(lengths, np.int32), self._items
         if len(lengths) == 1:
             ys = self._graph.run(self._outputs, {"x": x[:, None], "lengths": sizes})
-            return [y[:, 0] for y in ys]
+            return [y[:, 0] for y in ys[:count]] + ys[count:]
 
         starts = np.cumsum(sizes) - sizes
-        runs, places = [], []
+        runs, places, sequences = [], [], []
         for rows in _alike(lengths):
             time = np.arange(lengths[rows[0]])[:, None]
             real = time < sizes[rows]  # [time, batch]
             items = starts[rows] + time * real  # padding repeats a row's first item
             ys = self._graph.run(self._outputs, {"x": x[items], "lengths": sizes[rows]})
-            runs.append([y[real] for y in ys])
+            runs.append([y[real] for y in ys[:count]] + ys[count:])
             places.append(items[real])
-        by_sequence = np.argsort(np.concatenate(places))
-        return [np.concatenate(y)[by_sequence] for y in zip(*runs, strict=True)]
+            sequences += rows
+        by_item, by_sequence = np.argsort(np.concatenate(places)), np.argsort(sequences)
+        joined = [np.concatenate(y) for y in zip(*runs, strict=True)]
+        return [y[by_item] for y in joined[:count]] + [y[by_sequence] for y in joined[count:]]
 
 
 def _alike(lengths: list[int]) -> Iterator[list[int]]:

@@ -4,7 +4,9 @@ Batches run on the loop's own thread: handing them to another costs more than it
 """
 
 import asyncio
+import os
 from collections.abc import Awaitable
+from time import perf_counter
 from typing import Any
 
 import grpc
@@ -15,6 +17,10 @@ from recurra.engine.engine import Engine
 from recurra.engine.streams import Failure, Model, Opened, Reply
 
 Context = grpc.aio.ServicerContext[Any, Any]
+
+# How long nothing must arrive before the next turn: a share of the last turn's time, up to a limit.
+_QUIET_SHARE = 0.05
+_LONGEST_QUIET_S = 200e-6
 
 
 class Signal:
@@ -41,7 +47,7 @@ class Driver:
         self.engine = Engine(catalog.limits)
         self.links: set[Link] = set()
         self._loop = asyncio.get_running_loop()
-        self._scheduled = False
+        self._scheduled = self._poked = False
 
     async def model(self, reference: str) -> Model:
         return self.catalog.loaded(reference) or await asyncio.to_thread(
@@ -50,14 +56,33 @@ class Driver:
 
     def poke(self) -> None:
         """Take a turn once the messages that have arrived are all queued."""
+        self._poked = True
         if not self._scheduled and self.engine.has_work:
             self._scheduled = True
             self._loop.call_soon(self._turn)
 
     def _turn(self) -> None:
-        self._scheduled = False
+        self._scheduled, started = False, perf_counter()
         self.engine.turn()
-        self.poke()
+        if self.engine.has_work:
+            self._scheduled, now = True, perf_counter()
+            quiet_s = min((now - started) * _QUIET_SHARE, _LONGEST_QUIET_S)
+            self._loop.call_soon(self._let_in, quiet_s, now + quiet_s, 2 * now - started)
+
+    def _let_in(self, quiet_s: float, quiet_at: float, deadline: float) -> None:
+        """Between turns, keep the loop spinning until nothing more arrives.
+
+        A new call needs several passes of the loop and of gRPC's threads. At a turn a pass, calls
+        would queue up outside the engine while it ran small batches.
+        """
+        os.sched_yield()
+        now = perf_counter()
+        if self._poked:
+            self._poked, quiet_at = False, now + quiet_s
+        if now < min(quiet_at, deadline):
+            self._loop.call_soon(self._let_in, quiet_s, quiet_at, deadline)
+        else:
+            self._loop.call_soon(self._turn)
 
     async def expire_forever(self) -> None:
         timeout_s = self.engine.limits.idle_timeout_s

@@ -6,7 +6,7 @@ from recurra.core.limits import MAX_MESSAGE_ENTRIES, STREAM_CREDIT
 from recurra.engine.streams import Failure, Opened, Reply
 from recurra.inference.driver import Link
 from recurra.v1 import inference_pb2 as pb
-from recurra.wire.messages import write_columns
+from recurra.wire.messages import read_decoding, write_columns, write_finals
 from recurra.wire.status import status_of
 
 _TEXT, _WORDS = pb.CHUNK_KIND_TEXT, pb.CHUNK_KIND_WORDS
@@ -65,10 +65,12 @@ class MultiplexLink(Link):
             for stream_id in group.streams:
                 self.engine.fail(self.call, stream_id, error)
             return
-        opened, finals_only = [], group.config.finals_only
+        opened, finals_only, decoding = [], group.config.finals_only, read_decoding(group.config)
         for stream_id in group.streams:
             try:
-                self.engine.open(self.call, stream_id, model, finals_only=finals_only)
+                self.engine.open(
+                    self.call, stream_id, model, finals_only=finals_only, decoding=decoding
+                )
                 opened.append(stream_id)
             except RecurraError as error:
                 self.engine.fail(self.call, stream_id, error)
@@ -80,7 +82,7 @@ class MultiplexLink(Link):
         if isinstance(message, Reply):
             response.streams.extend(message.ids)
             response.credits.extend(message.costs)
-            write_columns(message.final, response.final)
+            write_finals(message.final, response)
             if message.provisional is not None:
                 write_columns(message.provisional, response.provisional)
             if message.closed:

@@ -14,7 +14,7 @@ from recurra.inference.driver import Context, Driver, Link, Signal
 from recurra.inference.multiplex import MultiplexLink
 from recurra.inference.stream_text import TextLink
 from recurra.v1 import inference_pb2 as pb
-from recurra.wire.messages import read_input, write_info, write_tokens
+from recurra.wire.messages import read_decoding, read_input, write_info, write_result
 from recurra.wire.status import status_of
 
 SERVICE = pb.DESCRIPTOR.services_by_name["Inference"].full_name
@@ -25,13 +25,13 @@ _log = logging.getLogger(__name__)
 async def _predict(driver: Driver, request: pb.PredictRequest) -> pb.PredictResponse:
     model, news = await driver.model(request.model), Signal()
     inputs = [read_input(message) for message in request.inputs]
-    with predicting(driver.engine, model, inputs, news.set) as prediction:
+    with predicting(driver.engine, model, inputs, read_decoding(request), news.set) as prediction:
         while not prediction.collect():
             driver.poke()
             await news.wait()
     response = pb.PredictResponse(model=model.info.reference)
-    for result in prediction.results:
-        write_tokens(result.tokens, response.results.add().tokens)
+    for result in prediction.results():
+        write_result(result, response.results.add())
     return response
 
 

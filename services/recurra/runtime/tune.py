@@ -4,6 +4,7 @@ Recurrent nodes are written out as matrix products, which may then be int8. A no
 of `CELLS` exactly is left as it is.
 """
 
+from collections import defaultdict
 from collections.abc import Sequence
 from itertools import count
 
@@ -18,6 +19,7 @@ _RESHAPES = {"Identity", "Reshape", "Squeeze", "Transpose", "Unsqueeze"}
 _MAX_FOLDED_BYTES = 128 * 2**20
 # On whole sequences, a narrower layer is faster as the fused float node than as an int8 loop.
 _NARROWEST_SCANNED = 256
+_NARROWEST_QUANTIZED = 64  # a thinner product is too cheap to be worth the rounding
 _NEUTRAL = {"layout": 0, "input_forget": 0}
 
 
@@ -30,7 +32,7 @@ def tune(model: onnx.ModelProto, *, one_step: bool, int8: bool) -> onnx.ModelPro
             tuner.expand_step(node)
         elif tuner.knows(node) and tuner.should_scan(node):
             tuner.expand_whole(node)
-        else:
+        elif not tuner.quantize(node):
             tuner.builder.nodes.append(node)
     constants = [*graph.initializer, *tuner.builder.constants]
     tuned = helper.make_graph(tuner.builder.nodes, graph.name, graph.input, graph.output, constants)
@@ -42,6 +44,13 @@ class _Tuner:
     def __init__(self, graph: onnx.GraphProto, int8: bool) -> None:
         self.builder = Builder((f"tuned_{number}" for number in count()), int8)
         self._producers = {output: node for node in graph.node for output in node.output}
+        self._consumers: dict[str, list[onnx.NodeProto | None]] = defaultdict(list)
+        for node in graph.node:
+            for name in node.input:
+                self._consumers[name].append(node)
+        for output in graph.output:
+            self._consumers[output.name].append(None)
+        self._fused: set[str] = set()
         self._tensors = {tensor.name: tensor for tensor in graph.initializer}
         for node in graph.node:  # weights stored as float16
             widens = node.op_type == "Cast" and node.attribute[0].i == onnx.TensorProto.FLOAT
@@ -66,6 +75,26 @@ class _Tuner:
         # The simple RNN's fused kernel rounds differently with the size of the batch.
         wide = self._tensors[node.input[2]].dims[2] >= _NARROWEST_SCANNED
         return node.op_type == "RNN" or (wide and self.builder.int8)
+
+    def quantize(self, node: onnx.NodeProto) -> bool:
+        """Rewrite a large product with constant weights, with the bias that follows it, in int8."""
+        if node.output[0] in self._fused:
+            return True
+        if not self.builder.int8 or node.op_type != "MatMul" or node.input[1] not in self._tensors:
+            return False
+        shape = self._tensors[node.input[1]].dims
+        if len(shape) != 2 or min(shape) < _NARROWEST_QUANTIZED or not self._bounded(node.input[0]):
+            return False
+        name, bias = node.output[0], None
+        after, *others = self._consumers[name] or [None]
+        if after and not others and after.op_type == "Add":
+            addend = self._tensors.get(after.input[1])
+            if addend and addend.dims == shape[1:]:
+                name, bias = after.output[0], self._weights(after.input[1])
+                self._fused.add(name)
+        term = Term(node.input[0], self._weights(node.input[1]), bounded=True)
+        self.builder.rename(self.builder.linear([term], bias), name)
+        return True
 
     def expand_step(self, node: onnx.NodeProto) -> None:
         b, cell = self.builder, CELLS[node.op_type]

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, cast
 
 from recurra.core.chunks import Data
 from recurra.core.errors import BadInput
-from recurra.core.results import Result
+from recurra.core.results import Passage, Result, Token
 
 if TYPE_CHECKING:
     from recurra.engine.pipeline import Pipeline
@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from recurra.tasks.recipe import Recipe
     from recurra.tasks.trainable import Trainable
 
+Scores = dict[str, float | str]
 Predict = Callable[[Sequence[Data]], list[Result]]
 
 
@@ -32,6 +33,7 @@ class DataSide(Protocol):
     """`data.py`: a user's files. It needs only the base install."""
 
     RECIPE: type["Recipe"]
+    ANSWER: type[Token] | type[Passage]
     METRIC: str  # the score that decides whether int8 holds; higher is better
 
     def read_examples(
@@ -40,7 +42,7 @@ class DataSide(Protocol):
 
     def read_inputs(self, source: str, recipe: Any) -> Iterator[Input]: ...
 
-    def evaluate(self, examples: Sequence[Any], predict: Predict) -> dict[str, float]: ...
+    def evaluate(self, examples: Sequence[Any], predict: Predict) -> Scores: ...
 
 
 class ServingSide(Protocol):

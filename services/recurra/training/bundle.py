@@ -47,7 +47,8 @@ def score_bundle(bundle: Bundle, recipe: Recipe, dev: Sequence[Any], watcher: Wa
         return load_model("new", 0, bundle.with_manifest(int8=int8), Device(), local.LIMITS)
 
     def score(model: Model) -> dict[str, float]:
-        return data.evaluate(dev, partial(local.predict_all, Engine(local.LIMITS), model))
+        scores = data.evaluate(dev, partial(local.predict_all, Engine(local.LIMITS), model))
+        return {name: value for name, value in scores.items() if not isinstance(value, str)}
 
     scores = score(load(False))
     report = f"dev {data.METRIC}: {scores[data.METRIC]:.2f} in float"

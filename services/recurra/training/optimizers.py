@@ -2,19 +2,20 @@
 
 import torch
 
+from recurra.nn.layers import Hidden
 from recurra.tasks.recipe import Recipe
 
 
 def make_optimizers(network: torch.nn.Module, recipe: Recipe) -> list[torch.optim.Optimizer]:
-    """AdamW, with Muon on the recurrent matrices if the recipe asks. Biases do not decay."""
-    recurrent = [
+    """AdamW, with Muon on the inner matrices if the recipe asks. Biases do not decay."""
+    inner = [
         parameter
         for module in network.modules()
-        if isinstance(module, torch.nn.RNNBase) and recipe.optimizer == "muon"
+        if isinstance(module, torch.nn.RNNBase | Hidden) and recipe.optimizer == "muon"
         for parameter in module.parameters()
         if parameter.ndim == 2
     ]
-    rest = [p for p in network.parameters() if not any(p is taken for taken in recurrent)]
+    rest = [p for p in network.parameters() if not any(p is taken for taken in inner)]
     groups = [
         {"params": [p for p in rest if p.ndim > 1], "weight_decay": recipe.weight_decay},
         {"params": [p for p in rest if p.ndim <= 1], "weight_decay": 0.0},
@@ -22,10 +23,10 @@ def make_optimizers(network: torch.nn.Module, recipe: Recipe) -> list[torch.opti
     optimizers: list[torch.optim.Optimizer] = [
         torch.optim.AdamW(groups, betas=(0.9, 0.98), fused=True)
     ]
-    if recurrent:
+    if inner:
         optimizers.append(
             torch.optim.Muon(
-                recurrent, weight_decay=recipe.weight_decay, adjust_lr_fn="match_rms_adamw"
+                inner, weight_decay=recipe.weight_decay, adjust_lr_fn="match_rms_adamw"
             )
         )
     return optimizers

@@ -21,6 +21,8 @@ from recurra.tasks.recipe import Recipe
 from recurra.training.bundle import export_bundle, score_bundle
 from recurra.training.loop import Watcher, fit
 
+_MOST_HELD_OUT = 5000
+
 
 def train(
     task: str,
@@ -68,7 +70,7 @@ def _hold_out(examples: Sequence[Any], recipe: Recipe) -> tuple[Sequence[Any], S
     if len(examples) < 2:
         raise BadInput("the training file holds one example, so none can be held out; give --dev")
     shuffled = random.Random(recipe.seed).sample(examples, len(examples))
-    count = max(1, int(len(examples) * recipe.dev_fraction))
+    count = max(1, min(int(len(examples) * recipe.dev_fraction), _MOST_HELD_OUT))
     return shuffled[count:], shuffled[:count]
 
 

@@ -2,15 +2,18 @@
 
 import json
 from collections.abc import Iterable
+from itertools import islice
 from operator import attrgetter
 from typing import Any
 
 from recurra.core.chunks import Data
+from recurra.core.decoding import MODELS_CHOICE, Decoding
 from recurra.core.errors import BadInput
-from recurra.core.results import Columns, ModelInfo, Token, make_tokens
+from recurra.core.results import Alternative, Columns, ModelInfo, Passage, Result, Token, make_all
 from recurra.v1 import inference_pb2 as pb
 
 _token_fields = attrgetter(*Token._fields)
+_passage_scalars = attrgetter(*Passage._fields[:-1])
 _SCALARS = ("name", "version", "task", "credit", "license", "device", "precision", "problem")
 
 
@@ -35,7 +38,59 @@ def write_tokens(tokens: Iterable[tuple[Any, ...]], field: Any) -> None:
 
 
 def read_tokens(field: Iterable[pb.Token]) -> list[Token]:
-    return make_tokens(map(_token_fields, field))
+    return make_all(Token, map(_token_fields, field))
+
+
+def write_passages(passages: Iterable[tuple[Any, ...]], field: Any) -> None:
+    for *scalars, alternatives in passages:
+        message = field.add(**dict(zip(Passage._fields, scalars, strict=False)))
+        for text, score in alternatives:
+            message.alternatives.add(text=text, score=score)
+
+
+def read_passages(field: Iterable[pb.Passage]) -> list[Passage]:
+    return [
+        Passage._make(
+            (*_passage_scalars(one), tuple(Alternative(a.text, a.score) for a in one.alternatives))
+        )
+        for one in field
+    ]
+
+
+def write_result(result: Result, message: pb.Result) -> None:
+    if result.tokens:
+        write_tokens(result.tokens, message.tokens)
+    else:
+        write_passages(result.passages, message.passages)
+
+
+def read_result(message: pb.Result) -> Result:
+    return Result.of(read_tokens(message.tokens) or read_passages(message.passages))
+
+
+def write_decoding(decoding: Decoding) -> pb.Decoding | None:
+    return pb.Decoding(**decoding.checked()._asdict()) if any(decoding) else None
+
+
+def read_decoding(holder: pb.PredictRequest | pb.StreamConfig) -> Decoding:
+    if not holder.HasField("decoding"):
+        return MODELS_CHOICE
+    return Decoding(*attrgetter(*Decoding._fields)(holder.decoding))
+
+
+def write_finals(final: Columns, response: pb.MultiplexResponse) -> None:
+    if final.kind is Token:
+        write_columns(final, response.final)
+    else:
+        response.passages.counts.extend(final.counts)
+        write_passages(zip(*final.fields, strict=True), response.passages.passages)
+
+
+def read_finals(response: pb.MultiplexResponse) -> list[list[Any]]:
+    if not response.HasField("passages"):
+        return read_columns(response.final).rows()
+    passages = iter(read_passages(response.passages.passages))
+    return [list(islice(passages, count)) for count in response.passages.counts]
 
 
 def write_columns(columns: Columns, message: pb.TokenColumns) -> None:

@@ -7,12 +7,13 @@ from typing import NamedTuple
 
 from recurra.core.errors import BadInput
 from recurra.core.files import read_lines
-from recurra.core.results import Result
-from recurra.tasks import Input, Predict
+from recurra.core.results import Result, Token
+from recurra.tasks import Input, Predict, Scores
 from recurra.tasks.tag import columns, conllu
 from recurra.tasks.tag.recipe import TagRecipe
 
 RECIPE = TagRecipe
+ANSWER = Token
 METRIC = "accuracy"
 
 
@@ -86,7 +87,7 @@ def _as_conllu(block: conllu.Block, column: int, result: Result) -> str:
     return block.relabelled(column, [token.label for token in result.tokens])
 
 
-def evaluate(examples: Sequence[Sentence], predict: Predict) -> dict[str, float]:
+def evaluate(examples: Sequence[Sentence], predict: Predict) -> Scores:
     """Accuracy on the file's own words and sentences."""
     results = predict([sentence.words for sentence in examples])
     got = (token.label for result in results for token in result.tokens)

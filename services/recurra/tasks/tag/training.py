@@ -20,7 +20,6 @@ from recurra.tasks.tag.recipe import TagRecipe
 
 _NO_LABEL = -100  # padding, or a step spent looking ahead
 _UNSEEN_LABEL = -1  # a dev label that training never saw, which always counts as a miss
-_MIN_STEPS_AN_EPOCH = 24  # a small file gets smaller batches, or it would barely train
 _NEIGHBOUR_CLASSES = 1000  # the commonest features; any other word counts as unknown
 
 
@@ -99,8 +98,7 @@ class TagTraining:
         self.network = nn.ModuleList([self.tagger, *self._helpers, *self._neighbours])
 
     def batches(self, rng: np.random.Generator) -> list[NDArray[np.int64]]:
-        small = int(self._train.lengths.sum()) // _MIN_STEPS_AN_EPOCH
-        return length_buckets(self._train.lengths, min(self._recipe.batch_tokens, small), rng)
+        return length_buckets(self._train.lengths, self._recipe.batch_tokens, rng)
 
     def loss(self, batch: NDArray[np.int64], device: torch.device) -> Tensor:
         recipe, tagger = self._recipe, self.tagger

@@ -1,0 +1,61 @@
+"""Beam search over one source, as bookkeeping alone: it never sees a model.
+
+Each step keeps the best `room` continuations of the live hypotheses. One that ends takes its place
+out of the beam for good, so a beam of one is greedy search, and a beam of n ends with n answers.
+"""
+
+from collections.abc import Sequence
+from heapq import nlargest
+from itertools import takewhile
+from operator import eq
+from typing import NamedTuple
+
+Ids = tuple[int, ...]
+
+
+class Ended(NamedTuple):
+    score: float  # the log-probability over (length ** length_penalty), END included
+    ids: Ids  # without END
+    cut_short: bool
+
+
+class Beam:
+    def __init__(self, width: int, max_tokens: int, length_penalty: float, end: int) -> None:
+        self.room = width
+        self.live: list[tuple[float, Ids]] = [(0.0, ())]  # with their log-probabilities
+        self.ended: list[Ended] = []  # best first, once none is live
+        self._max_tokens, self._length_penalty, self._end = max_tokens, length_penalty, end
+
+    def last_ids(self) -> list[int]:
+        return [ids[-1] if ids else self._end for _, ids in self.live]
+
+    def advance(self, scores: Sequence[list[float]], choices: Sequence[list[int]]) -> list[int]:
+        """Take each live hypothesis's best next ids, at least `room` + 1 of them, with their
+        log-probabilities. Returns the parent of each hypothesis that is live afterwards."""
+        room, before, end = self.room, self.live, self._end
+        length = len(before[0][1]) + 1
+        candidates = [
+            (-total - score, parent, choice)
+            for parent, (total, _) in enumerate(before)
+            for score, choice in zip(scores[parent][: room + 1], choices[parent], strict=False)
+            if length > 1 or choice != end  # an empty answer would drop the source unnoticed
+        ]
+        candidates.sort()
+        self.live, parents = [], []
+        for loss, parent, choice in candidates[:room]:
+            ids = before[parent][1] if choice == end else (*before[parent][1], choice)
+            if choice == end or length == self._max_tokens:
+                self.ended.append(Ended(-loss / length**self._length_penalty, ids, choice != end))
+            else:
+                self.live.append((-loss, ids))
+                parents.append(parent)
+        self.room = len(parents)
+        if not parents:
+            self.ended.sort(reverse=True)
+        return parents
+
+    def agreed(self) -> Sequence[int]:
+        """The ids that every hypothesis still in the running starts with, as the answer will."""
+        everyone = [ids for _, ids in self.live] + [one.ids for one in nlargest(1, self.ended)]
+        first, last = min(everyone), max(everyone)  # the two that differ soonest
+        return [a for a, _ in takewhile(lambda pair: eq(*pair), zip(first, last, strict=False))]

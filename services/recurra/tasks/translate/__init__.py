@@ -1,0 +1,1 @@
+"""Text to text: an encoder, and a decoder under beam search."""

@@ -1,0 +1,78 @@
+"""Text to SentencePiece ids and back, for training and serving alike.
+
+A character that training never saw is spelled in bytes, so nothing is ever unknown.
+"""
+
+import codecs
+import io
+from collections.abc import Iterable, Sequence
+from typing import Self
+
+import sentencepiece
+
+from recurra.core.errors import BadInput
+
+SOURCE_FILE, TARGET_FILE = "source.spm", "target.spm"
+UNKNOWN, END = 0, 1  # END also starts a target
+_SPACE = "▁"
+
+
+class Vocabulary:
+    def __init__(self, data: bytes) -> None:
+        self.data = data
+        self._model = model = sentencepiece.SentencePieceProcessor(model_proto=data)
+        self.size: int = model.get_piece_size()
+        self.pieces: list[str] = model.id_to_piece(list(range(self.size)))
+        self._bytes = [
+            bytes.fromhex(piece[3:5]) if model.is_byte(i) else piece.replace(_SPACE, " ").encode()
+            for i, piece in enumerate(self.pieces)
+        ]
+        self._bytes[UNKNOWN] = self._bytes[END] = b""
+        self.spaced: bool = model.encode("a", out_type=str)[0].startswith(_SPACE)
+        """Whether the language puts spaces between words, and so between sentences."""
+
+    @classmethod
+    def fit(
+        cls, lines: Sequence[str], size: int, *, normalise: bool, characters: bool = False
+    ) -> Self:
+        """About `size` pieces. A target is not normalised, so that it keeps full-width marks."""
+        data = io.BytesIO()
+        # Every character needs a piece, beside the bytes, and some scripts have thousands.
+        needed = 300 + len(set("".join(lines)))
+        size = size if needed <= size else needed * 5 // 4
+        sample = "".join(lines[:: 1 + len(lines) // 1000])
+        try:
+            sentencepiece.SentencePieceTrainer.train(
+                sentence_iterator=iter(lines[:: 1 + len(lines) // 1_000_000]),
+                model_writer=data,
+                model_type="char" if characters else "bpe",
+                vocab_size=size,
+                hard_vocab_limit=False,
+                character_coverage=0.9999,
+                byte_fallback=True,
+                split_digits=True,
+                add_dummy_prefix=sample.count(" ") > len(sample) / 30,
+                normalization_rule_name="nmt_nfkc" if normalise else "identity",
+                unk_id=UNKNOWN,
+                eos_id=END,
+                bos_id=-1,
+                minloglevel=2,
+            )
+        except RuntimeError as error:
+            cause = str(error).rpartition("] ")[2]
+            raise BadInput(
+                f"no vocabulary of {size} pieces fits the training text: {cause}"
+            ) from error
+        return cls(data.getvalue())
+
+    def encode(self, text: str) -> list[int]:
+        ids: list[int] = self._model.encode(text)
+        return ids
+
+    def starts_word(self, piece: int) -> bool:
+        return self.pieces[piece].startswith(_SPACE)
+
+    def decode(self, ids: Iterable[int], *, whole: bool = True) -> str:
+        """One line of text. What the first ids give, unless `whole`, starts what they all give."""
+        text, _ = codecs.utf_8_decode(b"".join(map(self._bytes.__getitem__, ids)), "replace", whole)
+        return " ".join(text.split())

@@ -1,0 +1,82 @@
+"""The translator's network: a bidirectional encoder, and the decoder that reads it."""
+
+import torch
+from torch import Tensor, nn
+
+from recurra.export.search import search_graph
+from recurra.export.spec import GraphSpec
+from recurra.nn.attention import PADDING, Memory
+from recurra.nn.decoder import Decoder, ScaledEmbedding
+from recurra.nn.layers import BoundedNorm, Dropout, Hidden
+from recurra.nn.stack import RecurrentStack
+from recurra.tasks.translate.recipe import TranslateRecipe
+
+
+class Encoder(nn.Module):
+    def __init__(self, recipe: TranslateRecipe, size: int, decoder: Decoder) -> None:
+        super().__init__()
+        width, depth = recipe.hidden, recipe.encoder_layers
+        self.size, self.heads = size, decoder.heads
+        self.embedding = ScaledEmbedding(size, recipe.embedding, width)
+        self.dropout = Dropout(recipe.dropout)
+        self.norms = nn.ModuleList(BoundedNorm(width) for _ in range(depth + 1))
+        self.stacks = nn.ModuleList(
+            RecurrentStack(recipe.cell, width, width // 2, 1, bidirectional=True)
+            for _ in range(depth)
+        )
+        self.bridge = Hidden(width, decoder.state_size)
+        if self.heads:
+            self.keys, self.values = (Hidden(width, width, bias=False) for _ in range(2))
+
+    def forward(self, x: Tensor, lengths: Tensor) -> tuple[Tensor, ...]:
+        """The decoder's starting state [batch, size] and, for attention, keys and values
+        [time, batch, heads, head_width]."""
+        x = self.dropout(self.embedding(x))
+        for norm, stack in zip(self.norms, self.stacks, strict=False):
+            assert isinstance(stack, RecurrentStack)
+            x = x + self.dropout(stack.each_layer(norm(x), lengths)[0])
+        x = self.norms[-1](x)
+        # Where each direction has read the whole sentence.
+        forward, backward = x.chunk(2, -1)
+        last = forward.gather(0, (lengths.long() - 1)[None, :, None].expand(1, *forward.shape[1:]))
+        state = torch.tanh(self.bridge(torch.cat([last, backward[:1]], -1))).squeeze(0)
+        if not self.heads:
+            return (state,)
+        x = x * (torch.arange(x.shape[0], device=x.device)[:, None] < lengths)[..., None]
+        keys, values = (side(x).unflatten(2, (self.heads, -1)) for side in (self.keys, self.values))
+        return state, keys * keys.shape[3] ** -0.5, values
+
+
+class TranslateNetwork(nn.Module):
+    def __init__(self, recipe: TranslateRecipe, source_size: int, target_size: int) -> None:
+        super().__init__()
+        self.decoder = Decoder(
+            target_size,
+            cell=recipe.cell,
+            embedding=recipe.embedding,
+            width=recipe.hidden,
+            layers=recipe.decoder_layers,
+            heads=recipe.heads if recipe.attention else 0,
+            dropout=recipe.dropout,
+            tied=recipe.tied_embeddings,
+        )
+        self.encoder = Encoder(recipe, source_size, self.decoder)
+
+    def encode(self, ids: Tensor, lengths: Tensor) -> tuple[Tensor, Memory | None]:
+        state, *seen = self.encoder(ids, lengths)
+        if not seen:
+            return state, None
+        padding = (torch.arange(len(ids), device=ids.device) >= lengths[:, None]) * PADDING
+        keys, values = seen[0].permute(1, 2, 3, 0), seen[1].permute(1, 2, 0, 3)
+        return state, Memory(keys.contiguous(), values.contiguous(), padding[:, None, None])
+
+    def graphs(self) -> dict[str, GraphSpec]:
+        def padded(time: int, batch: int) -> tuple[Tensor, Tensor]:
+            lengths = torch.randint(1, time + 1, (batch,), dtype=torch.int32)
+            lengths[batch // 2] = time
+            return torch.randint(self.encoder.size, (time, batch)), lengths
+
+        inputs = {"x": {0: "time", 1: "batch"}, "lengths": {0: "batch"}}
+        outputs = ["state", "keys", "values"] if self.decoder.heads else ["state"]
+        encoder = GraphSpec(self.encoder, inputs, outputs, padded)
+        return {"encoder": encoder, "decoder": search_graph(self.decoder)}

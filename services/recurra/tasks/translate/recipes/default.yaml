@@ -1,0 +1,1 @@
+# An attending LSTM translator. Every key has its default.
