@@ -6,9 +6,12 @@ PEERS ?= build/peers
 EWT ?= ../shared/data/ud-english-ewt
 # Tatoeba's English-Chinese pairs, as ManyThings publishes them.
 TATOEBA ?= ../shared/data/tatoeba-en-zh/cmn.txt.gz
+# AN4 and the Free Spoken Digit Dataset, laid out as benchmarks/speech_data.py says.
+AN4 ?= ../shared/data/an4
+FSDD ?= ../shared/data/fsdd
 ewt = $(or $(firstword $(wildcard $(EWT)/en_ewt-ud-$(1).conllu*)),$(error set EWT to the treebank's folder))
 
-.PHONY: install demo test lint test-wheel format proto taggers translator bench
+.PHONY: install demo test lint test-wheel format proto taggers translator recogniser left-out-speaker bench
 
 install: $(VENV)/installed
 
@@ -41,7 +44,7 @@ proto: install
 	PATH=$(BIN):$$PATH python -m grpc_tools.protoc -Iproto --python_out=proto \
 		--grpc_python_out=proto --mypy_out=proto --mypy_grpc_out=proto proto/recurra/v1/*.proto
 
-# These two publish the next version of the starters.
+# These three publish the next version of the starters.
 taggers: install
 	for name in en-pos en-pos-live; do \
 		$(BIN)/recurra train tag --recipe $$name --name $$name --models models \
@@ -52,6 +55,19 @@ translator: build/tatoeba/train.tsv
 	$(BIN)/recurra train translate --recipe en-zh --name en-zh --models models \
 		--train $< --dev build/tatoeba/dev.tsv
 
+recogniser: build/speech/train.csv
+	$(BIN)/recurra train transcribe --recipe en-speech --name en-speech --models models \
+		--train $< --dev build/speech/dev.csv
+
+# The same recipe, shorter and without one of FSDD's speakers, scored on that speaker.
+left-out-speaker: build/speech/train.csv
+	$(BIN)/recurra train transcribe --recipe en-speech --name left-out --models build/models --set epochs=30 \
+		--train build/speech/left-out-train.csv --dev build/speech/left-out-dev.csv
+	$(BIN)/recurra eval left-out build/speech/left-out.csv --models build/models
+
+build/speech/train.csv: $(VENV)/installed
+	$(BIN)/python -m benchmarks.speech_data $(AN4) $(FSDD) build/speech
+
 build/tatoeba/train.tsv: $(VENV)/bench-installed
 	$(BIN)/python -m benchmarks.tatoeba $(TATOEBA) build/tatoeba
 
@@ -60,8 +76,8 @@ $(VENV)/bench-installed: $(VENV)/installed
 	touch $@
 
 # For options, such as a Triton that is already running: make bench BENCH=--help
-bench: $(VENV)/bench-installed $(PEERS)/installed
-	$(BIN)/python -m benchmarks --peers $(PEERS) --ewt $(call ewt,test) $(BENCH)
+bench: $(VENV)/bench-installed $(PEERS)/installed build/speech/train.csv
+	$(BIN)/python -m benchmarks --peers $(PEERS) --ewt $(call ewt,test) --an4 $(AN4) $(BENCH)
 
 $(PEERS)/installed: benchmarks/install_peers.sh
 	$< $(PEERS)

@@ -4,7 +4,7 @@ import argparse
 import json
 from pathlib import Path
 
-from benchmarks import footprint, report, streams, tagging, translation
+from benchmarks import footprint, report, speech, streams, tagging, translation
 from benchmarks.processes import CLIENT_CORE, pin
 
 PARTS = {
@@ -12,6 +12,8 @@ PARTS = {
     "accuracy": lambda options: {"EWT test, UPOS": tagging.accuracy(options)},
     "spacy": lambda options: {"Raw text, words a second": tagging.speed(options)},
     "joey": translation.run,
+    "speech": speech.accuracy,
+    "sphinx": speech.speed,
     "memory": lambda options: {"Memory": footprint.memory(options)},
     "start": lambda options: {"Start": footprint.start_up(options)},
 }
@@ -27,6 +29,10 @@ parser.add_argument(
     "--peers", type=absolute, default="build/peers", help="made by install_peers.sh"
 )
 parser.add_argument("--ewt", help="UD English EWT's test file")
+parser.add_argument(
+    "--an4", type=absolute, help="the folder of AN4's dictionary and language model"
+)
+parser.add_argument("--speech", type=absolute, default="build/speech", help="made by speech_data")
 parser.add_argument("--work", type=absolute, default="build/bench", help="for models and results")
 parser.add_argument("--seconds", type=float, default=3, help="of each timing of streams")
 parser.add_argument("--rounds", type=int, default=3, help="each figure is the median of these")

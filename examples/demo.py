@@ -1,4 +1,4 @@
-"""`make demo`: train a small model, serve it beside the starters, and stream text through each."""
+"""`make demo`: train a small model, serve it beside the starters, and stream through each."""
 
 import shutil
 import subprocess
@@ -8,7 +8,8 @@ from pathlib import Path
 
 import prose
 
-from recurra.client import Client
+from recurra.client import FLUSH, Audio, Client
+from recurra.core.recording import Recording
 
 RECURRA = [sys.executable, "-m", "recurra.cli"]
 UNPUNCTUATED = (
@@ -22,7 +23,7 @@ ENGLISH = "Where is the station? If it rains tomorrow, I will stay at home and r
 
 def main(folder):
     store, data = folder / "models", folder / "prose.tsv"
-    for starter in ("en-pos", "en-pos-live", "en-zh"):
+    for starter in ("en-pos", "en-pos-live", "en-zh", "en-speech"):
         shutil.copytree(Path(__file__).parents[1] / "models" / starter, store / starter)
 
     print("1. Training a one-way LSTM to restore capitals and punctuation", flush=True)
@@ -61,6 +62,20 @@ def show(client):
     print(f"\n\n6. en-zh: text comes as soon as every hypothesis agrees on it\n   in:  {ENGLISH}")
     stretches = (update.text for update in client.stream("en-zh", ENGLISH))
     print("   out:", " | ".join(filter(None, stretches)))
+
+    print("\n7. en-speech, on a synthetic voice: [interim text], then a final at each pause")
+    recording, shown = Recording(Audio.read(Path(__file__).with_name("spoken.flac"))), None
+    with client.open("en-speech", audio=recording.format) as stream:
+        for block in [*recording.blocks(), FLUSH]:
+            stream.send(block)
+            final, guess = stream.receive()
+            for one in final:
+                print(
+                    f"   {one.start_s:.1f} to {one.end_s:.1f} s: {one.text} ({one.confidence:.0%})"
+                )
+            if guess and guess != shown:
+                print(f"     [{guess[0].text}]")
+            shown = guess
 
 
 def describe(update):

@@ -7,7 +7,15 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 from recurra.store.folder import Store
-from support import MODELS, TRANSLATORS, Server, make_model, make_translator
+from support import (
+    MODELS,
+    RECOGNISERS,
+    TRANSLATORS,
+    Server,
+    make_model,
+    make_recogniser,
+    make_translator,
+)
 
 settings.register_profile(
     "seeded",
@@ -29,9 +37,11 @@ def trainables():
 def store(tmp_path_factory, trainables):
     """A small untrained model of every kind, exported for real."""
     made = Store(tmp_path_factory.mktemp("store"))
-    for name, recipe in (MODELS | TRANSLATORS).items():
-        trainables[name], bundle = (make_model if name in MODELS else make_translator)(**recipe)
-        made.publish(name, bundle)
+    makers = [(make_model, MODELS), (make_translator, TRANSLATORS), (make_recogniser, RECOGNISERS)]
+    for make, recipes in makers:
+        for name, recipe in recipes.items():
+            trainables[name], bundle = make(**recipe)
+            made.publish(name, bundle)
     return made
 
 

@@ -1,5 +1,6 @@
 """Data, models and servers that the tests share."""
 
+import io
 import random
 import subprocess
 import sys
@@ -22,6 +23,12 @@ TRANSLATORS = {
     "to-gru": {"cell": "gru", "embedding": 16, "tied_embeddings": False},
     "to-blind": {"attention": False},
 }
+RECOGNISERS = {
+    "hear-lstm": {"cell": "lstm"},
+    "hear-gru": {"cell": "gru", "sample_rate": 16_000, "lookahead": 0},
+    "hear-both": {"bidirectional": True},
+}
+NOTES = {"do": (400, 700), "re": (1000, 1000), "mi": (2400, 1500), "a": (3000, 3000)}
 MAX_SENTENCE = 12
 TEXT = "The old dog barked at a cat. Dr. Zoë didn't see 3.5 of them!\nThey walked home"
 
@@ -98,6 +105,67 @@ def make_translator(**values):
     return trainable, export_bundle("translate", trainable, recipe).with_manifest(int8=True)
 
 
+def sung(words, rate=8000, gap_s=0.12):
+    """Audio in a language whose words are glides between two pitches, 0.24 s each."""
+    import numpy as np
+
+    count, gap = int(0.24 * rate), np.zeros(int(gap_s * rate))
+    glides = [np.sin(2 * np.pi * np.linspace(*NOTES[w], count).cumsum() / rate) for w in words]
+    return np.concatenate([gap, *(np.append(g * np.hanning(count) / 3, gap) for g in glides)])
+
+
+def audio_file(wave, rate=8000, kind="WAV", subtype=None):
+    import soundfile
+
+    file = io.BytesIO()
+    soundfile.write(file, wave, rate, subtype, format=kind)
+    return file.getvalue()
+
+
+def raw_audio(wave, form):
+    """Encoded by libsndfile, with the wave in every channel."""
+    subtype = {"pcm16": "PCM_16", "float32": "FLOAT", "mulaw": "ULAW", "alaw": "ALAW"}
+    return audio_file(
+        wave[:, None].repeat(form.channels, 1), form.rate, "RAW", subtype[form.encoding]
+    )
+
+
+def write_songs(folder, count, seed=0):
+    """Clips of that language, and their manifest."""
+    rng, rows = random.Random(seed), ["path,text\n"]
+    for number in range(count):
+        words = rng.choices(list(NOTES), k=rng.randint(1, 4))
+        (folder / f"{seed}-{number}.wav").write_bytes(audio_file(sung(words)))
+        rows.append(f"{seed}-{number}.wav,{' '.join(words)}\n")
+    (folder / f"{seed}.csv").write_text("".join(rows))
+    return folder / f"{seed}.csv"
+
+
+def make_recogniser(**values):
+    """An untrained recogniser, which hears words in anything."""
+    import torch
+
+    from recurra.tasks.transcribe.data import Clip
+    from recurra.tasks.transcribe.recipe import TranscribeRecipe
+    from recurra.tasks.transcribe.training import TranscribeTraining
+    from recurra.training.bundle import export_bundle
+
+    torch.manual_seed(0)
+    recipe = TranscribeRecipe(**{"hidden": 20, "mels": 16, "pause_s": 0.2, **values})
+    clips = [Clip("", "do re mi a dome mime remedied", 8000, 8000)]
+    trainable = TranscribeTraining(recipe, clips, clips)
+    for parameter in trainable.network.parameters():
+        torch.nn.init.normal_(parameter, std=0.3)
+    trainable.network.eval()
+    noise = torch.randn(1, 32_000) * torch.rand(32).pow(6).repeat_interleave(1000)
+    head, logits = trainable.network.speech.head, trainable.logits(noise, torch.tensor([101]))[:, 0]
+    scale = 4 / logits.std(0)  # so that every unit has its turn, and the blank most often
+    head.weight.data *= scale[:, None]
+    head.bias.data = ((head.bias - logits.mean(0)) * scale).detach()
+    head.bias.data[0] += 5
+    return trainable, export_bundle("transcribe", trainable, recipe).with_manifest(int8=True)
+
+
 def whole(items):
     """Streamed items as Predict gives them: each sentence's passages joined into one."""
     joined = []
@@ -110,9 +178,9 @@ def whole(items):
 
 
 def recurra(*arguments, stdin="", check=True):
-    done = subprocess.run(
-        [*CLI, *map(str, arguments)], input=stdin, capture_output=True, encoding="utf-8"
-    )
+    data = stdin.encode() if isinstance(stdin, str) else stdin
+    done = subprocess.run([*CLI, *map(str, arguments)], input=data, capture_output=True)
+    done.stdout, done.stderr = done.stdout.decode(), done.stderr.decode()
     assert "Traceback" not in done.stderr, done.stderr
     assert (done.returncode == 0) == check, done.stderr
     return done

@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 
 from recurra.catalog.local import LIMITS
 from recurra.core.chunks import FLUSH
+from recurra.core.config import StreamConfig
 from recurra.core.decoding import Decoding
 from recurra.core.errors import InternalError
 from recurra.core.results import Boundary
@@ -93,7 +94,7 @@ def test_a_beam_on_paper():
 
 def opened(engine, model, text, decoding):
     call = engine.start_call()
-    stream = engine.open(call, 0, model, finals_only=False, decoding=decoding)
+    stream = engine.open(call, 0, model, StreamConfig(False, decoding))
     engine.feed(stream, text)
     engine.close(stream)
     return call
@@ -115,7 +116,7 @@ def test_beams_of_any_width_join_at_any_step_and_change_nothing(served, requests
 def long_requests(engine, model, count):
     call = engine.start_call()
     for number in range(count):
-        stream = engine.open(call, number, model, finals_only=True, decoding=Decoding(1, 0, 400))
+        stream = engine.open(call, number, model, StreamConfig(True, Decoding(1, 0, 400)))
         engine.feed(stream, "dog\n")
     engine.turn()
     for search in model.pipeline.runner._searches:
@@ -170,7 +171,7 @@ def test_a_stream_moved_in_mid_sentence_loses_and_repeats_nothing(store, turns):
     for model in twins:
         engine = Engine(LIMITS)
         call = engine.start_call()
-        stream = engine.open(call, 0, model, finals_only=False, decoding=Decoding(1, 0, 9))
+        stream = engine.open(call, 0, model, StreamConfig(False, Decoding(1, 0, 9)))
         if saved:
             snapshot.restore(stream, saved)
         else:

@@ -6,6 +6,7 @@ Words "1", "2", "3" give labels "1", "3", "6". Lost or swapped state shows at on
 import numpy as np
 import pytest
 
+from recurra.core.config import StreamConfig
 from recurra.core.errors import BadInput, InternalError, ServerFull, StreamExpired, TooLarge
 from recurra.core.limits import Limits
 from recurra.core.results import Columns, ModelInfo
@@ -33,7 +34,7 @@ class RunningTotal(Pipeline):
             counts.append(len(numbers))
         return Advance(Columns(counts, [totals] * 6), carries, rows, state)
 
-    def parse_carry(self, data):
+    def parse_carry(self, data, fresh):
         return None
 
 
@@ -47,7 +48,7 @@ class Rig:
     def send(self, stream_id, words, call=None):
         call = call or self.call
         if stream_id not in call.streams:
-            self.engine.open(call, stream_id, self.model, finals_only=True)
+            self.engine.open(call, stream_id, self.model, StreamConfig(True))
         self.engine.feed(call.streams[stream_id], words.split())
 
     def read(self, call=None):

@@ -1,5 +1,6 @@
 """A stream's result depends on its own input alone. Every task's models join these tests."""
 
+import numpy as np
 import pytest
 import torch
 from hypothesis import given
@@ -7,28 +8,68 @@ from hypothesis import strategies as st
 
 from recurra.catalog.catalog import Catalog
 from recurra.catalog.local import LIMITS, predict_all
+from recurra.core.audio import SAMPLE_BYTES, Audio, AudioFormat
 from recurra.core.chunks import FLUSH
-from recurra.core.decoding import MODELS_CHOICE
+from recurra.core.config import StreamConfig
+from recurra.core.decoding import MODELS_CHOICE, Decoding
 from recurra.core.errors import BadInput
 from recurra.core.results import Boundary
 from recurra.engine import snapshot
 from recurra.engine.engine import Engine
 from recurra.runtime import tune
 from recurra.runtime.device import Device
-from support import MAX_SENTENCE, MODELS, TEXT, TRANSLATORS, sentences, whole
+from support import (
+    MAX_SENTENCE,
+    MODELS,
+    RECOGNISERS,
+    TEXT,
+    TRANSLATORS,
+    raw_audio,
+    sentences,
+    whole,
+)
 
 WORDS = st.sampled_from(["the", "old", "dog", "duck", "Zoë", "can't", "3.5", "好", "unseen", "."])
 TEXTS = st.lists(WORDS.map("{} ".format) | st.sampled_from(["\n", ",", "x"]), max_size=40).map(
     "".join
 )
 INPUTS = TEXTS | st.lists(WORDS, max_size=30)
+FORMATS = st.builds(
+    AudioFormat,
+    st.sampled_from([8000, 11025, 16_000, 44_100]),
+    st.sampled_from(list(SAMPLE_BYTES)),
+    st.integers(1, 3),
+)
+
+
+def babble(form, seconds, seed):
+    rng = np.random.default_rng(seed)
+    count = int(seconds * form.rate)
+    loudness = rng.choice([0, 0.01, 0.3], count // 1500 + 1).repeat(1500)[:count]
+    return Audio(raw_audio(rng.uniform(-1, 1, count) * loudness, form), form)
+
+
+SOUNDS = st.builds(babble, FORMATS, st.floats(0, 2), st.integers(0, 99))
+
+
+def config_for(one, finals_only):
+    if isinstance(one, Audio):
+        return StreamConfig(finals_only, HEARING, one.format)
+    return StreamConfig(finals_only)
+
+
+def inputs_for(model):
+    return SOUNDS if model.pipeline.hears else INPUTS
+
+
+HEARING = Decoding(alternatives=2, phrases=("mi do",))
 
 
 def forms(names):
     return {"params": [(n, p) for n in names for p in ("int8", "float")], "ids": "-".join}
 
 
-@pytest.fixture(scope="module", **forms(MODELS | TRANSLATORS))
+@pytest.fixture(scope="module", **forms(MODELS | TRANSLATORS | RECOGNISERS))
 def twins(request, store):
     return load_twice(store, *request.param)
 
@@ -52,6 +93,7 @@ def load_twice(store, name, precision):
 
 
 def pieces(data, draw):
+    data = data.data if isinstance(data, Audio) else data
     cuts = sorted(draw(st.lists(st.integers(0, len(data)), max_size=12)))
     return [data[a:b] for a, b in zip([0, *cuts], [*cuts, len(data)], strict=True)]
 
@@ -68,15 +110,18 @@ def settle(engine, call, results, guesses=None):
 
 
 def alone(model, data, decoding=MODELS_CHOICE):
-    (result,) = predict_all(Engine(LIMITS), model, [data], decoding)
-    return result.tokens or result.passages
+    decoding = HEARING if isinstance(data, Audio) else decoding
+    return predict_all(Engine(LIMITS), model, [data], decoding)[0].items
 
 
-@given(inputs=st.lists(INPUTS, min_size=1, max_size=6), data=st.data())
-def test_any_chunking_and_any_batch_mates_give_predicts_result(twins, inputs, data):
+@given(data=st.data())
+def test_any_chunking_and_any_batch_mates_give_predicts_result(twins, data):
+    inputs = data.draw(st.lists(inputs_for(twins[0]), min_size=1, max_size=6))
     engine = Engine(LIMITS)
     call = engine.start_call()
-    streams = [engine.open(call, n, twins[0], finals_only=bool(n % 2)) for n in range(len(inputs))]
+    streams = [
+        engine.open(call, n, twins[0], config_for(one, bool(n % 2))) for n, one in enumerate(inputs)
+    ]
     scripts = [pieces(one, data.draw) for one in inputs]
     results = [[] for _ in inputs]
     for n in data.draw(st.permutations([n for n, script in enumerate(scripts) for _ in script])):
@@ -90,13 +135,13 @@ def test_any_chunking_and_any_batch_mates_give_predicts_result(twins, inputs, da
     assert not call.streams
 
 
-@given(one=INPUTS, data=st.data())
-def test_a_stream_can_move_to_another_engine_between_any_chunks(twins, one, data):
-    results, saved = [[]], None
+@given(data=st.data())
+def test_a_stream_can_move_to_another_engine_between_any_chunks(twins, data):
+    one, results, saved = data.draw(inputs_for(twins[0])), [[]], None
     for number, chunk in enumerate([*pieces(one, data.draw), FLUSH]):
         engine = Engine(LIMITS)
         call = engine.start_call()
-        stream = engine.open(call, 0, twins[number % 2], finals_only=False)
+        stream = engine.open(call, 0, twins[number % 2], config_for(one, False))
         if saved:
             snapshot.restore(stream, saved)
         engine.feed(stream, chunk)
@@ -108,10 +153,51 @@ def test_a_stream_can_move_to_another_engine_between_any_chunks(twins, one, data
 
 def test_a_full_batch_equals_each_alone(twins):
     inputs = [words[: 1 + n % 9] for n, (words, _) in enumerate(sentences(300))] + [TEXT * 80]
+    decoding = MODELS_CHOICE
+    if twins[0].pipeline.hears:
+        rates, decoding = [8000, 16_000, 22_050], HEARING
+        inputs = [babble(AudioFormat(rates[n % 3]), n / 100 if n else 35, n) for n in range(70)]
     expected = [alone(twins[0], one) for one in inputs]
+    assert sum(map(bool, expected)) > len(inputs) / 2
     for model in twins:
-        together = predict_all(Engine(LIMITS), model, inputs)
-        assert [result.tokens or result.passages for result in together] == expected
+        together = predict_all(Engine(LIMITS), model, inputs, decoding)
+        assert [result.items for result in together] == expected
+
+
+@pytest.mark.parametrize("name", RECOGNISERS)
+def test_audio_in_pieces_of_any_size_and_between_flushes(catalog, name):
+    model, form = catalog.get(name), AudioFormat(16_000, "pcm16", 2)
+    for size, seconds in (1, 0.3), (3, 0.3), (321, 1), (6400, 25):
+        one, engine, results, saved = babble(form, seconds, 1), Engine(LIMITS), [[]], None
+        call = engine.start_call()
+        stream = engine.open(call, 0, model, config_for(one, False))
+        for chunk in [*(one.data[at : at + size] for at in range(0, len(one.data), size)), FLUSH]:
+            engine.feed(stream, chunk)
+            settle(engine, call, results)
+            if size > 321:
+                saved = snapshot.save(stream)
+                snapshot.restore(stream, saved)
+        first = results[0][:]
+        assert first == alone(model, one) != []
+        for chunk in (FLUSH, b"", one.data, FLUSH):
+            engine.feed(stream, chunk)
+        settle(engine, call, results)
+        again = results[0][len(first) :]
+        assert [(u.text, u.confidence) for u in again] == [(u.text, u.confidence) for u in first]
+        assert again[-1].end_s == pytest.approx(first[-1].end_s + seconds, abs=0.002)
+
+
+@pytest.mark.parametrize("name", RECOGNISERS)
+def test_a_recogniser_serves_what_pytorch_computes_from_training_features(store, trainables, name):
+    model, trainable = Catalog(store, Device(), LIMITS, int8=False).get(name), trainables[name]
+    rate, lookahead = trainable.codec.sample_rate, model.info.recipe["lookahead"]
+    one, heard, hear = babble(AudioFormat(rate, "float32"), 1, 3), [], model.pipeline._hear
+    model.pipeline._hear = lambda *given: heard.append(hear(*given)) or heard[-1]
+    alone(model, one)
+    samples = torch.frombuffer(bytearray(one.data), dtype=torch.float32)
+    logits = trainable.logits(samples[None], torch.tensor([26]))
+    served = np.concatenate([part.probabilities for part in heard])[lookahead:]
+    assert served == pytest.approx(logits[:, 0].softmax(-1).detach().numpy(), abs=1e-3)
 
 
 def test_what_is_served_is_what_pytorch_computes(taggers, trainables):
@@ -132,7 +218,7 @@ def test_what_is_served_is_what_pytorch_computes(taggers, trainables):
 def test_a_flush_starts_afresh_and_empty_chunks_change_nothing(taggers):
     engine, results = Engine(LIMITS), [[]]
     call = engine.start_call()
-    stream = engine.open(call, 0, taggers[0], finals_only=False)
+    stream = engine.open(call, 0, taggers[0], StreamConfig(False))
     for chunk in [FLUSH, "", "old d", [], "", "og", FLUSH, FLUSH, ["old"], [], ["dog"], FLUSH]:
         engine.feed(stream, chunk)
         settle(engine, call, results)
@@ -149,7 +235,7 @@ def catalog(store):
 def test_a_guess_is_what_the_finals_would_be_now(catalog):
     model, engine = catalog.get("lstm-bi"), Engine(LIMITS)
     call = engine.start_call()
-    stream, results, guesses = engine.open(call, 0, model, finals_only=False), [[]], {}
+    stream, results, guesses = engine.open(call, 0, model, StreamConfig(False)), [[]], {}
     for length, character in enumerate(TEXT, 1):
         engine.feed(stream, character)
         settle(engine, call, results, guesses)
@@ -161,12 +247,29 @@ def test_guesses_are_skipped_under_load_and_made_up_after(catalog):
     engine, count = Engine(LIMITS), 300
     call = engine.start_call()
     for number in range(count):
-        engine.feed(engine.open(call, number, catalog.get("gru-bi"), finals_only=False), "old dog")
+        engine.feed(
+            engine.open(call, number, catalog.get("gru-bi"), StreamConfig(False)), "old dog"
+        )
     engine.turn()
     assert engine.collect(call).provisional is None
     guesses = {}
     settle(engine, call, [[] for _ in range(count)], guesses)
     assert list(guesses.values()) == [alone(catalog.get("gru-bi"), "old dog")] * count
+
+
+def test_only_a_trickle_of_live_audio_is_worth_waiting_on(catalog):
+    engine, config = Engine(LIMITS), StreamConfig(audio=AudioFormat(8000))
+    call = engine.start_call()
+    streams = [engine.open(call, n, catalog.get("hear-lstm"), config) for n in range(24)]
+    waits = []
+    for stream in streams[:3]:
+        engine.feed(stream, bytes(1600))
+        waits.append(engine.worth_waiting)
+    engine.turn()
+    engine.feed(streams[0], bytes(1600))
+    engine.feed(engine.open(call, 99, catalog.get("lstm-now"), StreamConfig()), "text")
+    assert [*waits, engine.worth_waiting] == [True, True, False, False]
+    engine.end_call(call)
 
 
 def test_an_overlong_sentence_is_split_and_flagged(catalog):
@@ -179,8 +282,8 @@ def test_an_overlong_sentence_is_split_and_flagged(catalog):
 def test_a_damaged_or_foreign_snapshot_is_refused(catalog):
     engine = Engine(LIMITS)
     call = engine.start_call()
-    stream = engine.open(call, 0, catalog.get("lstm-ahead"), finals_only=True)
-    other = engine.open(call, 1, catalog.get("lstm-now"), finals_only=True)
+    stream = engine.open(call, 0, catalog.get("lstm-ahead"), StreamConfig(True))
+    other = engine.open(call, 1, catalog.get("lstm-now"), StreamConfig(True))
     good = snapshot.save(stream)
     for damaged in (b"", good[:20], good[:-1], good[:50] + b"\x01" + good[51:]):
         with pytest.raises(BadInput, match="damaged"):

@@ -20,7 +20,7 @@ from recurra.client import Client, errors
 from recurra.core.limits import MAX_MESSAGE_BYTES, STREAM_CREDIT
 from recurra.v1 import inference_pb2 as pb
 from recurra.v1.inference_pb2_grpc import InferenceStub
-from recurra.wire.messages import read_tokens
+from recurra.wire.results import read_tokens
 from support import TEXT, Server, eventually, finals, recurra
 
 WORDS, CLOSE = pb.CHUNK_KIND_WORDS, pb.CHUNK_KIND_CLOSE
@@ -130,7 +130,7 @@ def test_health_reflection_and_model_calls(server, stub):
         ("StreamText", [first(text="a" * MAX_MESSAGE_BYTES)], "RESOURCE_EXHAUSTED", "larger than max"),
         ("Multiplex", [opening(1, streams=[1], kinds=[WORDS], lengths=[2])], "INVALID_ARGUMENT", "add up"),
         ("Multiplex", [opening(*range(20_000))], "OUT_OF_RANGE", "limit is 16384"),
-        ("Predict", {"inputs": [{}]}, "INVALID_ARGUMENT", "neither"),
+        ("Predict", {"inputs": [{}]}, "INVALID_ARGUMENT", "none of"),
         ("Predict", {"inputs": [{"text": "a"}] * 1025}, "OUT_OF_RANGE", "limit is 1024"),
         ("Predict", {"inputs": [{"text": "a" * MAX_MESSAGE_BYTES}]}, "RESOURCE_EXHAUSTED", "larger than max"),
     ],

@@ -5,12 +5,14 @@ import re
 import subprocess
 import sys
 
+import numpy as np
 import pytest
 
 from recurra import tasks
 from recurra.catalog.local import Local
+from recurra.core.audio import Audio
 from recurra.store.manifest import FORMAT
-from support import ROOT, Server
+from support import ROOT, Server, audio_file, sung
 
 STARTERS = ROOT / "models"
 
@@ -22,6 +24,12 @@ def test_models_of_every_format_still_give_their_output(number):
     local = Local(folder, int8=False)
     assert [info.name for info in local.models()] == list(expected["models"])
     for name, rows in expected["models"].items():
+        if name.startswith("transcribe"):
+            heard = local.predict(name, Audio(audio_file(sung(expected["song"])))).utterances
+            assert [[one.text, one.confidence] for one in heard] == [
+                [text, pytest.approx(p, 1e-2)] for text, p in rows
+            ]
+            continue
         result = local.predict(name, expected["text"])
         items = result.tokens or result.passages
         assert [[item.text, getattr(item, "label", "")] for item in items] == [
@@ -54,7 +62,22 @@ def test_the_starter_translates_and_carries_its_credit():
     assert "Tatoeba" in local.model("en-zh").credit
 
 
+def test_the_starter_hears_a_voice_that_it_never_met_and_carries_its_credit():
+    local, noise = Local(STARTERS), np.random.default_rng(0).normal(0, 1e-3, 480_000)
+    result = local.predict("en-speech", Audio.read(ROOT / "examples/spoken.flac"))
+    assert [one.text for one in result.utterances] == [
+        "enter four one two nine eight seven",
+        "repeat",
+        "twenty six fifty three",
+        "stop",
+    ]
+    for quiet in (noise, noise * 0):
+        assert local.predict("en-speech", Audio(audio_file(quiet))).text == ""
+    assert re.search("AN4.*Free Spoken Digit", local.model("en-speech").credit)
+
+
 def test_the_starters_are_small():
+    assert sum(path.stat().st_size for path in STARTERS.glob("en-speech/*/*")) < 4_000_000
     assert sum(path.stat().st_size for path in STARTERS.glob("en-zh/*/*")) < 12_000_000
     assert sum(path.stat().st_size for path in STARTERS.glob("en-pos*/*/*")) < 6_000_000
 
@@ -69,14 +92,21 @@ def test_the_python_examples_in_the_docs_run():
         for example in examples:
             command = [sys.executable, "-c", example.replace("127.0.0.1:50051", server.address)]
             done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
-            assert (done.returncode, done.stderr, bool(re.search("NOUN|我", done.stdout))) == (
+            assert (
+                done.returncode,
+                done.stderr,
+                bool(re.search("NOUN|我|four one two", done.stdout)),
+            ) == (
                 0,
                 "",
                 True,
             ), example
 
 
-@pytest.mark.parametrize("task, page", [("tag", "tagging.md"), ("translate", "translation.md")])
+@pytest.mark.parametrize(
+    "task, page",
+    [("tag", "tagging.md"), ("translate", "translation.md"), ("transcribe", "speech.md")],
+)
 def test_every_recipe_key_is_documented(task, page):
     pages = "".join((ROOT / "docs" / name).read_text("utf-8") for name in ("training.md", page))
     assert [

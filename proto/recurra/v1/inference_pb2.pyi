@@ -43,6 +43,33 @@ BOUNDARY_FORCED: Boundary.ValueType  # 2
 """The sentence was too long for the model and was split before this token."""
 Global___Boundary: _TypeAlias = Boundary  # noqa: Y015
 
+class _Encoding:
+    ValueType = _typing.NewType("ValueType", _builtins.int)
+    V: _TypeAlias = ValueType  # noqa: Y015
+
+class _EncodingEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_Encoding.ValueType], _builtins.type):
+    DESCRIPTOR: _descriptor.EnumDescriptor
+    ENCODING_UNSPECIFIED: _Encoding.ValueType  # 0
+    ENCODING_PCM16: _Encoding.ValueType  # 1
+    """Signed 16-bit, little-endian."""
+    ENCODING_FLOAT32: _Encoding.ValueType  # 2
+    """From -1 to 1, little-endian."""
+    ENCODING_MULAW: _Encoding.ValueType  # 3
+    """G.711."""
+    ENCODING_ALAW: _Encoding.ValueType  # 4
+
+class Encoding(_Encoding, metaclass=_EncodingEnumTypeWrapper): ...
+
+ENCODING_UNSPECIFIED: Encoding.ValueType  # 0
+ENCODING_PCM16: Encoding.ValueType  # 1
+"""Signed 16-bit, little-endian."""
+ENCODING_FLOAT32: Encoding.ValueType  # 2
+"""From -1 to 1, little-endian."""
+ENCODING_MULAW: Encoding.ValueType  # 3
+"""G.711."""
+ENCODING_ALAW: Encoding.ValueType  # 4
+Global___Encoding: _TypeAlias = Encoding  # noqa: Y015
+
 class _ChunkKind:
     ValueType = _typing.NewType("ValueType", _builtins.int)
     V: _TypeAlias = ValueType  # noqa: Y015
@@ -59,6 +86,8 @@ class _ChunkKindEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_ChunkKind.V
     """Flush, and end the stream once all its input is answered."""
     CHUNK_KIND_CANCEL: _ChunkKind.ValueType  # 5
     """End the stream now, with no reply."""
+    CHUNK_KIND_AUDIO: _ChunkKind.ValueType  # 6
+    """The next entry of `audio`, and no strings."""
 
 class ChunkKind(_ChunkKind, metaclass=_ChunkKindEnumTypeWrapper): ...
 
@@ -72,6 +101,8 @@ CHUNK_KIND_CLOSE: ChunkKind.ValueType  # 4
 """Flush, and end the stream once all its input is answered."""
 CHUNK_KIND_CANCEL: ChunkKind.ValueType  # 5
 """End the stream now, with no reply."""
+CHUNK_KIND_AUDIO: ChunkKind.ValueType  # 6
+"""The next entry of `audio`, and no strings."""
 Global___ChunkKind: _TypeAlias = ChunkKind  # noqa: Y015
 
 @_typing.final
@@ -208,6 +239,137 @@ class Passage(_message.Message):
 Global___Passage: _TypeAlias = Passage  # noqa: Y015
 
 @_typing.final
+class Word(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    TEXT_FIELD_NUMBER: _builtins.int
+    START_S_FIELD_NUMBER: _builtins.int
+    END_S_FIELD_NUMBER: _builtins.int
+    CONFIDENCE_FIELD_NUMBER: _builtins.int
+    text: _builtins.str
+    start_s: _builtins.float
+    """From the start of the audio."""
+    end_s: _builtins.float
+    confidence: _builtins.float
+    """The least probability among its letters."""
+    def __init__(
+        self,
+        *,
+        text: _builtins.str = ...,
+        start_s: _builtins.float = ...,
+        end_s: _builtins.float = ...,
+        confidence: _builtins.float = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["confidence", b"confidence", "end_s", b"end_s", "start_s", b"start_s", "text", b"text"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Word: _TypeAlias = Word  # noqa: Y015
+
+@_typing.final
+class Utterance(_message.Message):
+    """What was said between two pauses."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    TEXT_FIELD_NUMBER: _builtins.int
+    START_S_FIELD_NUMBER: _builtins.int
+    END_S_FIELD_NUMBER: _builtins.int
+    CONFIDENCE_FIELD_NUMBER: _builtins.int
+    FORCED_FIELD_NUMBER: _builtins.int
+    WORDS_FIELD_NUMBER: _builtins.int
+    ALTERNATIVES_FIELD_NUMBER: _builtins.int
+    text: _builtins.str
+    start_s: _builtins.float
+    end_s: _builtins.float
+    confidence: _builtins.float
+    """The probability of exactly this text."""
+    forced: _builtins.bool
+    """It reached the limit on length, and ended with no pause."""
+    @_builtins.property
+    def words(self) -> _containers.RepeatedCompositeFieldContainer[Global___Word]: ...
+    @_builtins.property
+    def alternatives(self) -> _containers.RepeatedCompositeFieldContainer[Global___Alternative]:
+        """Best first, each with its probability, if they were asked for."""
+
+    def __init__(
+        self,
+        *,
+        text: _builtins.str = ...,
+        start_s: _builtins.float = ...,
+        end_s: _builtins.float = ...,
+        confidence: _builtins.float = ...,
+        forced: _builtins.bool = ...,
+        words: _abc.Iterable[Global___Word] | None = ...,
+        alternatives: _abc.Iterable[Global___Alternative] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["alternatives", b"alternatives", "confidence", b"confidence", "end_s", b"end_s", "forced", b"forced", "start_s", b"start_s", "text", b"text", "words", b"words"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Utterance: _TypeAlias = Utterance  # noqa: Y015
+
+@_typing.final
+class AudioFormat(_message.Message):
+    """Raw samples, with no header."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    ENCODING_FIELD_NUMBER: _builtins.int
+    SAMPLE_RATE_HZ_FIELD_NUMBER: _builtins.int
+    CHANNELS_FIELD_NUMBER: _builtins.int
+    encoding: Global___Encoding.ValueType
+    sample_rate_hz: _builtins.int
+    """From 4,000 to 384,000."""
+    channels: _builtins.int
+    """Interleaved, and mixed to one. 1 if unset, and at most 64."""
+    def __init__(
+        self,
+        *,
+        encoding: Global___Encoding.ValueType = ...,
+        sample_rate_hz: _builtins.int = ...,
+        channels: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["channels", b"channels", "encoding", b"encoding", "sample_rate_hz", b"sample_rate_hz"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___AudioFormat: _TypeAlias = AudioFormat  # noqa: Y015
+
+@_typing.final
+class Audio(_message.Message):
+    """A whole recording. Those of one request may last an hour together."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    DATA_FIELD_NUMBER: _builtins.int
+    FORMAT_FIELD_NUMBER: _builtins.int
+    data: _builtins.bytes
+    @_builtins.property
+    def format(self) -> Global___AudioFormat:
+        """Unset for a WAV, FLAC, Ogg or MP3 file."""
+
+    def __init__(
+        self,
+        *,
+        data: _builtins.bytes = ...,
+        format: Global___AudioFormat | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["format", b"format"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["data", b"data", "format", b"format"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Audio: _TypeAlias = Audio  # noqa: Y015
+
+@_typing.final
 class Decoding(_message.Message):
     """For models that write text. 0 leaves a setting to the model."""
 
@@ -216,22 +378,38 @@ class Decoding(_message.Message):
     BEAM_FIELD_NUMBER: _builtins.int
     ALTERNATIVES_FIELD_NUMBER: _builtins.int
     MAX_TOKENS_FIELD_NUMBER: _builtins.int
+    PHRASES_FIELD_NUMBER: _builtins.int
+    BOOST_FIELD_NUMBER: _builtins.int
+    VOCABULARY_FIELD_NUMBER: _builtins.int
     beam: _builtins.int
     """1 is greedy search. At most 16."""
     alternatives: _builtins.int
     """How many of the best answers to list. At most the beam."""
     max_tokens: _builtins.int
-    """For each sentence. At most 1,024."""
+    """For each sentence of a translation. At most 1,024."""
+    boost: _builtins.float
+    """The log-probability that each word of a phrase gains. At most 10."""
+    @_builtins.property
+    def phrases(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """Speech to favour: at most 1,000 phrases. Their words join the vocabulary."""
+
+    @_builtins.property
+    def vocabulary(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """The only words that speech may hold, in place of the training words. At most 10,000."""
+
     def __init__(
         self,
         *,
         beam: _builtins.int = ...,
         alternatives: _builtins.int = ...,
         max_tokens: _builtins.int = ...,
+        phrases: _abc.Iterable[_builtins.str] | None = ...,
+        boost: _builtins.float = ...,
+        vocabulary: _abc.Iterable[_builtins.str] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["alternatives", b"alternatives", "beam", b"beam", "max_tokens", b"max_tokens"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["alternatives", b"alternatives", "beam", b"beam", "boost", b"boost", "max_tokens", b"max_tokens", "phrases", b"phrases", "vocabulary", b"vocabulary"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -243,22 +421,26 @@ class Input(_message.Message):
 
     TEXT_FIELD_NUMBER: _builtins.int
     WORDS_FIELD_NUMBER: _builtins.int
+    AUDIO_FIELD_NUMBER: _builtins.int
     text: _builtins.str
     @_builtins.property
     def words(self) -> Global___Words:
         """One sentence."""
 
+    @_builtins.property
+    def audio(self) -> Global___Audio: ...
     def __init__(
         self,
         *,
         text: _builtins.str = ...,
         words: Global___Words | None = ...,
+        audio: Global___Audio | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["data", b"data", "text", b"text", "words", b"words"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["audio", b"audio", "data", b"data", "text", b"text", "words", b"words"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["data", b"data", "text", b"text", "words", b"words"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["audio", b"audio", "data", b"data", "text", b"text", "words", b"words"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType_data: _TypeAlias = _typing.Literal["text", "words"]  # noqa: Y015
+    _WhichOneofReturnType_data: _TypeAlias = _typing.Literal["text", "words", "audio"]  # noqa: Y015
     _WhichOneofArgType_data: _TypeAlias = _typing.Literal["data", b"data"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType_data) -> _WhichOneofReturnType_data | None: ...
 
@@ -266,27 +448,31 @@ Global___Input: _TypeAlias = Input  # noqa: Y015
 
 @_typing.final
 class Result(_message.Message):
-    """A model answers with tokens or with passages."""
+    """A model answers with tokens, passages or utterances."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
     TOKENS_FIELD_NUMBER: _builtins.int
     PASSAGES_FIELD_NUMBER: _builtins.int
+    UTTERANCES_FIELD_NUMBER: _builtins.int
     @_builtins.property
     def tokens(self) -> _containers.RepeatedCompositeFieldContainer[Global___Token]: ...
     @_builtins.property
     def passages(self) -> _containers.RepeatedCompositeFieldContainer[Global___Passage]:
         """One for each sentence."""
 
+    @_builtins.property
+    def utterances(self) -> _containers.RepeatedCompositeFieldContainer[Global___Utterance]: ...
     def __init__(
         self,
         *,
         tokens: _abc.Iterable[Global___Token] | None = ...,
         passages: _abc.Iterable[Global___Passage] | None = ...,
+        utterances: _abc.Iterable[Global___Utterance] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["passages", b"passages", "tokens", b"tokens"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["passages", b"passages", "tokens", b"tokens", "utterances", b"utterances"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -354,21 +540,27 @@ class StreamConfig(_message.Message):
     MODEL_FIELD_NUMBER: _builtins.int
     FINALS_ONLY_FIELD_NUMBER: _builtins.int
     DECODING_FIELD_NUMBER: _builtins.int
+    AUDIO_FIELD_NUMBER: _builtins.int
     model: _builtins.str
     finals_only: _builtins.bool
     """Send no provisional results and no part sentences, which saves the server work."""
     @_builtins.property
     def decoding(self) -> Global___Decoding: ...
+    @_builtins.property
+    def audio(self) -> Global___AudioFormat:
+        """Set for a stream of audio, and for no other."""
+
     def __init__(
         self,
         *,
         model: _builtins.str = ...,
         finals_only: _builtins.bool = ...,
         decoding: Global___Decoding | None = ...,
+        audio: Global___AudioFormat | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["decoding", b"decoding"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["audio", b"audio", "decoding", b"decoding"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["decoding", b"decoding", "finals_only", b"finals_only", "model", b"model"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["audio", b"audio", "decoding", b"decoding", "finals_only", b"finals_only", "model", b"model"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -459,6 +651,72 @@ class StreamTextResponse(_message.Message):
 Global___StreamTextResponse: _TypeAlias = StreamTextResponse  # noqa: Y015
 
 @_typing.final
+class StreamSpeechRequest(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    CONFIG_FIELD_NUMBER: _builtins.int
+    AUDIO_FIELD_NUMBER: _builtins.int
+    FLUSH_FIELD_NUMBER: _builtins.int
+    CLOSE_FIELD_NUMBER: _builtins.int
+    audio: _builtins.bytes
+    """Any piece of the samples. It may end inside one."""
+    flush: _builtins.bool
+    """After this message's audio, end the utterance."""
+    close: _builtins.bool
+    """After this message's audio, flush and end the stream."""
+    @_builtins.property
+    def config(self) -> Global___StreamConfig:
+        """In the first message and no other. That message may carry audio too."""
+
+    def __init__(
+        self,
+        *,
+        config: Global___StreamConfig | None = ...,
+        audio: _builtins.bytes = ...,
+        flush: _builtins.bool = ...,
+        close: _builtins.bool = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["config", b"config"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["audio", b"audio", "close", b"close", "config", b"config", "flush", b"flush"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___StreamSpeechRequest: _TypeAlias = StreamSpeechRequest  # noqa: Y015
+
+@_typing.final
+class StreamSpeechResponse(_message.Message):
+    """Every request is answered. One response may answer several, and one request may get several."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    FINAL_FIELD_NUMBER: _builtins.int
+    INTERIM_FIELD_NUMBER: _builtins.int
+    MODEL_FIELD_NUMBER: _builtins.int
+    interim: _builtins.str
+    """A guess at the utterance that has not ended. It replaces the last guess."""
+    model: _builtins.str
+    """NAME@VERSION, in the first response."""
+    @_builtins.property
+    def final(self) -> _containers.RepeatedCompositeFieldContainer[Global___Utterance]:
+        """These follow the finals already sent, and never change."""
+
+    def __init__(
+        self,
+        *,
+        final: _abc.Iterable[Global___Utterance] | None = ...,
+        interim: _builtins.str = ...,
+        model: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["final", b"final", "interim", b"interim", "model", b"model"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___StreamSpeechResponse: _TypeAlias = StreamSpeechResponse  # noqa: Y015
+
+@_typing.final
 class OpenStreams(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -487,9 +745,10 @@ Global___OpenStreams: _TypeAlias = OpenStreams  # noqa: Y015
 @_typing.final
 class MultiplexRequest(_message.Message):
     """Each stream starts with a credit of 65,536. Text costs its code points, a ready word its code
-    points and 4, and every chunk but a close or cancel at least 1. Responses give credit back.
-    A stream that overspends fails. A client that counts credit as returned only when its
-    application has read the response makes an unread stream stall itself and no other.
+    points and 4, audio 1 for each 32 bytes begun, and every chunk but a close or cancel at least 1.
+    Responses give credit back. A stream that overspends fails. A client that counts credit as
+    returned only when its application has read the response makes an unread stream stall itself
+    and no other.
     """
 
     DESCRIPTOR: _descriptor.Descriptor
@@ -499,6 +758,7 @@ class MultiplexRequest(_message.Message):
     KINDS_FIELD_NUMBER: _builtins.int
     LENGTHS_FIELD_NUMBER: _builtins.int
     STRINGS_FIELD_NUMBER: _builtins.int
+    AUDIO_FIELD_NUMBER: _builtins.int
     @_builtins.property
     def open(self) -> _containers.RepeatedCompositeFieldContainer[Global___OpenStreams]:
         """Opened before this message's chunks are taken."""
@@ -515,6 +775,8 @@ class MultiplexRequest(_message.Message):
 
     @_builtins.property
     def strings(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]: ...
+    @_builtins.property
+    def audio(self) -> _containers.RepeatedScalarFieldContainer[_builtins.bytes]: ...
     def __init__(
         self,
         *,
@@ -523,10 +785,11 @@ class MultiplexRequest(_message.Message):
         kinds: _abc.Iterable[Global___ChunkKind.ValueType] | None = ...,
         lengths: _abc.Iterable[_builtins.int] | None = ...,
         strings: _abc.Iterable[_builtins.str] | None = ...,
+        audio: _abc.Iterable[_builtins.bytes] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["kinds", b"kinds", "lengths", b"lengths", "open", b"open", "streams", b"streams", "strings", b"strings"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["audio", b"audio", "kinds", b"kinds", "lengths", b"lengths", "open", b"open", "streams", b"streams", "strings", b"strings"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -607,6 +870,32 @@ class Passages(_message.Message):
 Global___Passages: _TypeAlias = Passages  # noqa: Y015
 
 @_typing.final
+class Utterances(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    COUNTS_FIELD_NUMBER: _builtins.int
+    UTTERANCES_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def counts(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """How many belong to each entry of the response's `streams`."""
+
+    @_builtins.property
+    def utterances(self) -> _containers.RepeatedCompositeFieldContainer[Global___Utterance]: ...
+    def __init__(
+        self,
+        *,
+        counts: _abc.Iterable[_builtins.int] | None = ...,
+        utterances: _abc.Iterable[Global___Utterance] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["counts", b"counts", "utterances", b"utterances"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Utterances: _TypeAlias = Utterances  # noqa: Y015
+
+@_typing.final
 class StreamFailure(_message.Message):
     """The end of one stream. The call and its other streams go on."""
 
@@ -646,6 +935,8 @@ class MultiplexResponse(_message.Message):
     CLOSED_FIELD_NUMBER: _builtins.int
     FAILURES_FIELD_NUMBER: _builtins.int
     PASSAGES_FIELD_NUMBER: _builtins.int
+    UTTERANCES_FIELD_NUMBER: _builtins.int
+    INTERIM_FIELD_NUMBER: _builtins.int
     @_builtins.property
     def opened(self) -> _containers.RepeatedCompositeFieldContainer[Global___OpenStreams]:
         """The streams admitted, with their model as NAME@VERSION."""
@@ -676,6 +967,12 @@ class MultiplexResponse(_message.Message):
     def passages(self) -> Global___Passages:
         """In place of `final`."""
 
+    @_builtins.property
+    def utterances(self) -> Global___Utterances:
+        """For audio, in place of `final` and `provisional`. `interim` has an entry for each stream."""
+
+    @_builtins.property
+    def interim(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]: ...
     def __init__(
         self,
         *,
@@ -687,10 +984,12 @@ class MultiplexResponse(_message.Message):
         closed: _abc.Iterable[_builtins.int] | None = ...,
         failures: _abc.Iterable[Global___StreamFailure] | None = ...,
         passages: Global___Passages | None = ...,
+        utterances: Global___Utterances | None = ...,
+        interim: _abc.Iterable[_builtins.str] | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["final", b"final", "passages", b"passages", "provisional", b"provisional"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["final", b"final", "passages", b"passages", "provisional", b"provisional", "utterances", b"utterances"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["closed", b"closed", "credits", b"credits", "failures", b"failures", "final", b"final", "opened", b"opened", "passages", b"passages", "provisional", b"provisional", "streams", b"streams"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["closed", b"closed", "credits", b"credits", "failures", b"failures", "final", b"final", "interim", b"interim", "opened", b"opened", "passages", b"passages", "provisional", b"provisional", "streams", b"streams", "utterances", b"utterances"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -44,6 +44,11 @@ class InferenceStub:
                 request_serializer=recurra_dot_v1_dot_inference__pb2.StreamTextRequest.SerializeToString,
                 response_deserializer=recurra_dot_v1_dot_inference__pb2.StreamTextResponse.FromString,
                 _registered_method=True)
+        self.StreamSpeech = channel.stream_stream(
+                '/recurra.v1.Inference/StreamSpeech',
+                request_serializer=recurra_dot_v1_dot_inference__pb2.StreamSpeechRequest.SerializeToString,
+                response_deserializer=recurra_dot_v1_dot_inference__pb2.StreamSpeechResponse.FromString,
+                _registered_method=True)
         self.Multiplex = channel.stream_stream(
                 '/recurra.v1.Inference/Multiplex',
                 request_serializer=recurra_dot_v1_dot_inference__pb2.MultiplexRequest.SerializeToString,
@@ -73,6 +78,13 @@ class InferenceServicer:
 
     def StreamText(self, request_iterator, context):
         """One stream of text. Ending the requests ends the stream.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def StreamSpeech(self, request_iterator, context):
+        """One stream of audio: its configuration, then its samples as they are spoken.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -109,6 +121,11 @@ def add_InferenceServicer_to_server(servicer, server):
                     servicer.StreamText,
                     request_deserializer=recurra_dot_v1_dot_inference__pb2.StreamTextRequest.FromString,
                     response_serializer=recurra_dot_v1_dot_inference__pb2.StreamTextResponse.SerializeToString,
+            ),
+            'StreamSpeech': grpc.stream_stream_rpc_method_handler(
+                    servicer.StreamSpeech,
+                    request_deserializer=recurra_dot_v1_dot_inference__pb2.StreamSpeechRequest.FromString,
+                    response_serializer=recurra_dot_v1_dot_inference__pb2.StreamSpeechResponse.SerializeToString,
             ),
             'Multiplex': grpc.stream_stream_rpc_method_handler(
                     servicer.Multiplex,
@@ -180,6 +197,33 @@ class Inference:
             '/recurra.v1.Inference/StreamText',
             recurra_dot_v1_dot_inference__pb2.StreamTextRequest.SerializeToString,
             recurra_dot_v1_dot_inference__pb2.StreamTextResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def StreamSpeech(request_iterator,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.stream_stream(
+            request_iterator,
+            target,
+            '/recurra.v1.Inference/StreamSpeech',
+            recurra_dot_v1_dot_inference__pb2.StreamSpeechRequest.SerializeToString,
+            recurra_dot_v1_dot_inference__pb2.StreamSpeechResponse.FromString,
             options,
             channel_credentials,
             insecure,

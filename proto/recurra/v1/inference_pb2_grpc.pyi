@@ -37,6 +37,8 @@ class InferenceStub:
     """Whole inputs in, whole results out."""
     StreamText: _grpc.StreamStreamMultiCallable[_inference_pb2.StreamTextRequest, _inference_pb2.StreamTextResponse]
     """One stream of text. Ending the requests ends the stream."""
+    StreamSpeech: _grpc.StreamStreamMultiCallable[_inference_pb2.StreamSpeechRequest, _inference_pb2.StreamSpeechResponse]
+    """One stream of audio: its configuration, then its samples as they are spoken."""
     Multiplex: _grpc.StreamStreamMultiCallable[_inference_pb2.MultiplexRequest, _inference_pb2.MultiplexResponse]
     """Many streams on one call, in columns. The fastest way to serve many small streams."""
     ListModels: _grpc.UnaryUnaryMultiCallable[_inference_pb2.ListModelsRequest, _inference_pb2.ListModelsResponse]
@@ -49,6 +51,8 @@ class InferenceAsyncStub(InferenceStub):
     """Whole inputs in, whole results out."""
     StreamText: _aio.StreamStreamMultiCallable[_inference_pb2.StreamTextRequest, _inference_pb2.StreamTextResponse]  # type: ignore[assignment]
     """One stream of text. Ending the requests ends the stream."""
+    StreamSpeech: _aio.StreamStreamMultiCallable[_inference_pb2.StreamSpeechRequest, _inference_pb2.StreamSpeechResponse]  # type: ignore[assignment]
+    """One stream of audio: its configuration, then its samples as they are spoken."""
     Multiplex: _aio.StreamStreamMultiCallable[_inference_pb2.MultiplexRequest, _inference_pb2.MultiplexResponse]  # type: ignore[assignment]
     """Many streams on one call, in columns. The fastest way to serve many small streams."""
     ListModels: _aio.UnaryUnaryMultiCallable[_inference_pb2.ListModelsRequest, _inference_pb2.ListModelsResponse]  # type: ignore[assignment]
@@ -70,6 +74,14 @@ class InferenceServicer(metaclass=_abc_1.ABCMeta):
         context: _ServicerContext,
     ) -> _typing.Union[_abc.Iterator[_inference_pb2.StreamTextResponse], _abc.AsyncIterator[_inference_pb2.StreamTextResponse]]:
         """One stream of text. Ending the requests ends the stream."""
+
+    @_abc_1.abstractmethod
+    def StreamSpeech(
+        self,
+        request_iterator: _MaybeAsyncIterator[_inference_pb2.StreamSpeechRequest],
+        context: _ServicerContext,
+    ) -> _typing.Union[_abc.Iterator[_inference_pb2.StreamSpeechResponse], _abc.AsyncIterator[_inference_pb2.StreamSpeechResponse]]:
+        """One stream of audio: its configuration, then its samples as they are spoken."""
 
     @_abc_1.abstractmethod
     def Multiplex(

@@ -5,13 +5,16 @@ from itertools import chain
 from pathlib import Path
 
 from recurra.catalog.catalog import Catalog
+from recurra.core.audio import AudioFormat
 from recurra.core.chunks import Chunk, Data, checked_cost
+from recurra.core.config import StreamConfig
 from recurra.core.decoding import MODELS_CHOICE, Decoding
+from recurra.core.errors import RecurraError
 from recurra.core.limits import Limits
 from recurra.core.predictor import requests
 from recurra.core.results import ModelInfo, Result, Token, Update, standing_guess
 from recurra.engine.engine import Engine
-from recurra.engine.predict import predicting
+from recurra.engine.predict import make_ready, predicting
 from recurra.engine.streams import Failure, Model, Reply
 from recurra.runtime.device import choose_device
 from recurra.store.folder import Store
@@ -23,10 +26,13 @@ def predict_all(
     engine: Engine, model: Model, inputs: Iterable[Data], decoding: Decoding = MODELS_CHOICE
 ) -> list[Result]:
     results = []
-    for group, _ in requests(inputs):
-        with predicting(engine, model, group, decoding) as prediction:
-            while not prediction.collect():
-                engine.turn()
+    for request in requests(inputs):
+        try:
+            with predicting(engine, model, make_ready(request.inputs), decoding) as prediction:
+                while not prediction.collect():
+                    engine.turn()
+        except RecurraError as error:
+            raise request.blame(error) from None
         results += prediction.results()
     return results
 
@@ -59,13 +65,13 @@ class Local:
         *,
         finals_only: bool = False,
         decoding: Decoding = MODELS_CHOICE,
+        audio: AudioFormat | None = None,
     ) -> Iterator[Update]:
         engine, guess = self._engine, list[Token]()
         call = engine.start_call()
         try:
-            stream = engine.open(
-                call, 0, self._catalog.get(model), finals_only=finals_only, decoding=decoding
-            )
+            config = StreamConfig(finals_only, decoding, audio).checked()
+            stream = engine.open(call, 0, self._catalog.get(model), config)
             end: Sequence[None] = [None]
             for chunk in chain(chunks, end):
                 if chunk is None:

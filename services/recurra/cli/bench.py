@@ -3,15 +3,18 @@
 import re
 from collections.abc import Iterator
 from contextlib import AsyncExitStack, contextmanager
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from enum import StrEnum
 from itertools import islice
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
 from recurra.cli import options
+from recurra.core.audio import Audio, AudioFormat
+from recurra.core.chunks import Data
 from recurra.core.errors import BadInput
+from recurra.core.recording import Allowance, Recording
 
 _MAX_INPUTS = 100_000
 
@@ -27,9 +30,11 @@ def command(
     file: Annotated[str, typer.Argument(metavar="FILE", help="Inputs, as for `predict`.")],
     streams: Annotated[int, typer.Option(min=1, help="How many run at once.")] = 64,
     seconds: Annotated[float, typer.Option(min=0.1, help="How long to measure.")] = 10.0,
-    chunk: Annotated[str, typer.Option(metavar="N|N-M", help="Words in a chunk.")] = "1",
+    chunk: Annotated[
+        str, typer.Option(metavar="N|N-M", help="Words in a chunk, or tenths of a second of audio.")
+    ] = "1",
     via: Annotated[
-        Way, typer.Option(help="The client's streams, a StreamText call each, or Predict calls.")
+        Way, typer.Option(help="The client's streams, a streaming call each, or Predict calls.")
     ] = Way.multiplex,
     flush: Annotated[bool, typer.Option(help="End the sentence after each input.")] = True,
     as_json: options.Json = False,
@@ -37,7 +42,10 @@ def command(
     server: options.Server = None,
     device: options.Device = options.DeviceChoice.auto,
 ) -> None:
-    """Load a served model and report its rate and latency. Without --server, starts one."""
+    """Load a served model and report its rate and latency. Without --server, starts one.
+
+    An item is a word, or a second of audio.
+    """
     import uvloop
 
     from recurra import tasks
@@ -53,19 +61,21 @@ def command(
             info = client.model(name)
         data = tasks.data_side(info.task)
         inputs = islice(data.read_inputs(file, check_recipe(data.RECIPE, info.recipe)), _MAX_INPUTS)
-        sentences = [
-            item.data.split() if isinstance(item.data, str) else item.data for item in inputs
-        ]
-        pieces = load.cut(sentences, int(sizes[1]), int(sizes[2] or sizes[1]), flush)
+        sentences, audio = _sendable([item.load() for item in inputs])
+        unit = audio.rate // 10 * audio.frame_bytes if audio else 1
+        pieces = load.cut(sentences, int(sizes[1]) * unit, int(sizes[2] or sizes[1]) * unit, flush)
         if not pieces:
             raise BadInput(f"{file} has nothing to send")
 
         async def run() -> load.Measured:
             async with AsyncExitStack() as stack:
-                exchanges = await load.WAYS[via](stack, address, info.reference, streams)
+                exchanges = await load.WAYS[via](stack, address, info.reference, streams, audio)
                 return await load.measure(exchanges, pieces, seconds)
 
         result = uvloop.run(run())
+    if audio:
+        size = audio.rate * audio.frame_bytes
+        result = replace(result, items=result.items // size, items_per_s=result.items_per_s / size)
     if as_json:
         print(json_line({**asdict(result), "streams": streams, "model": info.reference}))
     else:
@@ -73,6 +83,13 @@ def command(
             f"{result.items_per_s:,.0f} items/s, "
             f"p50 {result.p50_ms:.2f} ms, p99 {result.p99_ms:.2f} ms"
         )
+
+
+def _sendable(inputs: list[Data]) -> tuple[list[Any], AudioFormat | None]:
+    if inputs and isinstance(inputs[0], Audio):
+        recording = Recording(inputs[0], Allowance())
+        return [b"".join(recording.blocks())], recording.format
+    return [data.split() if isinstance(data, str) else data for data in inputs], None
 
 
 @contextmanager

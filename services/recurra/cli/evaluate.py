@@ -19,18 +19,23 @@ def command(
     device: options.Device = options.DeviceChoice.auto,
     float_only: options.Float = False,
     beam: options.Beam = 0,
+    phrases: options.Phrases = None,
+    phrase_file: options.PhraseFile = None,
+    boost: options.Boost = 0.0,
+    vocabulary: options.Vocabulary = None,
 ) -> None:
     """Score a model on a labelled file, exactly as it is served."""
     from recurra import tasks
     from recurra.cli.output import json_line
     from recurra.tasks.recipe import check_recipe
 
+    decoding = options.with_lists(Decoding(beam, boost=boost), phrases, phrase_file, vocabulary)
     with options.predictor(store, server, device, float_only) as predictor:
         info = predictor.model(name)
         data = tasks.data_side(info.task)
         examples = data.read_examples(file, check_recipe(data.RECIPE, info.recipe, overrides or ()))
         scores = data.evaluate(
-            examples, partial(predictor.predict_many, info.reference, decoding=Decoding(beam))
+            examples, partial(predictor.predict_many, info.reference, decoding=decoding)
         )
     report = {**scores, "model": info.reference, "precision": info.precision}
     if as_json:

@@ -12,7 +12,7 @@ from recurra.core.errors import RecurraError
 _SERVING, _TRAINING = "the `cpu` or `gpu` extra", "the `train` extra"
 _EXTRA_WITH = {
     **dict.fromkeys(
-        ["onnxruntime", "onnx", "numpy", "regex", "sentencepiece", "sacrebleu"], _SERVING
+        ["onnxruntime", "onnx", "regex", "sentencepiece", "sacrebleu", "jiwer"], _SERVING
     ),
     **dict.fromkeys(["grpc_health", "grpc_reflection"], _SERVING),
     **dict.fromkeys(["torch", "onnxscript", "safetensors"], _TRAINING),

@@ -7,7 +7,9 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from recurra.core.decoding import Decoding
 from recurra.core.errors import BadInput
+from recurra.core.files import read_lines
 
 if TYPE_CHECKING:
     from recurra.core.predictor import Predictor
@@ -41,9 +43,34 @@ Alternatives = Annotated[
 MaxTokens = Annotated[
     int, typer.Option(metavar="N", show_default=False, help="The longest output for a sentence.")
 ]
+Phrases = Annotated[
+    list[str] | None, typer.Option("--phrase", metavar="TEXT", help="Speech to favour. Repeatable.")
+]
+PhraseFile = Annotated[
+    str | None, typer.Option("--phrases", metavar="FILE", help="Speech to favour, one a line.")
+]
+Boost = Annotated[
+    float, typer.Option(metavar="X", show_default=False, help="How much to favour phrases, to 10.")
+]
+Vocabulary = Annotated[
+    str | None, typer.Option(metavar="FILE", help="The only words that speech may hold.")
+]
 Overrides = Annotated[
     list[str] | None, typer.Option("--set", metavar="KEY=VALUE", help="Override a recipe key.")
 ]
+
+
+def with_lists(
+    decoding: Decoding, phrases: list[str] | None, phrase_file: str | None, vocabulary: str | None
+) -> Decoding:
+    def entries(file: str | None) -> list[str]:
+        found = [line.strip() for _, line in read_lines(file) if line.strip()] if file else []
+        if file and not found:
+            raise BadInput(f"{file} is empty")
+        return found
+
+    favoured = [*(phrases or ()), *entries(phrase_file)]
+    return decoding._replace(phrases=favoured, vocabulary=entries(vocabulary)).checked()
 
 
 @contextmanager

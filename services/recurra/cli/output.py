@@ -5,15 +5,19 @@ import sys
 from collections.abc import Iterable
 from typing import Any
 
-from recurra.core.results import Boundary, Passage, Result, Token
+from recurra.core.results import Boundary, Passage, Result, Token, Utterance
 
 json_line = json.JSONEncoder(ensure_ascii=False, check_circular=False).encode
 _BOUNDARY_NAMES = {boundary.value: boundary.name.lower() for boundary in Boundary}
 
 
-def as_object(result: Result, kind: type[Token] | type[Passage]) -> dict[str, Any]:
+def as_object(result: Result, kind: type[Any]) -> dict[str, Any]:
     if kind is Token:
         return {"tokens": _token_objects(result.tokens)}
+    if kind is Utterance:
+        utterances = list(map(_rounded, result.utterances))
+        score = round(result.score, 4) if utterances else None
+        return {"text": result.text, "score": score, "utterances": utterances}
     ended = Result.of([passage for passage in result.passages if passage.done])
     score = round(ended.score, 4) if ended.passages else None
     return {"text": result.text, "score": score, "passages": _passage_objects(result.passages)}
@@ -30,15 +34,17 @@ def warn_of_cuts(passages: Iterable[Passage], where: str) -> None:
             print(f"warning: {where}: a long sentence was translated in parts", file=sys.stderr)
 
 
+def _rounded(value: Any) -> Any:
+    """Named tuples as objects, with floats to four places."""
+    if isinstance(value, tuple):
+        parts = list(map(_rounded, value))
+        return dict(zip(value._fields, parts, strict=True)) if hasattr(value, "_fields") else parts
+    return round(value, 4) if isinstance(value, float) else value
+
+
 def _passage_objects(passages: Iterable[Passage]) -> list[dict[str, Any]]:
     return [
-        passage._asdict()
-        | {
-            "boundary": _BOUNDARY_NAMES[passage.boundary],
-            "score": round(passage.score, 4),
-            "alternatives": [{"text": a, "score": round(b, 4)} for a, b in passage.alternatives],
-        }
-        for passage in passages
+        _rounded(passage) | {"boundary": _BOUNDARY_NAMES[passage.boundary]} for passage in passages
     ]
 
 

@@ -3,17 +3,29 @@
 import sys
 import threading
 from collections.abc import Iterable, Iterator
+from enum import StrEnum
+from functools import partial
 from itertools import count
 from queue import Queue
-from typing import Annotated, TypeVar
+from typing import TYPE_CHECKING, Annotated, TypeVar
 
 import typer
 
 from recurra.cli import options
 from recurra.core.decoding import Decoding
+from recurra.core.errors import BadInput, TooLarge
+
+if TYPE_CHECKING:
+    from recurra.core.results import Result
+    from recurra.tasks import Input, Predict
 
 _T = TypeVar("_T")
 _BATCH = 512
+
+
+class Subtitles(StrEnum):
+    srt = "srt"
+    vtt = "vtt"
 
 
 def command(
@@ -29,30 +41,60 @@ def command(
     beam: options.Beam = 0,
     alternatives: options.Alternatives = 0,
     max_tokens: options.MaxTokens = 0,
+    phrases: options.Phrases = None,
+    phrase_file: options.PhraseFile = None,
+    boost: options.Boost = 0.0,
+    vocabulary: options.Vocabulary = None,
+    subtitles: Annotated[
+        Subtitles | None, typer.Option("--format", help="Write one recording's subtitles.")
+    ] = None,
 ) -> None:
-    """Answer each line of text, in order. CoNLL-U comes back as CoNLL-U."""
+    """Answer each line of text, or each audio file, in order. CoNLL-U comes back as CoNLL-U."""
     from recurra import tasks
     from recurra.cli.output import as_object, json_line, warn_of_cuts
+    from recurra.core.results import Utterance
     from recurra.tasks.recipe import check_recipe
 
+    numbers = Decoding(beam, alternatives, max_tokens, boost=boost)
+    decoding = options.with_lists(numbers, phrases, phrase_file, vocabulary)
     with options.predictor(store, server, device, float_only) as predictor:
         info = predictor.model(name)
         data = tasks.data_side(info.task)
+        if subtitles and (as_json or len(files or ()) > 1 or data.ANSWER is not Utterance):
+            raise BadInput("--format takes a speech model and one recording, and no --json")
         recipe = check_recipe(data.RECIPE, info.recipe)
         inputs = (item for file in files or ["-"] for item in data.read_inputs(file, recipe))
-        decoding, numbers = Decoding(beam, alternatives, max_tokens).checked(), count(1)
-        for batch in _as_available(inputs):
-            results = predictor.predict_many(
-                info.reference, [item.data for item in batch], decoding=decoding
-            )
-            if as_json:
+        predict, place = (
+            partial(predictor.predict_many, info.reference, decoding=decoding),
+            count(1),
+        )
+        for batch, results in _answered(inputs, predict):
+            if subtitles:
+                from recurra.cli.subtitles import srt, vtt
+
+                lines = [(srt if subtitles == "srt" else vtt)(r.utterances) for r in results]
+            elif as_json:
                 lines = [json_line(as_object(r, data.ANSWER)) + "\n" for r in results]
             else:
                 lines = [item.render(result) for item, result in zip(batch, results, strict=True)]
-                for result, number in zip(results, numbers, strict=False):
+                for result, number in zip(results, place, strict=False):
                     warn_of_cuts(result.passages, f"input {number}")
             sys.stdout.write("".join(lines))
             sys.stdout.flush()
+
+
+def _answered(
+    inputs: Iterable["Input"], predict: "Predict"
+) -> Iterator[tuple[list["Input"], list["Result"]]]:
+    """Batches with their results. The files before a bad one are still answered."""
+    for batch in _as_available(inputs):
+        try:
+            results = predict(item.load() for item in batch)
+        except (BadInput, TooLarge):
+            if len(batch) > 1 and callable(batch[0].data):
+                yield from (([item], predict([item.load()])) for item in batch)
+            raise
+        yield batch, results
 
 
 def _as_available(items: Iterable[_T]) -> Iterator[list[_T]]:

@@ -1,13 +1,16 @@
 """`recurra stream`."""
 
+import shutil
 import sys
 from collections.abc import Iterable
+from functools import partial
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from recurra.cli import options
 from recurra.core.decoding import Decoding
+from recurra.core.errors import BadInput
 
 if TYPE_CHECKING:
     from recurra.core.results import Update
@@ -26,17 +29,58 @@ def command(
     beam: options.Beam = 0,
     alternatives: options.Alternatives = 0,
     max_tokens: options.MaxTokens = 0,
+    phrases: options.Phrases = None,
+    phrase_file: options.PhraseFile = None,
+    boost: options.Boost = 0.0,
+    vocabulary: options.Vocabulary = None,
+    rate: Annotated[
+        int | None, typer.Option(metavar="HZ", help="The input is raw audio at this rate.")
+    ] = None,
+    encoding: Annotated[
+        str | None, typer.Option(metavar="pcm16|float32|mulaw|alaw", help="Of raw audio.")
+    ] = None,
+    channels: Annotated[int | None, typer.Option(metavar="N", help="Of raw audio.")] = None,
+    fast: Annotated[
+        bool, typer.Option("--fast", help="Send an audio file at once, not at speaking pace.")
+    ] = False,
 ) -> None:
-    """Send text as it arrives, and print results as they come. --json adds provisional ones."""
-    from recurra.core.files import read_as_it_comes
+    """Send text or audio as it arrives, and print results as they come.
 
+    --json adds provisional ones.
+    """
+    from recurra import tasks
+    from recurra.cli.listen import audio_chunks
+    from recurra.core.audio import AudioFormat
+    from recurra.core.files import read_as_it_comes
+    from recurra.core.results import Passage, Utterance
+
+    if rate is None and (encoding or channels):
+        raise BadInput("raw audio needs its --rate too")
+    raw = None if rate is None else AudioFormat(rate, encoding or "pcm16", channels or 1)
+    numbers = Decoding(beam, alternatives, max_tokens, boost=boost)
+    decoding = options.with_lists(numbers, phrases, phrase_file, vocabulary)
     with options.predictor(store, server, device, float_only) as predictor:
+        info = predictor.model(name)
+        kind = tasks.data_side(info.task).ANSWER
+        stream = partial(predictor.stream, info.reference, decoding=decoding)
+        if kind is Utterance:
+            audio, chunks = audio_chunks(file, raw, paced=not fast)
+            (_print_json if as_json else _print_speech)(stream(chunks, audio=audio))
+            return
         # Plain output has no use for provisional labels, but shows a translation as it grows.
-        finals_only = not as_json and bool(predictor.model(name).labels)
-        decoding = Decoding(beam, alternatives, max_tokens)
-        chunks = read_as_it_comes(file)
-        updates = predictor.stream(name, chunks, finals_only=finals_only, decoding=decoding)
+        finals_only = not as_json and kind is not Passage
+        updates = stream(read_as_it_comes(file), finals_only=finals_only, audio=raw)
         (_print_json if as_json else _print_plain)(updates)
+
+
+def _print_speech(updates: Iterable["Update"]) -> None:
+    """A line an utterance. On a terminal, the interim text shows where that line will be."""
+    live = sys.stdout.isatty()
+    for final, provisional in updates:
+        parts = ["\r\x1b[K" * live, *(utterance.text + "\n" for utterance in final)]
+        if live and provisional:
+            parts.append(provisional[0].text[1 - shutil.get_terminal_size().columns :])
+        print("".join(parts), end="", flush=True)
 
 
 def _print_json(updates: Iterable["Update"]) -> None:
@@ -47,7 +91,10 @@ def _print_json(updates: Iterable["Update"]) -> None:
     for final, provisional in updates:
         for items, is_final in (final, True), (provisional if provisional != shown else [], False):
             if items:
-                print(json_line(as_object(Result.of(items), type(items[0])) | {"final": is_final}))
+                shape = as_object(Result.of(items), type(items[0]))
+                if "utterances" in shape and not is_final:
+                    shape = {"text": shape["text"], "score": None}
+                print(json_line(shape | {"final": is_final}))
         shown = provisional
         sys.stdout.flush()
 

@@ -3,16 +3,29 @@
 from recurra.client.aio import AsyncClient, AsyncStream
 from recurra.client.sync import Client, Stream
 from recurra.core import errors
+from recurra.core.audio import Audio, AudioFormat
 from recurra.core.chunks import FLUSH
 from recurra.core.decoding import Decoding
 from recurra.core.errors import RecurraError
-from recurra.core.results import Alternative, Boundary, ModelInfo, Passage, Result, Token, Update
+from recurra.core.results import (
+    Alternative,
+    Boundary,
+    ModelInfo,
+    Passage,
+    Result,
+    Token,
+    Update,
+    Utterance,
+    Word,
+)
 
 __all__ = [
     "FLUSH",
     "Alternative",
     "AsyncClient",
     "AsyncStream",
+    "Audio",
+    "AudioFormat",
     "Boundary",
     "Client",
     "Decoding",
@@ -23,5 +36,7 @@ __all__ = [
     "Stream",
     "Token",
     "Update",
+    "Utterance",
+    "Word",
     "errors",
 ]

@@ -8,7 +8,9 @@ import grpc
 
 from recurra.client import channel
 from recurra.client.mux import BaseStream, Config, Mux, choose
+from recurra.core.audio import AudioFormat
 from recurra.core.chunks import FLUSH, Chunk, Data
+from recurra.core.config import StreamConfig
 from recurra.core.decoding import MODELS_CHOICE, Decoding
 from recurra.core.errors import Unavailable
 from recurra.core.limits import DEFAULT_ADDRESS
@@ -58,13 +60,13 @@ class AsyncStream(BaseStream):
         super().__init__(mux, config)
 
     async def send(self, chunk: Chunk) -> None:
-        """Send raw text or a list of ready words. Waits while too many updates are unread."""
+        """Send raw text, a list of ready words, or audio. Waits while too much is unread."""
         for piece, size in self._pieces(chunk):
             while not self._try_send(piece, size):
                 await self._changed()
 
     async def flush(self) -> None:
-        """End the word and the sentence."""
+        """End the word and the sentence, or the utterance."""
         await self.send(FLUSH)
 
     async def close(self) -> None:
@@ -123,7 +125,7 @@ class AsyncClient:
     async def predict(
         self, model: str, data: Data, *, decoding: Decoding = MODELS_CHOICE
     ) -> Result:
-        """The result for a text, or for one sentence as a list of words."""
+        """The result for a text, for one sentence as a list of words, or for a recording."""
         return (await self.predict_many(model, [data], decoding=decoding))[0]
 
     async def predict_many(
@@ -131,23 +133,34 @@ class AsyncClient:
     ) -> list[Result]:
         """A result for each input, in order. There is no limit on their number or size."""
         results = []
-        for group, fits in requests(inputs):
-            if not fits:
-                updates = self.stream(model, group, finals_only=True, decoding=decoding)
+        for request in requests(inputs):
+            if not request.fits:
+                chunks, audio = request.as_stream()
+                updates = self.stream(
+                    model, chunks, finals_only=True, decoding=decoding, audio=audio
+                )
                 results.append(channel.joined([update async for update in updates]))
                 continue
-            request = channel.predict_request(model, group, decoding)
-            with channel.translating(self._address):
-                response = await self._stub.Predict(request, timeout=self._timeout_s)
+            message = channel.predict_request(model, request.inputs, decoding)
+            try:
+                response = await self._stub.Predict(message, timeout=self._timeout_s)
+            except grpc.RpcError as error:
+                raise request.blame(channel.translated(error, self._address)) from None
             results += channel.predict_results(response)
         return results
 
     async def open(
-        self, model: str, *, finals_only: bool = False, decoding: Decoding = MODELS_CHOICE
+        self,
+        model: str,
+        *,
+        finals_only: bool = False,
+        decoding: Decoding = MODELS_CHOICE,
+        audio: AudioFormat | None = None,
     ) -> AsyncStream:
-        """A new stream, once the server has admitted it."""
+        """A new stream, once the server has admitted it. One of audio needs its format."""
         stream = AsyncStream(
-            choose(self._calls, lambda: _Call(self._address)), Config(model, finals_only, decoding)
+            choose(self._calls, lambda: _Call(self._address)),
+            Config(model, StreamConfig(finals_only, decoding, audio)),
         )
         try:
             while not stream._is_open():
@@ -164,9 +177,12 @@ class AsyncClient:
         *,
         finals_only: bool = False,
         decoding: Decoding = MODELS_CHOICE,
+        audio: AudioFormat | None = None,
     ) -> AsyncIterator[Update]:
         """Send `chunks` as they come, and yield the updates."""
-        async with await self.open(model, finals_only=finals_only, decoding=decoding) as stream:
+        async with await self.open(
+            model, finals_only=finals_only, decoding=decoding, audio=audio
+        ) as stream:
             sender = asyncio.create_task(_send_all(stream, chunks))
             try:
                 async for update in stream:

@@ -11,7 +11,8 @@ from recurra.core.decoding import Decoding
 from recurra.core.errors import RecurraError, Unavailable
 from recurra.core.results import Result, Update
 from recurra.v1 import inference_pb2 as pb
-from recurra.wire.messages import read_result, write_decoding, write_input
+from recurra.wire.messages import write_decoding, write_input
+from recurra.wire.results import read_result
 from recurra.wire.status import error_of
 
 

@@ -7,19 +7,23 @@ from collections.abc import Awaitable, Callable, Iterator, Sequence
 from contextlib import AsyncExitStack
 from dataclasses import dataclass
 from itertools import chain, cycle
+from typing import Any
 
 import grpc
 
 from recurra.client import channel
 from recurra.client.aio import AsyncClient
+from recurra.core.audio import Audio, AudioFormat
+from recurra.core.config import StreamConfig
 from recurra.core.errors import Unavailable
 from recurra.v1 import inference_pb2 as pb
 from recurra.v1.inference_pb2_grpc import InferenceStub
+from recurra.wire.messages import write_config
 
-# A chunk's words, and whether it ends its sentence.
-Piece = tuple[list[str], bool]
+# A chunk's words or audio, and whether it ends its sentence.
+Piece = tuple[Any, bool]
 # Sends a piece and returns once it is answered.
-Exchange = Callable[[list[str], bool], Awaitable[object]]
+Exchange = Callable[[Any, bool], Awaitable[object]]
 
 
 @dataclass(frozen=True)
@@ -31,10 +35,12 @@ class Measured:
     seconds: float
 
 
-def cut(sentences: Sequence[list[str]], fewest: int, most: int, flush: bool) -> list[Piece]:
-    """Chunks of `fewest` to `most` words. Without `flush` the sentences run together."""
+def cut(sentences: Sequence[Any], fewest: int, most: int, flush: bool) -> list[Piece]:
+    """Chunks of `fewest` to `most` words or bytes. Without `flush` the sentences run together."""
     rng, pieces = random.Random(0), []
-    for words in sentences if flush else [list(chain.from_iterable(sentences))]:
+    if sentences and not flush:
+        sentences = [type(sentences[0])(chain.from_iterable(sentences))]
+    for words in sentences:
         at = 0
         while at < len(words):
             start, at = at, at + rng.randint(fewest, most)
@@ -84,15 +90,15 @@ async def measure(
 
 
 async def multiplexed(
-    stack: AsyncExitStack, address: str, model: str, count: int
+    stack: AsyncExitStack, address: str, model: str, count: int, audio: AudioFormat | None = None
 ) -> list[Exchange]:
     """Streams of the Python client."""
     client = await stack.enter_async_context(AsyncClient(address))
 
     async def start() -> Exchange:
-        stream = await client.open(model)
+        stream = await client.open(model, audio=audio)
 
-        async def exchange(words: list[str], flush: bool) -> None:
+        async def exchange(words: Any, flush: bool) -> None:
             await stream.send(words)
             if flush:
                 await stream.flush()
@@ -105,22 +111,26 @@ async def multiplexed(
 
 
 async def one_call_each(
-    stack: AsyncExitStack, address: str, model: str, count: int
+    stack: AsyncExitStack, address: str, model: str, count: int, audio: AudioFormat | None = None
 ) -> list[Exchange]:
-    """A `StreamText` call a stream, on one connection."""
+    """A `StreamText` or `StreamSpeech` call a stream, on one connection."""
     stack.enter_context(channel.translating(address))
     connection = grpc.aio.insecure_channel(address, channel.options(address))
     stub = InferenceStub(await stack.enter_async_context(connection))
 
     async def start() -> Exchange:
-        call = stub.StreamText()
+        call: Any = stub.StreamSpeech() if audio else stub.StreamText()
 
-        async def ask(request: pb.StreamTextRequest) -> None:
+        async def ask(request: Any) -> None:
             await call.write(request)
             if await call.read() is grpc.aio.EOF:
                 raise Unavailable("the server ended a stream")
 
-        await ask(pb.StreamTextRequest(config=pb.StreamConfig(model=model)))
+        config = write_config(model, StreamConfig(audio=audio))
+        if audio:
+            await ask(pb.StreamSpeechRequest(config=config))
+            return lambda samples, flush: ask(pb.StreamSpeechRequest(audio=samples, flush=flush))
+        await ask(pb.StreamTextRequest(config=config))
         return lambda words, flush: ask(
             pb.StreamTextRequest(words=pb.Words(words=words), flush=flush)
         )
@@ -128,10 +138,12 @@ async def one_call_each(
     return await asyncio.gather(*(start() for _ in range(count)))
 
 
-async def predicts(stack: AsyncExitStack, address: str, model: str, count: int) -> list[Exchange]:
+async def predicts(
+    stack: AsyncExitStack, address: str, model: str, count: int, audio: AudioFormat | None = None
+) -> list[Exchange]:
     """A `Predict` call a chunk."""
     client = await stack.enter_async_context(AsyncClient(address))
-    return [lambda words, _: client.predict(model, words)] * count
+    return [lambda data, _: client.predict(model, Audio(data, audio) if audio else data)] * count
 
 
 WAYS = {"multiplex": multiplexed, "calls": one_call_each, "predict": predicts}

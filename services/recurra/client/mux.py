@@ -9,13 +9,14 @@ from itertools import count, repeat
 from typing import Any, NamedTuple, TypeVar
 
 from recurra.core.chunks import FLUSH, Chunk, checked_cost, cost, split
-from recurra.core.decoding import Decoding
+from recurra.core.config import StreamConfig
 from recurra.core.errors import BadInput, RecurraError
 from recurra.core.limits import MAX_MESSAGE_ENTRIES, MAX_WORD_CHARS, STREAM_CREDIT
-from recurra.core.predictor import REQUEST_COST
-from recurra.core.results import Token, Update, standing_guess
+from recurra.core.predictor import AUDIO_BYTES_A_SIZE, REQUEST_SIZE
+from recurra.core.results import Update, standing_guess
 from recurra.v1 import inference_pb2 as pb
-from recurra.wire.messages import read_columns, read_finals, write_decoding
+from recurra.wire.messages import write_config
+from recurra.wire.results import read_finals, read_guesses
 from recurra.wire.status import error_of
 
 # With several connections in flight, the server works on one while the client works on another.
@@ -27,29 +28,26 @@ _TEXT, _WORDS = pb.CHUNK_KIND_TEXT, pb.CHUNK_KIND_WORDS
 
 class Config(NamedTuple):
     model: str
-    finals_only: bool
-    decoding: Decoding
+    settings: StreamConfig
 
 
 class _Draft:
     """A request that is still being filled."""
 
-    __slots__ = ("cancels", "cost", "entries", "opens", "strings")
+    __slots__ = ("audio", "cancels", "cost", "entries", "opens", "strings")
 
     def __init__(self) -> None:
         self.opens: dict[Config, list[int]] = {}
         self.entries: list[tuple[int, Any, int]] = []  # stream, kind, length
         self.strings: list[str] = []
+        self.audio: list[bytes] = []
         self.cost = 0
         self.cancels = False
 
     def message(self) -> pb.MultiplexRequest:
-        request = pb.MultiplexRequest(strings=self.strings)
-        for (model, finals_only, decoding), ids in self.opens.items():
-            config = pb.StreamConfig(
-                model=model, finals_only=finals_only, decoding=write_decoding(decoding)
-            )
-            request.open.add(config=config, streams=ids)
+        request = pb.MultiplexRequest(strings=self.strings, audio=self.audio)
+        for config, ids in self.opens.items():
+            request.open.add(config=write_config(*config), streams=ids)
         columns: list[Any] = [request.streams, request.kinds, request.lengths]
         for column, values in zip(columns, zip(*self.entries, strict=True), strict=False):
             column.extend(values)
@@ -57,7 +55,7 @@ class _Draft:
 
 
 # Each entry counts as this much at least, so the cost limit keeps the entry limit too.
-_ENTRY_COST = 4 * REQUEST_COST // MAX_MESSAGE_ENTRIES
+_ENTRY_COST = 4 * REQUEST_SIZE // MAX_MESSAGE_ENTRIES
 
 
 class Mux:
@@ -72,19 +70,26 @@ class Mux:
 
     def open(self, stream: "BaseStream", config: Config) -> int:
         checked_cost(config.model)
-        config.decoding.checked()
+        config = Config(config.model, config.settings.checked())
         if self._drafts and self._drafts[-1].cancels:
             # A message's opens come first, but the cancelled stream's place must be free by then.
             self._drafts.append(_Draft())
         stream_id = next(self._ids)
         self.streams[stream_id] = stream
-        self._draft(len(config.model)).opens.setdefault(config, []).append(stream_id)
+        decoding = config.settings.decoding
+        size = cost([config.model, *decoding.phrases, *decoding.vocabulary])
+        self._draft(size).opens.setdefault(config, []).append(stream_id)
         return stream_id
 
     def put(self, stream_id: int, kind: Any, strings: Sequence[str] = (), size: int = 0) -> None:
         draft = self._draft(size)
         draft.entries.append((stream_id, kind, len(strings)))
         draft.strings += strings
+
+    def put_audio(self, stream_id: int, samples: bytes) -> None:
+        draft = self._draft(len(samples) // AUDIO_BYTES_A_SIZE)
+        draft.entries.append((stream_id, pb.CHUNK_KIND_AUDIO, 0))
+        draft.audio.append(samples)
 
     def cancel(self, stream_id: int) -> None:
         self.put(stream_id, pb.CHUNK_KIND_CANCEL)
@@ -100,11 +105,7 @@ class Mux:
                 stream.model = group.config.model
                 stream._wake()
         finals = read_finals(response)
-        guesses = (
-            read_columns(response.provisional).rows()
-            if response.HasField("provisional")
-            else repeat(None)
-        )
+        guesses = read_guesses(response) or repeat(None)
         answered = map(find, response.streams[:])
         for known, credit, final, new in zip(
             answered, response.credits[:], finals, guesses, strict=False
@@ -127,7 +128,7 @@ class Mux:
         self._wake_writer()
 
     def _draft(self, size: int) -> _Draft:
-        if not self._drafts or self._drafts[-1].cost > REQUEST_COST:
+        if not self._drafts or self._drafts[-1].cost > REQUEST_SIZE:
             self._drafts.append(_Draft())
             self._wake_writer()
         draft = self._drafts[-1]
@@ -145,7 +146,7 @@ class BaseStream:
         """The cost of the input whose answer has not been read. 0 when the stream has caught up."""
         self._mux = mux
         self._updates: deque[tuple[Update, int]] = deque()
-        self._guess: list[Token] = []
+        self._guess: list[Any] = []
         self._closed = self._ended = False
         self._error: RecurraError | None = None
         self._id = mux.open(self, config)
@@ -174,6 +175,8 @@ class BaseStream:
         self.pending += size
         if isinstance(chunk, list):
             self._mux.put(self._id, _WORDS, chunk, size)
+        elif isinstance(chunk, bytes):
+            self._mux.put_audio(self._id, chunk)
         elif chunk is FLUSH:
             self._mux.put(self._id, pb.CHUNK_KIND_FLUSH)
         else:

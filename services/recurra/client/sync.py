@@ -8,7 +8,9 @@ import grpc
 
 from recurra.client import channel
 from recurra.client.mux import BaseStream, Config, Mux, choose
+from recurra.core.audio import AudioFormat
 from recurra.core.chunks import FLUSH, Chunk, Data
+from recurra.core.config import StreamConfig
 from recurra.core.decoding import MODELS_CHOICE, Decoding
 from recurra.core.errors import TimedOut, Unavailable
 from recurra.core.limits import DEFAULT_ADDRESS
@@ -61,7 +63,7 @@ class Stream(BaseStream):
         super().__init__(call, config)
 
     def send(self, chunk: Chunk, *, timeout_s: float | None = 60.0) -> None:
-        """Send raw text or a list of ready words. Waits while too many updates are unread."""
+        """Send raw text, a list of ready words, or audio. Waits while too much is unread."""
         for piece, size in self._pieces(chunk):
             with self._changed:
                 while not self._try_send(piece, size):
@@ -71,7 +73,7 @@ class Stream(BaseStream):
                         self._cancel(error)
 
     def flush(self) -> None:
-        """End the word and the sentence."""
+        """End the word and the sentence, or the utterance."""
         self.send(FLUSH)
 
     def close(self) -> None:
@@ -127,7 +129,7 @@ class Client:
             return read_info(self._stub.GetModel(request, timeout=self._timeout_s))
 
     def predict(self, model: str, data: Data, *, decoding: Decoding = MODELS_CHOICE) -> Result:
-        """The result for a text, or for one sentence as a list of words."""
+        """The result for a text, for one sentence as a list of words, or for a recording."""
         return self.predict_many(model, [data], decoding=decoding)[0]
 
     def predict_many(
@@ -135,25 +137,34 @@ class Client:
     ) -> list[Result]:
         """A result for each input, in order. There is no limit on their number or size."""
         results = []
-        for group, fits in requests(inputs):
-            if not fits:
-                results.append(
-                    channel.joined(self.stream(model, group, finals_only=True, decoding=decoding))
+        for request in requests(inputs):
+            if not request.fits:
+                chunks, audio = request.as_stream()
+                updates = self.stream(
+                    model, chunks, finals_only=True, decoding=decoding, audio=audio
                 )
+                results.append(channel.joined(updates))
                 continue
-            request = channel.predict_request(model, group, decoding)
-            with channel.translating(self._address):
-                response = self._stub.Predict(request, timeout=self._timeout_s)
+            message = channel.predict_request(model, request.inputs, decoding)
+            try:
+                response = self._stub.Predict(message, timeout=self._timeout_s)
+            except grpc.RpcError as error:
+                raise request.blame(channel.translated(error, self._address)) from None
             results += channel.predict_results(response)
         return results
 
     def open(
-        self, model: str, *, finals_only: bool = False, decoding: Decoding = MODELS_CHOICE
+        self,
+        model: str,
+        *,
+        finals_only: bool = False,
+        decoding: Decoding = MODELS_CHOICE,
+        audio: AudioFormat | None = None,
     ) -> Stream:
-        """A new stream, once the server has admitted it."""
+        """A new stream, once the server has admitted it. One of audio needs its format."""
         with self._lock:
             call = choose(self._calls, lambda: _Call(self._address, self._lock))
-            stream = Stream(call, Config(model, finals_only, decoding))
+            stream = Stream(call, Config(model, StreamConfig(finals_only, decoding, audio)))
             try:
                 stream._wait(stream._is_open, self._timeout_s)
             except BaseException:
@@ -168,6 +179,7 @@ class Client:
         *,
         finals_only: bool = False,
         decoding: Decoding = MODELS_CHOICE,
+        audio: AudioFormat | None = None,
     ) -> Iterator[Update]:
         """Send `chunks` as they come, from another thread, and yield the updates."""
         failures: list[Exception] = []
@@ -181,7 +193,7 @@ class Client:
                 failures.append(error)
                 stream.cancel()
 
-        with self.open(model, finals_only=finals_only, decoding=decoding) as stream:
+        with self.open(model, finals_only=finals_only, decoding=decoding, audio=audio) as stream:
             threading.Thread(target=send_all, daemon=True).start()
             yield from stream
         if failures:

@@ -1,4 +1,4 @@
-"""A stream's input: raw text, ready words, or a flush. Also what each costs.
+"""A stream's input: raw text, ready words, audio, or a flush. Also what each costs.
 
 Cost is the one measure of input. It bounds queues, sizes batches and is the unit of credit.
 The pieces of a split chunk cost together what the chunk did.
@@ -7,10 +7,12 @@ The pieces of a split chunk cost together what the chunk did.
 from collections.abc import Sequence
 from enum import Enum
 
+from recurra.core.audio import Audio
 from recurra.core.errors import BadInput, TooLarge
 from recurra.core.limits import MAX_WORD_CHARS
 
 _WORD_COST = 4
+_BYTES_A_COST = 32
 
 
 class Mark(Enum):
@@ -18,25 +20,29 @@ class Mark(Enum):
 
 
 FLUSH = Mark.FLUSH
-"""Ends the word and the sentence."""
+"""Ends the word and the sentence, or the utterance."""
 
-Data = str | list[str]
-Chunk = Data | Mark
+Data = str | list[str] | Audio  # a whole input
+Chunk = str | list[str] | bytes | Mark
 
 
 def cost(chunk: Chunk) -> int:
     if isinstance(chunk, list):
         return len("".join(chunk)) + _WORD_COST * len(chunk) or 1
+    if isinstance(chunk, bytes):
+        return -(-len(chunk) // _BYTES_A_COST) or 1
     return 1 if chunk is FLUSH else len(chunk) or 1
 
 
 def checked_cost(chunk: Chunk) -> int:
     """The cost of a chunk from a caller, who may have passed anything."""
     try:
-        if chunk is not FLUSH:
+        if chunk is not FLUSH and not isinstance(chunk, bytes):
             str.encode("".join(chunk) if isinstance(chunk, list) else chunk)
     except TypeError:
-        raise BadInput(f"input is a str or a list of str, not {chunk!r:.60}") from None
+        raise BadInput(
+            f"input is a str, a list of str, or bytes of audio, not {chunk!r:.60}"
+        ) from None
     except UnicodeEncodeError as error:
         raise BadInput(f"the text has a lone surrogate at position {error.start}") from None
     return cost(chunk)
@@ -46,8 +52,9 @@ def split(chunk: Chunk, max_cost: int) -> Sequence[Chunk]:
     """Pieces that each cost at most `max_cost`, which must fit the longest word allowed."""
     if chunk is FLUSH or not chunk:
         return [chunk]
-    if isinstance(chunk, str):
-        return [chunk[start : start + max_cost] for start in range(0, len(chunk), max_cost)]
+    if not isinstance(chunk, list):
+        size = max_cost if isinstance(chunk, str) else max_cost * _BYTES_A_COST
+        return [chunk[start : start + size] for start in range(0, len(chunk), size)]
     pieces: list[list[str]] = [[]]
     room = max_cost
     for word in chunk:

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import BinaryIO
 
-from recurra.core.errors import BadInput
+from recurra.core.errors import BadInput, TooLarge
 
 
 @contextmanager
@@ -35,6 +35,16 @@ def open_bytes(source: str) -> Iterator[BinaryIO]:
             yield file
     except (OSError, EOFError, zlib.error) as error:
         raise BadInput(f"cannot read {source}: {error}") from error
+
+
+def read_bytes(source: str, limit: int) -> bytes:
+    data = io.BytesIO()
+    with open_bytes(source) as file:
+        while piece := file.read(1 << 20):
+            if data.tell() + len(piece) > limit:
+                raise TooLarge(f"{source} is over the limit of {limit:,} bytes")
+            data.write(piece)
+    return data.getvalue()
 
 
 def read_lines(source: str) -> Iterator[tuple[int, str]]:

@@ -10,6 +10,17 @@ MAX_WORD_CHARS = 1024
 STREAM_CREDIT = 65_536
 MAX_BEAM = 16
 MAX_OUTPUT_TOKENS = 1024  # of one sentence
+MAX_PHRASES = 1000
+MAX_PHRASE_CHARS = 100
+MAX_VOCABULARY_WORDS = 10_000
+MAX_LIST_CHARS = 100_000  # of all the phrases, or of the vocabulary
+MAX_BOOST = 10.0
+MIN_SAMPLE_RATE, MAX_SAMPLE_RATE = 4000, 384_000
+MAX_CHANNELS = 64
+# Of one recording, and of one Predict request's together. A stream has no such limits.
+MAX_RECORDING_S = 3600
+MAX_RECORDING_SAMPLES = 2**30  # in all channels
+MAX_RECORDING_BYTES = 2**30
 DEFAULT_ADDRESS = "127.0.0.1:50051"
 
 

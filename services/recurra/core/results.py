@@ -42,35 +42,65 @@ class Passage(NamedTuple):
     alternatives: tuple[Alternative, ...] = ()  # whole sentences, best first
 
 
+class Word(NamedTuple):
+    text: str
+    start_s: float  # from the start of the audio
+    end_s: float
+    confidence: float  # the least probability among its letters
+
+
+class Utterance(NamedTuple):
+    """What was said between two pauses. A provisional one has only its text."""
+
+    text: str
+    start_s: float = 0.0
+    end_s: float = 0.0
+    confidence: float = 0.0  # the probability of exactly this text
+    forced: bool = False  # it reached the limit on length, and ended with no pause
+    words: tuple[Word, ...] = ()
+    alternatives: tuple[Alternative, ...] = ()  # best first, each with its probability
+
+
 class Result(NamedTuple):
-    """The answer to one whole input: a tagger's tokens, or a passage for each sentence."""
+    """The answer to one whole input. A model fills one of these lists."""
 
     tokens: list[Token]
     passages: list[Passage]
+    utterances: list[Utterance]
 
     @classmethod
     def of(cls, items: list[Any]) -> "Result":
-        return cls([], items) if items and isinstance(items[0], Passage) else cls(items, [])
+        kind = type(items[0]) if items else Token
+        if kind is Token:
+            return cls(items, [], [])
+        return cls([], items, []) if kind is Passage else cls([], [], items)
+
+    @property
+    def items(self) -> list[Any]:
+        return self.tokens or self.passages or self.utterances
 
     @property
     def text(self) -> str:
+        if self.utterances:
+            return " ".join([utterance.text for utterance in self.utterances])
         return "".join([passage.text for passage in self.passages])
 
     @property
     def score(self) -> float:
-        """The mean of the passages' scores."""
-        return sum(passage.score for passage in self.passages) / max(1, len(self.passages))
+        """The mean of the passages' scores, or of the utterances' confidences."""
+        scores = [p.score for p in self.passages] or [u.confidence for u in self.utterances]
+        return sum(scores) / max(1, len(scores))
 
 
 class Update(NamedTuple):
-    """A stream's news, as tokens or as passages."""
+    """A stream's news, as tokens, passages or utterances."""
 
     final: list[Any]  # these follow the earlier finals, and never change
     provisional: list[Any]  # the whole current guess at what follows the finals
 
     @property
     def text(self) -> str:
-        """What the final passages add to the output."""
+        """What the finals add to the output."""
         return Result.of(self.final).text
 
 
@@ -108,7 +138,7 @@ def make_all(kind: type[tuple[Any, ...]], values: Iterable[tuple[Any, ...]]) -> 
     return list(map(tuple.__new__, repeat(kind), values))
 
 
-def standing_guess(last: list[Token], final: list[Token], new: list[Token] | None) -> list[Token]:
+def standing_guess(last: list[Any], final: list[Any], new: list[Any] | None) -> list[Any]:
     """A stream's provisional tail after a reply, in which the guess may have been skipped."""
     if new is not None:
         return new

@@ -11,7 +11,7 @@ from itertools import compress, groupby
 from operator import attrgetter, or_
 
 from recurra.core.chunks import FLUSH, Chunk, cost, split
-from recurra.core.decoding import MODELS_CHOICE, Decoding
+from recurra.core.config import StreamConfig
 from recurra.core.errors import BadInput, InternalError, RecurraError, ServerFull, StreamExpired
 from recurra.core.limits import MAX_WORD_CHARS, Limits
 from recurra.core.results import Columns
@@ -35,7 +35,7 @@ class Engine:
     def start_call(self, wake: Callable[[], object] = tuple, *, predict: bool = False) -> Call:
         if len(self.calls) >= self.limits.max_calls:
             raise ServerFull(f"the server is full: it allows {len(self.calls)} calls; try later")
-        call = Call(self.predict_permits if predict else self.stream_permits, wake)
+        call = Call(self.predict_permits if predict else self.stream_permits, wake, predict)
         self.calls[call] = None
         return call
 
@@ -46,20 +46,15 @@ class Engine:
         call.lanes.clear()
         del self.calls[call]
 
-    def open(
-        self,
-        call: Call,
-        stream_id: int,
-        model: Model,
-        *,
-        finals_only: bool,
-        decoding: Decoding = MODELS_CHOICE,
-    ) -> Stream:
+    def open(self, call: Call, stream_id: int, model: Model, config: StreamConfig) -> Stream:
+        """`config` has been checked."""
         if stream_id in call.streams:
             raise BadInput(f"stream {stream_id} is already open on this call")
-        carry = model.pipeline.begin(finals_only, decoding)
+        if (config.audio is not None) != model.pipeline.hears:
+            raise _wrong_kind(model)
+        carry = model.pipeline.begin(config)
         call.permits.take()
-        key = model, model.pipeline.guesses and not finals_only
+        key = model, model.pipeline.guesses and not config.finals_only
         if key not in call.lanes:
             call.lanes[key] = Lane(call, *key)
         stream = call.streams[stream_id] = Stream(stream_id, call.lanes[key], carry, self._clock())
@@ -69,13 +64,15 @@ class Engine:
         """Queue a chunk. One that is refused changes nothing."""
         if stream.closing:
             raise BadInput("the stream is closed, and takes no more input")
+        lane = stream.lane
+        if (type(chunk) is bytes) is not lane.hears and chunk is not FLUSH:
+            raise _wrong_kind(lane.model)
         size = cost(chunk)
         if size <= MAX_WORD_CHARS:
             stream.inbox.append(chunk)
         else:
             stream.inbox += split(chunk, SLICE_COST)
         stream.unanswered += size
-        lane = stream.lane
         lane.call.unanswered += size
         if not lane.ready:
             self._scheduler.add(lane)
@@ -124,10 +121,16 @@ class Engine:
     def has_work(self) -> bool:
         return self._scheduler.has_work
 
+    @property
+    def worth_waiting(self) -> bool:
+        """Whether a moment's wait would make the next turn much cheaper for each stream."""
+        return self._scheduler.thin
+
     def turn(self) -> None:
         batch = self._scheduler.choose()
         if batch.streams:
-            self._run(batch, guess=not self._scheduler.busy)
+            cheap = batch.streams[0].lane.model.pipeline.guesses_cheaply
+            self._run(batch, guess=cheap or not self._scheduler.busy)
 
     def _run(self, batch: Batch, guess: bool) -> None:
         """Run and apply a batch. One that fails is tried in halves, so only its culprit fails."""
@@ -189,6 +192,11 @@ class Engine:
             if stream.working or stream.inbox:
                 stream.lane.ready[stream] = None
                 self._scheduler.add(stream.lane)
+
+
+def _wrong_kind(model: Model) -> BadInput:
+    takes = "audio in a stated format, not text" if model.pipeline.hears else "text, not audio"
+    return BadInput(f"model {model.info.reference} takes {takes}")
 
 
 def _with_news(reply: Reply) -> Reply:

@@ -1,11 +1,12 @@
 """What the engine asks of a task."""
 
+import json
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from recurra.core.chunks import Chunk
-from recurra.core.decoding import Decoding
+from recurra.core.config import StreamConfig
 from recurra.core.errors import BadInput
 from recurra.core.results import Columns
 from recurra.runtime.arena import Arena, State
@@ -26,21 +27,21 @@ class Pipeline(ABC):
     """Turns the chunks of many streams into results.
 
     A stream's whole state is its arena row and its *carry*: what the codec holds back, as an
-    immutable value that JSON can hold. So a failed batch leaves no trace, and a stream can be
+    immutable value that can be dumped. So a failed batch leaves no trace, and a stream can be
     saved between any two batches. A pipeline may cache work by row, but must do without it.
     """
 
     state_size: int = 0  # the width of an arena row
     start: Any = None  # what `begin` gives, unless it is overridden
     labels: Sequence[str] = ()
+    hears: bool = False  # whether its chunks are bytes of audio, and not text
     guesses: bool = False  # whether `guess` has anything to say
+    guesses_cheaply: bool = False  # so that it need never be skipped
 
-    def begin(self, finals_only: bool, decoding: Decoding) -> Any:
+    def begin(self, config: StreamConfig) -> Any:
         """A new stream's carry."""
-        if any(decoding):
-            raise BadInput(
-                "this model does not search, so it takes no beam, alternatives or length"
-            )
+        if any(config.decoding):
+            raise BadInput("this model does not search, so it takes no decoding settings")
         return self.start
 
     def release(self, row: int) -> None:  # noqa: B027
@@ -56,6 +57,11 @@ class Pipeline(ABC):
         """Provisional results for what each stream holds back."""
         raise NotImplementedError
 
+    def dump_carry(self, carry: Any) -> bytes:
+        """What `parse_carry` needs. The parts that `begin` makes may be left out."""
+        return json.dumps(carry, ensure_ascii=False, separators=(",", ":")).encode()
+
     @abstractmethod
-    def parse_carry(self, data: bytes) -> Any:
-        """A carry from untrusted JSON. Raises `ValueError` unless a stream could have had it."""
+    def parse_carry(self, data: bytes, fresh: Any) -> Any:
+        """The carry of a `fresh` stream from an untrusted dump. Raises `ValueError` unless the
+        stream could have had it."""

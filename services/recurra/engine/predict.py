@@ -2,21 +2,47 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from itertools import islice
 from typing import Any
 
+from recurra.core.audio import Audio
 from recurra.core.chunks import Data
+from recurra.core.config import StreamConfig
 from recurra.core.decoding import Decoding
-from recurra.core.errors import TooLarge
+from recurra.core.errors import RecurraError, TooLarge
 from recurra.core.limits import MAX_PREDICT_INPUTS
+from recurra.core.recording import Allowance, Recording
 from recurra.core.results import Result
 from recurra.engine.engine import Engine
-from recurra.engine.streams import Call, Failure, Model, Reply
+from recurra.engine.scheduler import MAX_BATCH_COST, SLICE_COST
+from recurra.engine.streams import Call, Failure, Model, Reply, Stream
+
+_RECORDINGS_AT_ONCE = 64
+
+Ready = str | list[str] | Recording
+
+
+def make_ready(inputs: Sequence[Data]) -> list[Ready]:
+    """Check a request against its limits, and read the header of each recording."""
+    if len(inputs) > MAX_PREDICT_INPUTS:
+        raise TooLarge(f"a request has {len(inputs)} inputs; the limit is {MAX_PREDICT_INPUTS}")
+    ready: list[Ready] = []
+    allowance = Allowance()
+    try:
+        for data in inputs:
+            ready.append(
+                Recording(data._replace(name=""), allowance) if isinstance(data, Audio) else data
+            )
+    except RecurraError as error:
+        raise _of_input(len(ready), error) from None
+    return ready
 
 
 class Prediction:
     def __init__(self, engine: Engine, call: Call, count: int) -> None:
         self._engine, self._call = engine, call
         self._items: list[list[Any]] = [[] for _ in range(count)]
+        self.undecoded: dict[Stream, Iterator[bytes]] = {}
 
     def results(self) -> list[Result]:
         return list(map(Result.of, self._items))
@@ -26,29 +52,53 @@ class Prediction:
         while self._call.outbox:
             message = self._engine.collect(self._call)
             if isinstance(message, Failure):
-                raise type(message.error)(f"input {message.id + 1}: {message.error}")
+                raise _of_input(message.id, message.error)
             assert isinstance(message, Reply)
             for index, items in zip(message.ids, message.final.rows(), strict=True):
                 self._items[index] += items
+        if self.undecoded:
+            self._decode()
         return not self._call.streams
+
+    def _decode(self) -> None:
+        """Stay one batch ahead of the engine, so that a long recording takes little memory."""
+        sources = list(islice(self.undecoded.items(), _RECORDINGS_AT_ONCE))
+        share = min(SLICE_COST, MAX_BATCH_COST // len(sources))
+        for stream, blocks in sources:
+            try:
+                while stream.unanswered < share:
+                    self._engine.feed(stream, next(blocks))
+            except StopIteration:
+                self._engine.close(stream)
+                del self.undecoded[stream]
+            except RecurraError as error:
+                raise _of_input(stream.id, error) from None
 
 
 @contextmanager
 def predicting(
     engine: Engine,
     model: Model,
-    inputs: Sequence[Data],
+    inputs: Sequence[Ready],
     decoding: Decoding,
     wake: Callable[[], object] = tuple,
 ) -> Iterator[Prediction]:
-    if len(inputs) > MAX_PREDICT_INPUTS:
-        raise TooLarge(f"a request has {len(inputs)} inputs; the limit is {MAX_PREDICT_INPUTS}")
+    config = StreamConfig(True, decoding).checked()
     call = engine.start_call(wake, predict=True)
     try:
+        prediction = Prediction(engine, call, len(inputs))
         for index, data in enumerate(inputs):
-            stream = engine.open(call, index, model, finals_only=True, decoding=decoding)
-            engine.feed(stream, data)
-            engine.close(stream)
-        yield Prediction(engine, call, len(inputs))
+            if isinstance(data, Recording):
+                stream = engine.open(call, index, model, config._replace(audio=data.format))
+                prediction.undecoded[stream] = data.blocks()
+            else:
+                stream = engine.open(call, index, model, config)
+                engine.feed(stream, data)
+                engine.close(stream)
+        yield prediction
     finally:
         engine.end_call(call)
+
+
+def _of_input(index: int, error: RecurraError) -> RecurraError:
+    return type(error)(f"input {index + 1}: {error}")

@@ -1,4 +1,4 @@
-"""Choosing the next batch: whatever waits, within a budget, with no timer."""
+"""Choosing the next batch: whatever waits, within a budget."""
 
 from itertools import islice
 from typing import NamedTuple
@@ -10,6 +10,7 @@ SLICE_COST = 2048
 """The most input that one stream gets through in a turn, so that no other waits long for it."""
 MAX_BATCH_COST = 16 * SLICE_COST
 MAX_BATCH_STREAMS = 256
+_ENOUGH_TO_RUN, _THIN_SHARE = 64, 8
 
 
 class Batch(NamedTuple):
@@ -39,6 +40,19 @@ class Scheduler:
     @property
     def has_work(self) -> bool:
         return bool(self._ready or self._unguessed)
+
+    @property
+    def thin(self) -> bool:
+        """Whether only live audio waits, and from so few of its model's streams that more is sure
+        to follow."""
+        count = 0
+        for lane in self._ready:
+            count += len(lane.ready)
+            if not lane.hears or lane.call.predict or count >= _ENOUGH_TO_RUN:
+                return False
+            if count * _THIN_SHARE >= lane.model.arena.in_use:
+                return False
+        return bool(count)
 
     def add(self, lane: Lane) -> None:
         self._ready[lane] = None

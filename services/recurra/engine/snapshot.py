@@ -5,7 +5,6 @@
 A snapshot covers the input that has been answered. The rest must be fed again.
 """
 
-import json
 import struct
 import zlib
 
@@ -23,7 +22,7 @@ _HEADER = struct.Struct("<B32s")
 def save(stream: Stream) -> bytes:
     model = stream.lane.model
     state = model.arena.gather([stream.row]).astype("<f4").tobytes()
-    carry = json.dumps(stream.carry, ensure_ascii=False, separators=(",", ":")).encode()
+    carry = model.pipeline.dump_carry(stream.carry)
     body = _HEADER.pack(_FORMAT, model.digest) + state + carry
     return _CRC.pack(zlib.crc32(body)) + body
 
@@ -38,7 +37,7 @@ def restore(stream: Stream, snapshot: bytes) -> None:
         raise BadInput(f"the saved state is not from model {model.info.reference} on this release")
     try:
         state = np.frombuffer(body, "<f4", model.arena.state_size, _HEADER.size)
-        carry = model.pipeline.parse_carry(body[_HEADER.size + state.nbytes :])
+        carry = model.pipeline.parse_carry(body[_HEADER.size + state.nbytes :], stream.carry)
         model.arena.commit([stream.row], state[None])
     except (ValueError, FloatingPointError) as error:
         raise BadInput("the saved state holds values that no stream could have") from error

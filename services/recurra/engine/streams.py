@@ -53,10 +53,10 @@ class Opened(NamedTuple):
 class Call:
     """One client's streams. Their ids mean nothing outside it."""
 
-    __slots__ = ("lanes", "outbox", "permits", "streams", "unanswered", "wake")
+    __slots__ = ("lanes", "outbox", "permits", "predict", "streams", "unanswered", "wake")
 
-    def __init__(self, permits: Permits, wake: Callable[[], object]) -> None:
-        self.permits = permits
+    def __init__(self, permits: Permits, wake: Callable[[], object], predict: bool) -> None:
+        self.permits, self.predict = permits, predict
         self.wake = wake  # told whenever the outbox gains something
         self.streams: dict[int, Stream] = {}
         self.lanes: dict[tuple[Model, bool], Lane] = {}
@@ -79,10 +79,11 @@ class Call:
 class Lane:
     """The streams of one call that run alike, and so can share a reply."""
 
-    __slots__ = ("call", "guesses", "model", "ready", "unguessed")
+    __slots__ = ("call", "guesses", "hears", "model", "ready", "unguessed")
 
     def __init__(self, call: Call, model: Model, guesses: bool) -> None:
         self.call, self.model, self.guesses = call, model, guesses
+        self.hears = model.pipeline.hears
         self.ready: dict[Stream, None] = {}  # in order of arrival
         self.unguessed: dict[Stream, None] = {}  # their guess was skipped under load
 

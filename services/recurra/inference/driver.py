@@ -21,6 +21,8 @@ Context = grpc.aio.ServicerContext[Any, Any]
 # How long nothing must arrive before the next turn: a share of the last turn's time, up to a limit.
 _QUIET_SHARE = 0.05
 _LONGEST_QUIET_S = 200e-6
+# Live audio trickles in evenly, and a turn for two chunks costs nearly as much as one for ten.
+_GATHER_S = 0.015
 
 
 class Signal:
@@ -48,6 +50,7 @@ class Driver:
         self.links: set[Link] = set()
         self._loop = asyncio.get_running_loop()
         self._scheduled = self._poked = False
+        self._gathering: asyncio.TimerHandle | None = None
 
     async def model(self, reference: str) -> Model:
         return self.catalog.loaded(reference) or await asyncio.to_thread(
@@ -57,11 +60,18 @@ class Driver:
     def poke(self) -> None:
         """Take a turn once the messages that have arrived are all queued."""
         self._poked = True
-        if not self._scheduled and self.engine.has_work:
+        if self._scheduled or not self.engine.has_work:
+            return
+        if self.engine.worth_waiting:
+            self._gathering = self._gathering or self._loop.call_later(_GATHER_S, self._turn)
+        else:
             self._scheduled = True
+            if self._gathering:
+                self._gathering.cancel()
             self._loop.call_soon(self._turn)
 
     def _turn(self) -> None:
+        self._gathering = None
         self._scheduled, started = False, perf_counter()
         self.engine.turn()
         if self.engine.has_work:

@@ -6,10 +6,11 @@ from recurra.core.limits import MAX_MESSAGE_ENTRIES, STREAM_CREDIT
 from recurra.engine.streams import Failure, Opened, Reply
 from recurra.inference.driver import Link
 from recurra.v1 import inference_pb2 as pb
-from recurra.wire.messages import read_decoding, write_columns, write_finals
+from recurra.wire.messages import read_config
+from recurra.wire.results import write_finals, write_guesses
 from recurra.wire.status import status_of
 
-_TEXT, _WORDS = pb.CHUNK_KIND_TEXT, pb.CHUNK_KIND_WORDS
+_TEXT, _WORDS, _AUDIO = pb.CHUNK_KIND_TEXT, pb.CHUNK_KIND_WORDS, pb.CHUNK_KIND_AUDIO
 
 
 class MultiplexLink(Link):
@@ -25,14 +26,18 @@ class MultiplexLink(Link):
                 "`streams`, `kinds` and `lengths` need one entry a chunk, and `lengths` must add "
                 "up to the number of `strings`"
             )
+        if kinds.count(_AUDIO) != len(request.audio):
+            raise BadInput("`audio` needs one entry for each chunk of that kind")
         for group in request.open:
             await self._open(group)
 
         call, engine, strings, at = self.call, self.engine, request.strings[:], 0
+        audio = iter(request.audio[:])
         ended = set()  # one error is enough for a stream, however many chunks it has here
         for stream_id, kind, length in zip(ids, kinds, lengths, strict=True):
             stream = call.streams.get(stream_id)
             at += length
+            samples = next(audio) if kind == _AUDIO else None
             try:
                 if stream is None:
                     if kind == pb.CHUNK_KIND_CANCEL or stream_id in ended:
@@ -42,6 +47,8 @@ class MultiplexLink(Link):
                     engine.feed(stream, strings[at - length : at])
                 elif kind == _TEXT and length == 1:
                     engine.feed(stream, strings[at - 1])
+                elif samples is not None and not length:
+                    engine.feed(stream, samples)
                 elif kind == pb.CHUNK_KIND_FLUSH and not length:
                     engine.feed(stream, FLUSH)
                 elif kind == pb.CHUNK_KIND_CLOSE and not length:
@@ -60,17 +67,15 @@ class MultiplexLink(Link):
 
     async def _open(self, group: pb.OpenStreams) -> None:
         try:
-            model = await self.driver.model(group.config.model)
+            model, config = await self.driver.model(group.config.model), read_config(group.config)
         except RecurraError as error:
             for stream_id in group.streams:
                 self.engine.fail(self.call, stream_id, error)
             return
-        opened, finals_only, decoding = [], group.config.finals_only, read_decoding(group.config)
+        opened = []
         for stream_id in group.streams:
             try:
-                self.engine.open(
-                    self.call, stream_id, model, finals_only=finals_only, decoding=decoding
-                )
+                self.engine.open(self.call, stream_id, model, config)
                 opened.append(stream_id)
             except RecurraError as error:
                 self.engine.fail(self.call, stream_id, error)
@@ -84,7 +89,7 @@ class MultiplexLink(Link):
             response.credits.extend(message.costs)
             write_finals(message.final, response)
             if message.provisional is not None:
-                write_columns(message.provisional, response.provisional)
+                write_guesses(message.provisional, response)
             if message.closed:
                 response.closed.extend(message.closed)
         elif isinstance(message, Opened):

@@ -9,12 +9,13 @@ import grpc
 from google.protobuf.message import DecodeError, Message
 
 from recurra.core.errors import BadInput, InternalError, RecurraError
-from recurra.engine.predict import predicting
+from recurra.engine.predict import make_ready, predicting
 from recurra.inference.driver import Context, Driver, Link, Signal
 from recurra.inference.multiplex import MultiplexLink
-from recurra.inference.stream_text import TextLink
+from recurra.inference.single import SpeechLink, TextLink
 from recurra.v1 import inference_pb2 as pb
-from recurra.wire.messages import read_decoding, read_input, write_info, write_result
+from recurra.wire.messages import read_decoding, read_input, write_info
+from recurra.wire.results import write_result
 from recurra.wire.status import status_of
 
 SERVICE = pb.DESCRIPTOR.services_by_name["Inference"].full_name
@@ -25,7 +26,10 @@ _log = logging.getLogger(__name__)
 async def _predict(driver: Driver, request: pb.PredictRequest) -> pb.PredictResponse:
     model, news = await driver.model(request.model), Signal()
     inputs = [read_input(message) for message in request.inputs]
-    with predicting(driver.engine, model, inputs, read_decoding(request), news.set) as prediction:
+    # Reading a thousand recordings' headers would hold up every stream.
+    slow = model.pipeline.hears and len(inputs) > 1
+    ready = await asyncio.to_thread(make_ready, inputs) if slow else make_ready(inputs)
+    with predicting(driver.engine, model, ready, read_decoding(request), news.set) as prediction:
         while not prediction.collect():
             driver.poke()
             await news.wait()
@@ -62,6 +66,7 @@ def handlers(driver: Driver) -> grpc.GenericRpcHandler:
     methods = {
         "Predict": unary(pb.PredictRequest, _predict),
         "StreamText": streaming(pb.StreamTextRequest, TextLink),
+        "StreamSpeech": streaming(pb.StreamSpeechRequest, SpeechLink),
         "Multiplex": streaming(pb.MultiplexRequest, MultiplexLink),
         "ListModels": unary(pb.ListModelsRequest, _list_models),
         "GetModel": unary(pb.GetModelRequest, _get_model),

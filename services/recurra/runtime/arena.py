@@ -20,6 +20,10 @@ class Arena:
         self._free: list[int] = []
         self._used = 0
 
+    @property
+    def in_use(self) -> int:
+        return self._used - len(self._free)
+
     def allocate(self) -> int:
         """A row in the starting state. Admission keeps the count within the capacity."""
         if not self._free:

@@ -5,12 +5,12 @@ A task has three sides, so that each command imports only what it needs.
 
 import importlib
 import pkgutil
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, cast
 
 from recurra.core.chunks import Data
 from recurra.core.errors import BadInput
-from recurra.core.results import Passage, Result, Token
+from recurra.core.results import Passage, Result, Token, Utterance
 
 if TYPE_CHECKING:
     from recurra.engine.pipeline import Pipeline
@@ -19,22 +19,26 @@ if TYPE_CHECKING:
     from recurra.tasks.trainable import Trainable
 
 Scores = dict[str, float | str]
-Predict = Callable[[Sequence[Data]], list[Result]]
+Predict = Callable[[Iterable[Data]], list[Result]]
 
 
 class Input(NamedTuple):
     """One input from a user's file, and how to write its result in keeping with that file."""
 
-    data: Data
+    data: Data | Callable[[], Data]  # a whole file is read only when its turn comes
     render: Callable[[Result], str]
+
+    def load(self) -> Data:
+        return self.data() if callable(self.data) else self.data
 
 
 class DataSide(Protocol):
     """`data.py`: a user's files. It needs only the base install."""
 
     RECIPE: type["Recipe"]
-    ANSWER: type[Token] | type[Passage]
-    METRIC: str  # the score that decides whether int8 holds; higher is better
+    ANSWER: type[Token] | type[Passage] | type[Utterance]
+    METRIC: str  # the score that decides whether int8 holds
+    HIGHER_IS_BETTER: bool
 
     def read_examples(
         self, source: str, recipe: Any, *, training: bool = False

@@ -35,6 +35,7 @@ def read(reading: Reading, chunks: list[Chunk]) -> tuple[Reading, list[Sentence]
     position, held, sentence = reading
     done: list[Sentence] = []
     for chunk in chunks:
+        assert not isinstance(chunk, bytes)
         new = "" if chunk is FLUSH else chunk if isinstance(chunk, str) else " ".join([*chunk, ""])
         text, offset = held + new, position - len(held)
         position += len(new)

@@ -56,7 +56,8 @@ def score_bundle(bundle: Bundle, recipe: Recipe, dev: Sequence[Any], watcher: Wa
     if recipe.int8 and (small := load(True)).info.precision == "int8":
         small_scores = score(small)
         report += f", {small_scores[data.METRIC]:.2f} in int8"
-        holds = scores[data.METRIC] - small_scores[data.METRIC] <= recipe.int8_max_loss
+        fall = scores[data.METRIC] - small_scores[data.METRIC]
+        holds = (fall if data.HIGHER_IS_BETTER else -fall) <= recipe.int8_max_loss
         scores = small_scores if holds else scores
     watcher.say(f"{report}; serving {'int8' if holds else 'float'}")
     return bundle.with_manifest(int8=holds, scores=scores)

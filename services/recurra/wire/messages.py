@@ -1,25 +1,25 @@
-"""Between the core types and protobuf messages, in both directions."""
+"""Between requests and protobuf messages, in both directions. Also a model's description."""
 
 import json
-from collections.abc import Iterable
-from itertools import islice
-from operator import attrgetter
 from typing import Any
 
+from recurra.core.audio import SAMPLE_BYTES, Audio, AudioFormat
 from recurra.core.chunks import Data
+from recurra.core.config import StreamConfig
 from recurra.core.decoding import MODELS_CHOICE, Decoding
 from recurra.core.errors import BadInput
-from recurra.core.results import Alternative, Columns, ModelInfo, Passage, Result, Token, make_all
+from recurra.core.results import ModelInfo
 from recurra.v1 import inference_pb2 as pb
 
-_token_fields = attrgetter(*Token._fields)
-_passage_scalars = attrgetter(*Passage._fields[:-1])
 _SCALARS = ("name", "version", "task", "credit", "license", "device", "precision", "problem")
+_ENCODINGS = {pb.Encoding.Value(f"ENCODING_{name.upper()}"): name for name in SAMPLE_BYTES}
 
 
 def write_input(data: Data, field: Any) -> None:
     if isinstance(data, str):
         field.add(text=data)
+    elif isinstance(data, Audio):
+        field.add(audio=pb.Audio(data=data.data, format=_write_format(data.format)))
     else:
         field.add(words={"words": data})
 
@@ -27,45 +27,26 @@ def write_input(data: Data, field: Any) -> None:
 def read_input(message: pb.Input) -> Data:
     kind = message.WhichOneof("data")
     if kind is None:
-        raise BadInput("an input has neither `text` nor `words`")
+        raise BadInput("an input has none of `text`, `words` and `audio`")
+    if kind == "audio":
+        audio = message.audio
+        return Audio(audio.data, _read_format(audio.format) if audio.HasField("format") else None)
     return message.text if kind == "text" else message.words.words[:]
 
 
-def write_tokens(tokens: Iterable[tuple[Any, ...]], field: Any) -> None:
-    add = field.add
-    for text, start, end, label, score, boundary in tokens:
-        add(text=text, start=start, end=end, label=label, score=score, boundary=boundary)
+def _write_format(form: AudioFormat | None) -> pb.AudioFormat | None:
+    if form is None:
+        return None
+    encoding = next(number for number, name in _ENCODINGS.items() if name == form.encoding)
+    return pb.AudioFormat(encoding=encoding, sample_rate_hz=form.rate, channels=form.channels)
 
 
-def read_tokens(field: Iterable[pb.Token]) -> list[Token]:
-    return make_all(Token, map(_token_fields, field))
-
-
-def write_passages(passages: Iterable[tuple[Any, ...]], field: Any) -> None:
-    for *scalars, alternatives in passages:
-        message = field.add(**dict(zip(Passage._fields, scalars, strict=False)))
-        for text, score in alternatives:
-            message.alternatives.add(text=text, score=score)
-
-
-def read_passages(field: Iterable[pb.Passage]) -> list[Passage]:
-    return [
-        Passage._make(
-            (*_passage_scalars(one), tuple(Alternative(a.text, a.score) for a in one.alternatives))
+def _read_format(message: pb.AudioFormat) -> AudioFormat:
+    if message.encoding not in _ENCODINGS:
+        raise BadInput(
+            f"the audio's `encoding` must be one of: {', '.join(pb.Encoding.keys()[1:])}"
         )
-        for one in field
-    ]
-
-
-def write_result(result: Result, message: pb.Result) -> None:
-    if result.tokens:
-        write_tokens(result.tokens, message.tokens)
-    else:
-        write_passages(result.passages, message.passages)
-
-
-def read_result(message: pb.Result) -> Result:
-    return Result.of(read_tokens(message.tokens) or read_passages(message.passages))
+    return AudioFormat(message.sample_rate_hz, _ENCODINGS[message.encoding], message.channels or 1)
 
 
 def write_decoding(decoding: Decoding) -> pb.Decoding | None:
@@ -75,33 +56,23 @@ def write_decoding(decoding: Decoding) -> pb.Decoding | None:
 def read_decoding(holder: pb.PredictRequest | pb.StreamConfig) -> Decoding:
     if not holder.HasField("decoding"):
         return MODELS_CHOICE
-    return Decoding(*attrgetter(*Decoding._fields)(holder.decoding))
+    given = holder.decoding
+    numbers = given.beam, given.alternatives, given.max_tokens
+    return Decoding(*numbers, tuple(given.phrases), given.boost, tuple(given.vocabulary))
 
 
-def write_finals(final: Columns, response: pb.MultiplexResponse) -> None:
-    if final.kind is Token:
-        write_columns(final, response.final)
-    else:
-        response.passages.counts.extend(final.counts)
-        write_passages(zip(*final.fields, strict=True), response.passages.passages)
+def write_config(model: str, config: StreamConfig) -> pb.StreamConfig:
+    return pb.StreamConfig(
+        model=model,
+        finals_only=config.finals_only,
+        decoding=write_decoding(config.decoding),
+        audio=_write_format(config.audio),
+    )
 
 
-def read_finals(response: pb.MultiplexResponse) -> list[list[Any]]:
-    if not response.HasField("passages"):
-        return read_columns(response.final).rows()
-    passages = iter(read_passages(response.passages.passages))
-    return [list(islice(passages, count)) for count in response.passages.counts]
-
-
-def write_columns(columns: Columns, message: pb.TokenColumns) -> None:
-    message.counts.extend(columns.counts)
-    for field, values in zip(_token_fields(message), columns.fields, strict=True):
-        field.extend(values)
-
-
-def read_columns(message: pb.TokenColumns) -> Columns:
-    # Slicing a repeated field is the fastest way to make it a list.
-    return Columns(message.counts[:], [field[:] for field in _token_fields(message)])
+def read_config(message: pb.StreamConfig) -> StreamConfig:
+    audio = _read_format(message.audio) if message.HasField("audio") else None
+    return StreamConfig(message.finals_only, read_decoding(message), audio).checked()
 
 
 def write_info(info: ModelInfo) -> pb.ModelInfo:

@@ -14,7 +14,7 @@ from recurra.tasks.tag.recipe import TagRecipe
 
 RECIPE = TagRecipe
 ANSWER = Token
-METRIC = "accuracy"
+METRIC, HIGHER_IS_BETTER = "accuracy", True
 
 
 class Sentence(NamedTuple):

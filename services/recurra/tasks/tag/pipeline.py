@@ -66,6 +66,7 @@ class _Words:
             if chunk is FLUSH:
                 ends.append(len(texts))
                 continue
+            assert isinstance(chunk, list)
             texts += chunk
             for word in chunk:
                 starts.append(position)
@@ -87,7 +88,7 @@ class _Tagger(Pipeline):
         self._codec = codec.TagCodec.from_bytes(loader.files[codec.FILE])
         self.labels = self._codec.labels
 
-    def parse_carry(self, data: bytes) -> Carry:
+    def parse_carry(self, data: bytes, fresh: Carry) -> Carry:
         carry = _CARRY.validate_json(data)
         position, held, waiting, starts, _ = carry
         if position < len(held) or not len(starts) == len(waiting) <= self._max_waiting:

@@ -13,7 +13,7 @@ from recurra.tasks.translate.recipe import TranslateRecipe
 
 RECIPE = TranslateRecipe
 ANSWER = Passage
-METRIC = "bleu"
+METRIC, HIGHER_IS_BETTER = "bleu", True
 
 _HEADER_NAMES = ("source", "src"), ("target", "tgt", "trg")
 _LANGUAGE_CODE = re.compile(r"[a-z]{2}([-_][a-z]{2,4})?")

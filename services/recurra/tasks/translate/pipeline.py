@@ -10,8 +10,9 @@ import numpy as np
 from pydantic import Field, TypeAdapter
 
 from recurra.core.chunks import Chunk
+from recurra.core.config import StreamConfig
 from recurra.core.decoding import Decoding
-from recurra.core.errors import BadInput, RecurraError
+from recurra.core.errors import BadInput
 from recurra.core.limits import MAX_OUTPUT_TOKENS
 from recurra.core.results import Alternative, Boundary, Columns, Passage
 from recurra.engine.beam import Beam
@@ -59,24 +60,22 @@ class Translator(Pipeline):
         self.runner = DecodeRunner(encoder, loader.graph("decoder", one_step=True))
         self._searches: dict[int, dict[int, Search]] = {}  # by a stream's row, then job number
 
-    def begin(self, finals_only: bool, decoding: Decoding) -> Carry:
-        beam = decoding.checked().beam or max(self._recipe.beam, decoding.alternatives)
-        if decoding.alternatives > beam:
-            raise BadInput(f"a beam of {beam} cannot give {decoding.alternatives} alternatives")
-        return Carry(decoding._replace(beam=beam), finals_only)
+    def begin(self, config: StreamConfig) -> Carry:
+        decoding = config.decoding
+        if decoding.phrases or decoding.boost or decoding.vocabulary:
+            raise BadInput("a translator takes no phrases, boost or vocabulary")
+        return Carry(decoding._replace(beam=decoding.width(self._recipe.beam)), config.finals_only)
 
     def release(self, row: int) -> None:
         for search in self._searches.pop(row, {}).values():
             self.runner.leave(search)
 
-    def parse_carry(self, data: bytes) -> Carry:
-        carry = _CARRY.validate_json(data)
-        try:
-            valid = self.begin(False, carry.decoding).decoding == carry.decoding
-        except RecurraError:
-            valid = False
+    def parse_carry(self, data: bytes, fresh: Carry) -> Carry:
+        carry = _CARRY.validate_json(data)._replace(
+            decoding=fresh.decoding, finals_only=fresh.finals_only
+        )
         longest, size = self._recipe.max_sentence_pieces, self._source.size
-        valid &= all(
+        valid = all(
             len(job.ids) <= longest and max(job.ids, default=0) < size for job in carry.jobs
         )
         if not valid or carry.reading.position < len(carry.reading.held):
@@ -128,7 +127,7 @@ class Translator(Pipeline):
                     break
                 if number in started or not job.ids:
                     continue
-                beam, _, max_tokens = carry.decoding
+                beam, _, max_tokens = carry.decoding[:3]
                 limit = max_tokens or min(3 * len(job.ids) + 10, MAX_OUTPUT_TOKENS)
                 new[row, number] = Search(Beam(beam, limit, self._recipe.length_penalty, codec.END))
                 hypotheses -= beam

@@ -1,0 +1,45 @@
+"""Audio for `recurra stream`: a file at speaking pace, or whatever a recorder pipes in."""
+
+import time
+from collections.abc import Iterable, Iterator
+
+from recurra.core.audio import Audio, AudioFormat
+from recurra.core.errors import BadInput
+from recurra.core.files import open_bytes
+from recurra.core.recording import Recording, piped
+
+_CHUNK_S = 0.1
+
+
+def audio_chunks(
+    file: str, raw: AudioFormat | None, paced: bool
+) -> tuple[AudioFormat, Iterator[bytes]]:
+    try:
+        if raw:
+            form, blocks = raw.checked(), _as_they_come(file)
+        elif file == "-":
+            form, blocks = piped()
+        else:
+            recording = Recording(Audio.read(file))
+            form, blocks = recording.format, recording.blocks()
+    except BadInput as error:
+        if "not a WAV" not in str(error):
+            raise
+        raise BadInput(f"{error}; for raw samples give --rate") from None
+    return form, _at_speaking_pace(blocks, form) if paced and file != "-" else blocks
+
+
+def _as_they_come(file: str) -> Iterator[bytes]:
+    with open_bytes(file) as source:
+        yield from iter(lambda: source.read(1 << 16), b"")
+
+
+def _at_speaking_pace(blocks: Iterable[bytes], form: AudioFormat) -> Iterator[bytes]:
+    bytes_per_s, due = form.rate * form.frame_bytes, time.monotonic()
+    size = int(bytes_per_s * _CHUNK_S)
+    for block in blocks:
+        for start in range(0, len(block), size):
+            chunk = block[start : start + size]
+            due += len(chunk) / bytes_per_s
+            time.sleep(max(0, due - time.monotonic()))
+            yield chunk

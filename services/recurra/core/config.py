@@ -1,0 +1,18 @@
+"""What a caller settles when it opens a stream."""
+
+from typing import NamedTuple
+
+from recurra.core.audio import AudioFormat
+from recurra.core.decoding import MODELS_CHOICE, Decoding
+
+
+class StreamConfig(NamedTuple):
+    finals_only: bool = False
+    decoding: Decoding = MODELS_CHOICE
+    audio: AudioFormat | None = None  # set for a stream of audio, and for no other
+
+    def checked(self) -> "StreamConfig":
+        if self.decoding is MODELS_CHOICE and self.audio is None:
+            return self
+        audio = self.audio and self.audio.checked()
+        return StreamConfig(self.finals_only, self.decoding.checked(), audio)

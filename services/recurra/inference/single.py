@@ -1,0 +1,78 @@
+"""`StreamText` and `StreamSpeech`: one stream a call."""
+
+from typing import Any
+
+from recurra.core.chunks import FLUSH, Chunk
+from recurra.core.errors import BadInput
+from recurra.core.results import Token
+from recurra.engine.streams import Failure, Opened, Reply, Stream
+from recurra.inference.driver import Link
+from recurra.v1 import inference_pb2 as pb
+from recurra.wire.messages import read_config
+from recurra.wire.results import write_passages, write_tokens, write_utterances
+
+
+class _SingleLink(Link):
+    _stream: Stream | None = None
+    _unsent_reference = ""
+
+    def _chunk(self, request: Any) -> Chunk:
+        raise NotImplementedError
+
+    def _results(self, reply: Reply) -> Any:
+        raise NotImplementedError
+
+    async def take(self, request: pb.StreamTextRequest | pb.StreamSpeechRequest) -> None:
+        engine, stream = self.engine, self._stream
+        if request.HasField("config") != (stream is None):
+            raise BadInput("`config` belongs in a stream's first message, and in no other")
+        if stream is None:
+            model = await self.driver.model(request.config.model)
+            stream = engine.open(self.call, 0, model, read_config(request.config))
+            self._stream, self._unsent_reference = stream, model.info.reference
+        elif not self.call.streams:  # it has failed, which the client is about to hear
+            return
+        engine.feed(stream, self._chunk(request))
+        if request.close:
+            self.stop_reading()
+        elif request.flush:
+            engine.feed(stream, FLUSH)
+
+    def respond(self, message: Reply | Failure | Opened) -> Any:
+        if isinstance(message, Failure):
+            raise message.error
+        assert isinstance(message, Reply)
+        response = self._results(message)
+        if self._unsent_reference:
+            response.model, self._unsent_reference = self._unsent_reference, ""
+        return response
+
+
+class TextLink(_SingleLink):
+    def _chunk(self, request: pb.StreamTextRequest) -> Chunk:
+        return request.text or request.words.words[:]
+
+    def _results(self, reply: Reply) -> pb.StreamTextResponse:
+        assert self._stream is not None
+        response = pb.StreamTextResponse()
+        if reply.final.kind is Token:
+            write_tokens(zip(*reply.final.fields, strict=True), response.final)
+        else:
+            write_passages(zip(*reply.final.fields, strict=True), response.passages)
+        if reply.provisional is not None:
+            write_tokens(zip(*reply.provisional.fields, strict=True), response.provisional)
+        elif self._stream.lane.guesses and not response.final:
+            response.keep_provisional = True
+        return response
+
+
+class SpeechLink(_SingleLink):
+    def _chunk(self, request: pb.StreamSpeechRequest) -> Chunk:
+        return request.audio
+
+    def _results(self, reply: Reply) -> pb.StreamSpeechResponse:
+        response = pb.StreamSpeechResponse()
+        write_utterances(zip(*reply.final.fields, strict=True), response.final)
+        if reply.provisional and reply.provisional.counts[0]:
+            response.interim = reply.provisional.fields[0][0]
+        return response

@@ -1,0 +1,36 @@
+"""A time-delay layer: a linear function of its last few inputs."""
+
+import torch
+from torch import Tensor, nn
+from torch.nn.functional import pad
+
+from recurra.nn.layers import Hidden
+
+
+class TimeDelay(nn.Module):
+    """y[t] = W[0] x[t] + ... + W[taps - 1] x[t - taps + 1].
+
+    The state holds what past inputs add to each coming output. So each input meets the weights
+    once, in one product, which can be int8 where the input is bounded.
+    """
+
+    def __init__(self, inputs: int, outputs: int, taps: int) -> None:
+        super().__init__()
+        self._outputs, self._taps = outputs, taps
+        self.state_size = (taps - 1) * outputs
+        self.weights = Hidden(inputs, taps * outputs)
+        self.weights.weight.data /= taps**0.5
+
+    def whole(self, x: Tensor) -> Tensor:
+        # [time, batch, inputs] -> [time, batch, outputs]
+        shares = torch.split(self.weights(x), self._outputs, -1)
+        y = shares[0]
+        for delay, share in enumerate(shares[1:], 1):
+            y = y + pad(share, (0, 0, 0, 0, delay, 0))[:-delay]
+        return y
+
+    def step(self, x: Tensor, state: Tensor) -> tuple[Tensor, Tensor]:
+        # x: [1, batch, inputs]; state: [batch, state_size]
+        sums = self.weights(x) + pad(state, (0, self._outputs))
+        y, later = torch.split(sums, [self._outputs, self.state_size], -1)
+        return y, later.squeeze(0)

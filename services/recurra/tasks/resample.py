@@ -1,0 +1,70 @@
+"""Changing audio's rate a *hop* of 10 ms at a time.
+
+A hop comes out as a pure function of its samples and half a hop on each side, so chunking cannot
+change it and there is no state to save. A hop is a whole number of samples. At a rate that 100
+does not divide, the audio is thus heard a trifle fast or slow: by 0.2% at 22,050 Hz.
+"""
+
+from functools import cache, lru_cache
+
+import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
+from numpy.typing import NDArray
+from onnx import TensorProto, helper
+
+from recurra.runtime.device import Device
+from recurra.runtime.session import Graph
+
+HOPS_PER_S = 100
+Samples = NDArray[np.float32]
+
+
+def hop_of(rate: int) -> int:
+    return round(rate / HOPS_PER_S)
+
+
+def margin(hop: int, new_hop: int) -> int:
+    """How many samples a hop needs on each side."""
+    return 0 if hop == new_hop else hop // 2
+
+
+def resample_hops(samples: Samples, starts: NDArray[np.int64], hop: int, new_hop: int) -> Samples:
+    """[hops, new_hop], for two or more hops whose margins begin at `starts`."""
+    windows = sliding_window_view(samples, hop + 2 * margin(hop, new_hop))[starts]
+    (hops,) = _product().run(["y"], {"x": windows, "filters": _filters(hop, new_hop)})
+    return hops
+
+
+def resample(samples: Samples, hop: int, new_hop: int) -> Samples:
+    """A whole recording, with silence to fill its last hop."""
+    if hop == new_hop:
+        return samples
+    count, side = max(2, -(-len(samples) // hop)), margin(hop, new_hop)
+    padded = np.pad(samples, (side, count * hop - len(samples) + side))
+    return resample_hops(padded, np.arange(count) * hop, hop, new_hop).ravel()
+
+
+@lru_cache(64)
+def _filters(hop: int, new_hop: int) -> Samples:
+    """[window, new_hop]: a Blackman-windowed sinc around each new sample."""
+    side, cutoff = margin(hop, new_hop), min(1, new_hop / hop)
+    centres = side + np.arange(new_hop, dtype=np.float32) * (hop / new_hop)
+    offsets = np.arange(hop + 2 * side, dtype=np.float32)[:, None] - centres
+    cosine = np.cos(np.pi * np.clip(offsets / side, -1, 1))
+    window = (cosine + 1) * (0.34 + 0.16 * cosine)
+    return np.asarray(cutoff * np.sinc(cutoff * offsets) * window, np.float32)
+
+
+@cache
+def _product() -> Graph:
+    """ONNX Runtime rounds a row alike in any batch of two or more, and NumPy does not."""
+    x, filters, y = (
+        helper.make_tensor_value_info(name, TensorProto.FLOAT, [None, None])
+        for name in ("x", "filters", "y")
+    )
+    node = helper.make_node("MatMul", ["x", "filters"], ["y"])
+    graph = helper.make_graph([node], "resample", [x, filters], [y])
+    return Graph(helper.make_model_gen_version(graph, opset_imports=[_OPSET]), Device())
+
+
+_OPSET = helper.make_opsetid("", 18)

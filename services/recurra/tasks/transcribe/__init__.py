@@ -1,0 +1,1 @@
+"""Speech recognition: audio in, words with their times and probability out."""

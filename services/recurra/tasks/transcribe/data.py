@@ -1,0 +1,124 @@
+"""A recogniser's files: a manifest of clips to learn from or score on, and recordings to hear."""
+
+import math
+import posixpath
+from collections.abc import Iterator, Sequence
+from functools import lru_cache, partial
+from pathlib import Path
+from typing import NamedTuple
+
+from recurra.core.audio import Audio
+from recurra.core.errors import BadInput, RecurraError
+from recurra.core.recording import Recording
+from recurra.core.results import Utterance
+from recurra.core.tables import read_table
+from recurra.tasks import Input, Predict, Scores
+from recurra.tasks.transcribe.recipe import TranscribeRecipe
+from recurra.tasks.transcribe.text import joined, words_of
+
+RECIPE = TranscribeRecipe
+ANSWER = Utterance
+METRIC, HIGHER_IS_BETTER = "wer", False
+
+_AUDIO_NAMES = "audio_filepath", "path", "audio", "wav_filename", "file_name", "file", "wav"
+_TEXT_NAMES = "text", "sentence", "transcript", "transcription"
+
+
+class Clip(NamedTuple):
+    path: str
+    text: str
+    rate: int
+    frames: int
+    start: int | None = None  # set where the clip is a part of its file
+
+    @property
+    def seconds(self) -> float:
+        return self.frames / self.rate
+
+    def audio(self) -> Audio:
+        if self.start is None:
+            return Audio.read(self.path)
+        recording = _open(self.path)
+        return Audio(b"".join(recording.blocks(self.start, self.frames)), recording.format)
+
+
+@lru_cache(1)  # the parts of a file are usually neighbours
+def _open(path: str) -> Recording:
+    return Recording(Audio.read(path))
+
+
+def read_examples(source: str, recipe: TranscribeRecipe, *, training: bool = False) -> list[Clip]:
+    """Every file is opened now, so that a bad one is found before any training."""
+    columns = {
+        "audio": [recipe.audio_column] if recipe.audio_column else _AUDIO_NAMES,
+        "transcript": [recipe.text_column] if recipe.text_column else _TEXT_NAMES,
+    }
+    clips = []
+    _open.cache_clear()
+    for number, row in read_table(source, columns, ("offset", "duration")):
+        try:
+            clips.append(_clip(_locate(row["audio"], source), row))
+        except RecurraError as error:
+            raise type(error)(f"{source}:{number}: {error}") from None
+    if not any(words_of(clip.text) for clip in clips):
+        raise BadInput(f"{source} has no transcribed clips")
+    return clips
+
+
+def _locate(path: str, manifest: str) -> str:
+    """Beside the manifest, in Common Voice's `clips` folder there, or in the working folder."""
+    if path in ("", "-"):
+        raise BadInput("the row names no audio file")
+    if "://" in path:
+        return path
+    folder, slashed = posixpath.dirname(manifest), path.replace("\\", "/")
+    places = posixpath.join(folder, slashed), posixpath.join(folder, "clips", slashed), path
+    return (
+        places[0] if "://" in manifest else next((p for p in places if Path(p).exists()), places[0])
+    )
+
+
+def _clip(path: str, row: dict[str, str]) -> Clip:
+    recording = _open(path)
+    form, frames = recording.format, recording.frames
+    if frames is None:
+        frames = sum(map(len, recording.blocks())) // form.frame_bytes
+    if not row["offset"]:
+        return Clip(path, row["transcript"], form.rate, frames)
+    start = _frames(row["offset"], form.rate)
+    if start >= frames:
+        raise BadInput(f"{path} lasts {frames / form.rate:.2f} s, and the offset is past its end")
+    length = _frames(row["duration"] or "0", form.rate) or frames
+    return Clip(path, row["transcript"], form.rate, min(length, frames - start), start)
+
+
+def _frames(seconds: str, rate: int) -> int:
+    try:
+        frames = float(seconds.replace(",", ".")) * rate
+    except ValueError:
+        frames = math.nan
+    if not 0 <= frames < math.inf:
+        raise BadInput(f"an offset or duration is a number of seconds, not {seconds!r:.40}")
+    return round(frames)
+
+
+def read_inputs(source: str, recipe: TranscribeRecipe) -> Iterator[Input]:
+    yield Input(partial(Audio.read, source), lambda result: result.text + "\n")
+
+
+def evaluate(examples: Sequence[Clip], predict: Predict) -> Scores:
+    results = predict(clip.audio() for clip in examples)
+    return score([result.text for result in results], [clip.text for clip in examples])
+
+
+def score(texts: Sequence[str], references: Sequence[str]) -> Scores:
+    """Word and character error rates, and the share of clips with no error. Spaces count."""
+    import jiwer
+
+    got, wanted = ([words_of(text) for text in side] for side in (texts, references))
+    return {
+        "wer": 100 * jiwer.wer(list(map(" ".join, wanted)), list(map(" ".join, got))),
+        "cer": 100 * jiwer.cer(list(map(joined, wanted)), list(map(joined, got))),
+        "accuracy": 100 * sum(map(list.__eq__, got, wanted)) / len(wanted),
+        "clips": len(wanted),
+    }

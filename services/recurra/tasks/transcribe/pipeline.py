@@ -1,0 +1,273 @@
+"""Serving a recogniser: bytes to frames, frames through the graphs, and units into the search.
+
+A flush ends the utterance and starts the network afresh. So a stream's share of a batch is one
+*run* of steps or several, and they go side by side.
+"""
+
+import math
+from bisect import bisect_left
+from functools import lru_cache, partial
+from itertools import accumulate, groupby
+from operator import itemgetter
+from typing import Annotated, Any, NamedTuple
+
+import numpy as np
+from pydantic import ConfigDict, Field, TypeAdapter
+
+from recurra.core.chunks import Chunk
+from recurra.core.config import StreamConfig
+from recurra.core.results import Columns, Utterance
+from recurra.engine.pipeline import Advance, Pipeline
+from recurra.engine.step import StepRunner
+from recurra.engine.whole import WholeRunner
+from recurra.runtime.arena import START_ROW, Arena, State
+from recurra.runtime.loader import Loader
+from recurra.runtime.session import Array
+from recurra.tasks.transcribe import codec
+from recurra.tasks.transcribe.framing import Framing
+from recurra.tasks.transcribe.lexicon import Lexicon
+from recurra.tasks.transcribe.listener import Clock, Listener, Open, Sound
+from recurra.tasks.transcribe.recipe import TranscribeRecipe
+from recurra.tasks.transcribe.search import Step
+
+# A bidirectional network hears this many steps at a time, with more on each side as context.
+_WINDOW_STEPS, _CONTEXT_STEPS = 250, 40
+_FRAMES_AT_ONCE = 512  # which keeps the spectra in the CPU's cache
+
+
+class Carry(NamedTuple):
+    framing: Framing
+    listener: Listener
+    waiting: bytes  # for a step to fill, after its context
+    origin: int = 0  # the frames of samples that came before the last flush
+    steps: int = 0  # framed since then
+    held: bytes = b""  # the features that a bidirectional network is still to hear
+    utterance: Open | None = None
+    guess: tuple[Utterance, ...] = ()
+
+
+_HELD, _UTTERANCE, _GUESS = map(Carry._fields.index, ("held", "utterance", "guess"))
+_SAVED: TypeAdapter[tuple[bytes, int, int, bytes, Open | None]] = TypeAdapter(
+    tuple[bytes, Annotated[int, Field(ge=0, lt=2**62)], Step, bytes, Open | None],
+    config=ConfigDict(ser_json_bytes="base64", val_json_bytes="base64", allow_inf_nan=False),
+)
+
+
+class _Run(NamedTuple):
+    stream: int  # its place in the batch
+    span: bytes
+    steps: int
+    first: int  # the number of its first step since the last flush
+    clock: Clock
+    flushed: bool
+
+
+class _Heard(NamedTuple):
+    """What the network made of some runs."""
+
+    probabilities: Array  # [sum(counts), units]
+    firsts: list[int]  # the number of each run's first step here
+    counts: list[int]
+    rows: list[int] = []  # noqa: RUF012
+    state: State | None = None
+
+
+class _Recogniser(Pipeline):
+    hears = guesses = guesses_cheaply = True
+
+    def __init__(self, loader: Loader, recipe: TranscribeRecipe) -> None:
+        self._codec = by = codec.SpeechCodec.from_bytes(loader.files[codec.FILE])
+        self._features = loader.graph("features", one_step=True)
+        self._width = codec.STEP_HOPS * (recipe.mels + 1)
+        self._lookahead = recipe.lookahead
+        self._framing = lru_cache(64)(partial(Framing, model_hop=by.hop))
+        self._listener = lru_cache(16)(
+            partial(Listener, recipe=recipe, codec=by, trained=Lexicon(by.words, by))
+        )
+
+    def begin(self, config: StreamConfig) -> Carry:
+        assert config.audio is not None
+        framing, listener = self._framing(config.audio), self._listener(config.decoding)
+        return Carry(framing, listener, framing.lead)
+
+    def dump_carry(self, carry: Carry) -> bytes:
+        return _SAVED.dump_json(carry[2:-1], warnings=False)
+
+    def parse_carry(self, data: bytes, fresh: Carry) -> Carry:
+        carry = Carry(fresh.framing, fresh.listener, *_SAVED.validate_json(data))
+        framing, utterance = carry.framing, carry.utterance
+        if not (
+            len(framing.lead) <= len(carry.waiting) < framing.context_bytes + framing.step_bytes
+            and len(carry.held) == self._held_steps(carry.steps) * self._width * 4
+            and (utterance is None or carry.listener.could_hold(utterance))
+        ):
+            raise ValueError("the waiting audio does not fit the stream")
+        return carry._replace(guess=self._guess(carry.listener, utterance))
+
+    def advance(
+        self, arena: Arena, rows: list[int], carries: list[Any], inputs: list[list[Chunk]]
+    ) -> Advance:
+        by_framing: dict[Framing, list[_Run]] = {}
+        after = [
+            self._read(stream, carry, chunks, by_framing.setdefault(carry[0], []))
+            for stream, (carry, chunks) in enumerate(zip(carries, inputs, strict=True))
+        ]
+        finals: list[list[Utterance]] = [[] for _ in rows]
+        runs = [run for group in by_framing.values() for run in group]
+        if not runs:
+            return Advance(Columns.of(Utterance, finals), list(map(Carry._make, after)))
+        heard = self._hear(arena, rows, after, runs, self._featured(by_framing))
+        self._search(runs, heard, after, finals)
+        made = [tuple.__new__(Carry, parts) for parts in after]
+        return Advance(Columns.of(Utterance, finals), made, heard.rows, heard.state)
+
+    def guess(self, carries: list[Any]) -> Columns:
+        return Columns.of(Utterance, [carry[-1] for carry in carries])
+
+    def _hear(
+        self, arena: Arena, rows: list[int], after: list[list[Any]], runs: list[_Run], x: Array
+    ) -> _Heard:
+        raise NotImplementedError
+
+    def _held_steps(self, steps: int) -> int:
+        return 0
+
+    def _read(self, stream: int, carry: Carry, chunks: list[Chunk], runs: list[_Run]) -> list[Any]:
+        """Add the stream's runs, and return the parts of its next carry."""
+        framing, listener, data, origin, first, *rest = carry
+        step_bytes, rate = framing.step_bytes, framing.form.rate
+        for chunk in chunks:
+            if isinstance(chunk, bytes):
+                data += chunk
+                continue
+            size = framing.form.frame_bytes
+            whole = len(data) - len(data) % size  # a part sample waits for the rest of itself
+            new = whole - len(framing.lead)
+            if new or first:
+                steps = math.ceil(new / step_bytes) + 1 + self._lookahead
+                end = origin + (first * step_bytes + new) // size
+                clock = Clock(origin / rate, framing.step_s, end / rate)
+                span = framing.filled(data[:whole], steps)
+                runs.append(_Run(stream, span, steps, first, clock, True))
+                data, origin, first = framing.lead + data[whole:], end, 0
+        steps = (len(data) - framing.context_bytes) // step_bytes
+        if steps > 0:
+            span = data[: framing.context_bytes + steps * step_bytes]
+            clock = tuple.__new__(Clock, (origin / rate, framing.step_s, math.inf))
+            runs.append(tuple.__new__(_Run, (stream, span, steps, first, clock, False)))
+            data, first = data[steps * step_bytes :], first + steps
+        return [framing, listener, data, origin, first, *rest]
+
+    def _featured(self, by_framing: dict[Framing, list[_Run]]) -> Array:
+        """[steps, width], run after run."""
+        parts = []
+        for framing, runs in by_framing.items():
+            if runs:
+                frames = framing.frames([run[1] for run in runs], [run[2] for run in runs])
+                for at in range(0, len(frames), _FRAMES_AT_ONCE):
+                    feed = {"frames": frames[at : at + _FRAMES_AT_ONCE]}
+                    parts += self._features.run(["features"], feed)
+        return (np.concatenate(parts) if parts[1:] else parts[0]).reshape(-1, self._width)
+
+    def _search(
+        self, runs: list[_Run], heard: _Heard, after: list[list[Any]], finals: list[list[Utterance]]
+    ) -> None:
+        probabilities = heard.probabilities
+        if not math.isfinite(probabilities.sum()):
+            raise FloatingPointError("the model's output is not finite")
+        likely = np.array([after[run[0]][1].likely for run in runs], np.float32)
+        places, units = (probabilities[:, 1:] > likely.repeat(heard.counts)[:, None]).nonzero()
+        units += 1
+        found = zip(
+            places.tolist(),
+            probabilities[places, codec.BLANK].tolist(),
+            zip(probabilities[places, units].tolist(), map(chr, units.tolist()), strict=True),
+            strict=True,
+        )
+        sounds: list[Sound] = [
+            (place, blank, [one[2] for one in group])
+            for (place, blank), group in groupby(found, itemgetter(0, 1))
+        ]
+        at, ends = 0, accumulate(heard.counts)
+        for run, first, count, end in zip(runs, heard.firsts, heard.counts, ends, strict=True):
+            parts, start = after[run.stream], at
+            at = bisect_left(sounds, (end,), at)
+            if at == start and parts[_UTTERANCE] is None:
+                continue
+            shift, listener = first - self._lookahead - (end - count), parts[1]
+            own = [(s[0] + shift, s[1], s[2]) for s in sounds[start:at] if s[0] + shift >= 0]
+            until = None if run.flushed else end + shift
+            parts[_UTTERANCE] = listener.listen(
+                parts[_UTTERANCE], own, until, run.clock, finals[run.stream]
+            )
+            if own or parts[_UTTERANCE] is None:
+                parts[_GUESS] = self._guess(listener, parts[_UTTERANCE])
+
+    @staticmethod
+    def _guess(listener: Listener, utterance: Open | None) -> tuple[Utterance, ...]:
+        text = listener.guess(utterance) if utterance else ""
+        return (Utterance(text),) if text else ()
+
+
+class OneWayRecogniser(_Recogniser):
+    def __init__(self, loader: Loader, recipe: TranscribeRecipe) -> None:
+        super().__init__(loader, recipe)
+        self._runner = StepRunner(loader.graph("step", one_step=True), ["probabilities"])
+        self.state_size = self._runner.state_size
+
+    def _hear(
+        self, arena: Arena, rows: list[int], after: list[list[Any]], runs: list[_Run], x: Array
+    ) -> _Heard:
+        counts, firsts = [run.steps for run in runs], [run.first for run in runs]
+        state = arena.gather([rows[run.stream] if run.first else START_ROW for run in runs])
+        (probabilities,), state = self._runner.run(x, counts, state)
+        going_on = [at for at, run in enumerate(runs) if not run.flushed]
+        kept = state if len(going_on) == len(runs) else state[going_on]
+        return _Heard(probabilities, firsts, counts, [rows[runs[at][0]] for at in going_on], kept)
+
+
+class BidirectionalRecogniser(_Recogniser):
+    """Windows lie at fixed steps, so a recording of any length is heard alike in any chunks."""
+
+    def __init__(self, loader: Loader, recipe: TranscribeRecipe) -> None:
+        super().__init__(loader, recipe)
+        self._runner = WholeRunner(loader.graph("whole", one_step=False), ["probabilities"])
+
+    def _held_steps(self, steps: int) -> int:
+        return steps - max(0, _heard_of(steps) - _CONTEXT_STEPS)
+
+    def _hear(
+        self, arena: Arena, rows: list[int], after: list[list[Any]], runs: list[_Run], x: Array
+    ) -> _Heard:
+        windows, kept, firsts, counts, at, length = [], list[int](), [], [], 0, 0
+        for run in runs:
+            held = after[run.stream][_HELD] + x[at : at + run.steps].tobytes()
+            at, end, first = at + run.steps, run.first + run.steps, _heard_of(run.first)
+            features = np.frombuffer(held, np.float32).reshape(-1, self._width)
+            last, base = end if run.flushed else _heard_of(end), end - len(features)
+            for start in range(first, last, _WINDOW_STEPS):
+                left = max(0, start - _CONTEXT_STEPS)
+                windows.append(
+                    features[left - base : start + _WINDOW_STEPS + _CONTEXT_STEPS - base]
+                )
+                own = length + start - left
+                kept += range(own, own + min(_WINDOW_STEPS, last - start))
+                length += len(windows[-1])
+            firsts.append(first)
+            counts.append(last - first)
+            needed = 0 if run.flushed else self._held_steps(end) * self._width * 4
+            after[run.stream][_HELD] = held[len(held) - needed :]
+        if not windows:
+            return _Heard(np.zeros((0, self._codec.size), np.float32), firsts, counts)
+        (probabilities,) = self._runner.run(np.concatenate(windows), list(map(len, windows)))
+        return _Heard(probabilities[kept], firsts, counts)
+
+
+def _heard_of(steps: int) -> int:
+    """How many of an unfinished run's steps lie in windows that have all their context."""
+    return max(0, steps - _CONTEXT_STEPS) // _WINDOW_STEPS * _WINDOW_STEPS
+
+
+def load(loader: Loader) -> Pipeline:
+    recipe = TranscribeRecipe.model_validate(loader.recipe)
+    return (BidirectionalRecogniser if recipe.bidirectional else OneWayRecogniser)(loader, recipe)

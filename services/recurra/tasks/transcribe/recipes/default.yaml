@@ -1,0 +1,1 @@
+# One-way: it streams. Every key has its default.

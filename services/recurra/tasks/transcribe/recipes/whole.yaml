@@ -1,0 +1,3 @@
+# Bidirectional: for whole recordings.
+bidirectional: true
+hidden: 256

@@ -1,0 +1,163 @@
+"""The recogniser's side of training: batches, CTC loss and dev score."""
+
+import math
+from collections.abc import Sequence
+from itertools import chain
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.nn.functional import ctc_loss, pad
+from torch.nn.utils.rnn import pad_sequence
+
+from recurra.core.errors import BadInput
+from recurra.export.spec import GraphSpec
+from recurra.nn.batching import length_buckets
+from recurra.tasks.transcribe import codec
+from recurra.tasks.transcribe.augment import Augmenter, Rows, lay_out
+from recurra.tasks.transcribe.clips import ClipAudio
+from recurra.tasks.transcribe.codec import FRAME_HOPS, STEP_HOPS, STEP_S, SpeechCodec
+from recurra.tasks.transcribe.data import Clip
+from recurra.tasks.transcribe.network import SpeechNetwork
+from recurra.tasks.transcribe.recipe import TranscribeRecipe
+from recurra.tasks.transcribe.text import words_of
+
+_WORD_CLASSES = 1000  # the commonest words; all others share one class
+_MAX_DEV_CLIPS = 1000  # for choosing the epoch; the published score takes them all
+_CARRIED_ROWS = 64
+_FRESH_SHARE = 0.4
+
+
+class _Trained(nn.Module):
+    """The network with what only training needs."""
+
+    carried: Tensor
+
+    def __init__(self, recipe: TranscribeRecipe, by: SpeechCodec) -> None:
+        super().__init__()
+        self.speech = SpeechNetwork(recipe, by)
+        self.word_head = nn.Linear(recipe.hidden, min(len(by.words), _WORD_CLASSES) + 2)
+        # Rows start from states that earlier rows ended in, so the network learns to run for
+        # hours. As a buffer, these are in every checkpoint.
+        self.register_buffer("carried", torch.zeros(_CARRIED_ROWS, self.speech.recurrent_size))
+
+
+class TranscribeTraining:
+    def __init__(self, recipe: TranscribeRecipe, train: Sequence[Clip], dev: Sequence[Clip]):
+        self._recipe = recipe
+        kept = [clip for clip in train if clip.seconds <= recipe.max_clip_s]
+        if not kept:
+            raise BadInput("every training clip is longer than max_clip_s; cut them, or raise it")
+        self._words = [words_of(clip.text) for clip in kept]
+        if not any(self._words):
+            raise BadInput("the training transcripts hold no words")
+        wide = sum(clip.rate >= 16_000 for clip in kept) >= 0.9 * len(kept)
+        rate = recipe.sample_rate or (16_000 if wide else 8000)
+        self.codec = by = SpeechCodec.fit(chain.from_iterable(self._words), rate)
+        self._classes = {word: n for n, word in enumerate(by.words[:_WORD_CLASSES], 2)}
+        self._seconds = np.array([clip.seconds for clip in kept])
+        self._augmenter = Augmenter(ClipAudio(kept, by.hop), by.hop, recipe)
+        self._dev = dev[:_MAX_DEV_CLIPS]
+        self._dev_audio = ClipAudio(self._dev, by.hop)
+        self.network = _Trained(recipe, by)
+        self.summary = (
+            f"{self._seconds.sum() / 60:,.1f} minutes, heard at {rate} Hz; {len(by.words):,} "
+            f"distinct words; {len(train) - len(kept):,} clips left out as longer than max_clip_s"
+        )
+
+    def batches(self, rng: np.random.Generator) -> list[Rows]:
+        return lay_out(self._seconds, self.codec.hop, self._recipe, rng)
+
+    def loss(self, batch: Rows, device: torch.device) -> Tensor:
+        recipe, trained = self._recipe, self.network
+        views = 2 if recipe.agreement_loss else 1
+        y = self._heard(batch, views, device)
+        # Each clip's words must come out in its own stretch of the row, and none in a pause.
+        stretches, transcripts = [], []
+        for row, placed in enumerate(batch.rows * views):
+            ends = [one.start + one.steps for one in placed]
+            for start, end in zip([0, *ends], [*ends, batch.steps], strict=True):
+                steps = torch.arange(start, max(end, start + 1)).clamp(max=len(y) - 1)
+                stretches.append(steps * y.shape[1] + row)
+            transcripts += [*(self._words[one.clip] for one in placed), []]
+        places, lengths = pad_sequence(stretches).to(device), list(map(len, stretches))
+        scores = trained.speech.head(y).float().log_softmax(-1)
+        total = _ctc(scores, places, lengths, list(map(self._units, transcripts)))
+        if recipe.word_loss:
+            words = [[self._classes.get(word, 1) for word in one] for one in transcripts]
+            word_scores = trained.word_head(y).float().log_softmax(-1)
+            total += recipe.word_loss * _ctc(word_scores, places, lengths, words)
+        if recipe.agreement_loss:  # each view of a row is drawn towards the other
+            other = scores.detach().roll(len(batch.rows), 1)
+            total += recipe.agreement_loss * (other.exp() * (other - scores)).sum()
+        return total / max(1, sum(map(len, transcripts)))
+
+    def _heard(self, batch: Rows, views: int, device: torch.device) -> Tensor:
+        """[steps, views * rows, hidden]. The views of a row differ in tone, masks and dropout."""
+        trained, augmenter, rows = self.network, self._augmenter, views * len(batch.rows)
+        features = trained.speech.features
+        with torch.no_grad(), torch.autocast(device.type, enabled=False):
+            waves = torch.from_numpy(augmenter.waves(batch)).to(device)
+            power = features.power(self._frames(waves)).repeat(views, 1, 1)
+            x = _by_step(augmenter.masked(features.compress(augmenter.tone(power))))
+        state = trained.carried[torch.arange(rows) % _CARRIED_ROWS]
+        state = state * (torch.rand(rows, 1, device=device) > _FRESH_SHARE)
+        y, state = trained.speech.forward(x, state, torch.full((rows,), len(x), device=device))
+        trained.carried = torch.cat([state.detach().float(), trained.carried])[:_CARRIED_ROWS]
+        return y[self._recipe.lookahead :]
+
+    def dev_score(self, device: torch.device) -> float:
+        """The probability given to a word of the transcripts, as a geometric mean, in percent."""
+        loss, count = 0.0, 0
+        steps = np.array([math.ceil(clip.seconds / STEP_S) + 1 for clip in self._dev])
+        for rows in length_buckets(steps, 6000, np.random.default_rng(0)):
+            waves = pad_sequence([torch.tensor(self._dev_audio[row]) for row in rows], True)
+            logits = self.logits(waves.to(device), torch.tensor(steps[rows]).to(device))
+            places = torch.arange(len(logits) * len(rows), device=device).view(-1, len(rows))
+            transcripts = [words_of(self._dev[row].text) for row in rows]
+            units = list(map(self._units, transcripts))
+            loss += float(_ctc(logits.log_softmax(-1), places, steps[rows].tolist(), units))
+            count += sum(map(len, transcripts))
+        return 100 * math.exp(-loss / max(1, count))
+
+    def logits(self, waves: Tensor, steps: Tensor) -> Tensor:
+        """[steps, rows, units], for waves that are heard as whole streams are."""
+        speech, hop, lengths = self.network.speech, self.codec.hop, steps + self._recipe.lookahead
+        after = int(lengths.max()) * STEP_HOPS * hop - waves.shape[1]
+        (x,) = speech.features(self._frames(pad(waves, ((FRAME_HOPS - 1) * hop, after))))
+        y, _ = speech(_by_step(x), x.new_zeros(len(waves), speech.recurrent_size), lengths)
+        return speech.head.forward(y[self._recipe.lookahead :])
+
+    def graphs(self) -> dict[str, GraphSpec]:
+        return self.network.speech.graphs()
+
+    def codec_files(self) -> dict[str, bytes]:
+        return {codec.FILE: self.codec.to_bytes()}
+
+    def _frames(self, waves: Tensor) -> Tensor:
+        return waves.unfold(1, FRAME_HOPS * self.codec.hop, self.codec.hop)
+
+    def _units(self, words: list[str]) -> list[int]:
+        return [ord(unit) for word in words for unit in self.codec.spell(word) or ""]
+
+
+def _by_step(features: Tensor) -> Tensor:
+    # [rows, frames, width] -> [steps, rows, STEP_HOPS * width]
+    return features.view(len(features), -1, STEP_HOPS * features.shape[2]).transpose(0, 1)
+
+
+def _ctc(scores: Tensor, places: Tensor, lengths: list[int], targets: list[list[int]]) -> Tensor:
+    """The summed loss. `places` is [time, targets], and picks each one's steps from `scores`,
+    which is [steps, rows, classes], as if that were flat."""
+    scores = scores.flatten(0, 1).index_select(0, places.flatten())
+    return ctc_loss(
+        scores.view(*places.shape, -1),
+        torch.tensor(list(chain.from_iterable(targets)), dtype=torch.long, device=scores.device),
+        torch.tensor(lengths),
+        torch.tensor(list(map(len, targets))),
+        reduction="sum",
+        zero_infinity=True,  # a clip that is too short for its transcript
+    )
+
+
+prepare = TranscribeTraining

@@ -1,0 +1,133 @@
+"""Between results and protobuf messages, in both directions."""
+
+from collections.abc import Iterable
+from itertools import islice
+from operator import attrgetter
+from typing import Any
+
+from recurra.core.results import (
+    Alternative,
+    Columns,
+    Passage,
+    Result,
+    Token,
+    Utterance,
+    Word,
+    make_all,
+)
+from recurra.v1 import inference_pb2 as pb
+
+_token_fields = attrgetter(*Token._fields)
+_word_fields = attrgetter(*Word._fields)
+_passage_scalars = attrgetter(*Passage._fields[:-1])
+_utterance_scalars = attrgetter(*Utterance._fields[:-2])
+
+
+def write_tokens(tokens: Iterable[tuple[Any, ...]], field: Any) -> None:
+    add = field.add
+    for text, start, end, label, score, boundary in tokens:
+        add(text=text, start=start, end=end, label=label, score=score, boundary=boundary)
+
+
+def read_tokens(field: Iterable[pb.Token]) -> list[Token]:
+    return make_all(Token, map(_token_fields, field))
+
+
+def write_passages(passages: Iterable[tuple[Any, ...]], field: Any) -> None:
+    for *scalars, alternatives in passages:
+        message = field.add(**dict(zip(Passage._fields, scalars, strict=False)))
+        _write_alternatives(alternatives, message)
+
+
+def read_passages(field: Iterable[pb.Passage]) -> list[Passage]:
+    return [Passage._make((*_passage_scalars(one), _read_alternatives(one))) for one in field]
+
+
+def write_utterances(utterances: Iterable[tuple[Any, ...]], field: Any) -> None:
+    for *scalars, words, alternatives in utterances:
+        message = field.add(**dict(zip(Utterance._fields, scalars, strict=False)))
+        for text, start_s, end_s, confidence in words:
+            message.words.add(text=text, start_s=start_s, end_s=end_s, confidence=confidence)
+        _write_alternatives(alternatives, message)
+
+
+def read_utterances(field: Iterable[pb.Utterance]) -> list[Utterance]:
+    def read(one: pb.Utterance) -> Utterance:
+        words = tuple(make_all(Word, map(_word_fields, one.words)))
+        return Utterance._make((*_utterance_scalars(one), words, _read_alternatives(one)))
+
+    return list(map(read, field))
+
+
+def _write_alternatives(alternatives: Iterable[Alternative], message: Any) -> None:
+    for text, score in alternatives:
+        message.alternatives.add(text=text, score=score)
+
+
+def _read_alternatives(message: pb.Passage | pb.Utterance) -> tuple[Alternative, ...]:
+    return tuple(Alternative(one.text, one.score) for one in message.alternatives)
+
+
+def write_result(result: Result, message: pb.Result) -> None:
+    if result.tokens:
+        write_tokens(result.tokens, message.tokens)
+    else:
+        write_passages(result.passages, message.passages)
+        write_utterances(result.utterances, message.utterances)
+
+
+def read_result(message: pb.Result) -> Result:
+    return Result.of(
+        read_tokens(message.tokens)
+        or read_passages(message.passages)
+        or read_utterances(message.utterances)
+    )
+
+
+def write_finals(final: Columns, response: pb.MultiplexResponse) -> None:
+    if final.kind is Token:
+        _write_columns(final, response.final)
+    elif final.kind is Passage:
+        response.passages.counts.extend(final.counts)
+        write_passages(zip(*final.fields, strict=True), response.passages.passages)
+    else:
+        response.utterances.counts.extend(final.counts)
+        write_utterances(zip(*final.fields, strict=True), response.utterances.utterances)
+
+
+def read_finals(response: pb.MultiplexResponse) -> list[list[Any]]:
+    if response.HasField("passages"):
+        return _dealt(read_passages(response.passages.passages), response.passages.counts)
+    if response.HasField("utterances"):
+        return _dealt(read_utterances(response.utterances.utterances), response.utterances.counts)
+    return _read_columns(response.final).rows()
+
+
+def write_guesses(guesses: Columns, response: pb.MultiplexResponse) -> None:
+    if guesses.kind is Token:
+        _write_columns(guesses, response.provisional)
+    else:
+        texts = iter(guesses.fields[0] if guesses.fields else ())
+        response.interim.extend([next(texts) if count else "" for count in guesses.counts])
+
+
+def read_guesses(response: pb.MultiplexResponse) -> list[list[Any]] | None:
+    if response.interim:
+        return [[Utterance(text)] if text else [] for text in response.interim]
+    return _read_columns(response.provisional).rows() if response.HasField("provisional") else None
+
+
+def _dealt(items: list[Any], counts: Iterable[int]) -> list[list[Any]]:
+    source = iter(items)
+    return [list(islice(source, count)) if count else [] for count in counts]
+
+
+def _write_columns(columns: Columns, message: pb.TokenColumns) -> None:
+    message.counts.extend(columns.counts)
+    for field, values in zip(_token_fields(message), columns.fields, strict=True):
+        field.extend(values)
+
+
+def _read_columns(message: pb.TokenColumns) -> Columns:
+    # Slicing a repeated field is the fastest way to make it a list.
+    return Columns(message.counts[:], [field[:] for field in _token_fields(message)])
