@@ -17,7 +17,7 @@ from recurra.tasks.translate import data
 from recurra.tasks.translate.codec import UNKNOWN, Vocabulary
 from recurra.v1 import inference_pb2 as pb
 from recurra.v1.inference_pb2_grpc import InferenceStub
-from recurra.wire.messages import read_passages
+from recurra.wire.results import read_passages
 from support import TEXT, finals, pairs, recurra, whole
 
 TSV = 'Hi.\t嗨。\tcredit\n"Go," I said.\t“走”\tcredit\n"Yes."\t是\tcredit\n'
