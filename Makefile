@@ -11,13 +11,16 @@ AN4 ?= ../shared/data/an4
 FSDD ?= ../shared/data/fsdd
 ewt = $(or $(firstword $(wildcard $(EWT)/en_ewt-ud-$(1).conllu*)),$(error set EWT to the treebank's folder))
 
-.PHONY: install demo test lint test-wheel format proto taggers translator recogniser left-out-speaker bench
+COMPOSE := docker compose -f deploy/compose.yaml
+
+.PHONY: install demo test lint test-wheel up down deploy-tools test-deploy soak-proxy format proto
+.PHONY: taggers translator recogniser left-out-speaker bench
 
 install: $(VENV)/installed
 
 $(VENV)/installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv $(VENV)
-	$(BIN)/pip install -q -c constraints.txt -e '.[cpu,train,dev]'
+	$(BIN)/pip install -q -c constraints.txt -e '.[cpu,train,s3,dev]'
 	touch $@
 
 demo: install
@@ -35,6 +38,41 @@ lint: install
 # Installs the built wheel, an extra at a time, and uses it from outside the checkout.
 test-wheel: install
 	$(BIN)/pytest -q tests/wheel_install.py
+
+up: deploy/.env
+	$(COMPOSE) build
+	$(COMPOSE) up --detach --wait
+	@echo 'For the tokens: set -a; . deploy/.env; set +a'
+
+down: deploy/.env
+	$(COMPOSE) --profile metrics down
+
+deploy/.env:
+	@umask 077; for name in INFERENCE TRAINING; do \
+		echo "RECURRA_$${name}_TOKEN=$$(od -An -N24 -tx1 /dev/urandom | tr -d ' \n')"; \
+	done > $@
+
+# All that the deployment's tests need from the network.
+deploy-tools: build/tools/installed deploy/wheelhouse/filled
+
+build/tools/installed:
+	rm -rf build/tools
+	micromamba create -q -y -p $(abspath build/tools/proxy) -c conda-forge 'nginx>=1.28' prometheus
+	micromamba create -q -y -p $(abspath build/tools/servers) -c conda-forge \
+		seaweedfs etcd kubernetes-server kubernetes-client
+	touch $@
+
+deploy/wheelhouse/filled: $(VENV)/installed
+	rm -rf deploy/wheelhouse
+	$(BIN)/pip download -q -c constraints.txt -d deploy/wheelhouse '.[cpu,s3,train]' hatchling
+	touch $@
+
+# Compose in a real Docker engine, a real S3 server, and a real Kubernetes API server.
+test-deploy: deploy-tools
+	$(BIN)/pytest -q -rP tests/deploy/bucket.py tests/deploy/kubernetes.py tests/deploy/compose.py
+
+soak-proxy: deploy-tools
+	$(BIN)/pytest -q tests/deploy/soak.py
 
 format: install
 	$(BIN)/ruff check -q --fix-only .

@@ -7,7 +7,7 @@ import itertools
 import random
 import string
 
-from recurra.store.folder import Store
+from recurra.store.store import Store
 
 NAME = "reference"
 WORDS = [

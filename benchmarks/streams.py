@@ -57,9 +57,9 @@ def run(options):
             theirs, their_pid = stack.enter_context(triton.server(options.peers, repository))
         _check_same_labels(ours, theirs, codec)
 
-        def recurra(way):
+        def recurra(way, **settings):
             return lambda pieces, count, seconds: _measure(
-                lambda stack: load.WAYS[way](stack, ours, reference.NAME, count),
+                lambda stack: load.WAYS[way](stack, ours, reference.NAME, count, **settings),
                 our_pid,
                 pieces,
                 seconds,
@@ -80,6 +80,7 @@ def run(options):
 
         sides = {
             "Recurra, client": recurra("multiplex"),
+            "Recurra, client, no checkpoints": recurra("multiplex", resume_timeout_s=0),
             "Recurra, StreamText": recurra("calls"),
             "Triton, Python stubs": triton_python,
             "Triton, perf_analyzer": triton_native,

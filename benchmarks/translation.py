@@ -19,12 +19,13 @@ from benchmarks import reference
 from benchmarks.processes import CLIENT_CORE, SERVER_CORE, on_core, pin, recurra_server
 from benchmarks.rounds import medians, run_async
 from recurra.client import AsyncClient, Decoding, load
-from recurra.store.folder import Store
+from recurra.store.store import Store
 from recurra.tasks.translate.codec import END
 from recurra.tasks.translate.data import Pair
 from recurra.tasks.translate.recipe import TranslateRecipe
 from recurra.tasks.translate.training import TranslateTraining
 from recurra.training.bundle import export_bundle
+from recurra.training.group import Group
 from recurra.training.loop import fit
 
 PIECES, LENGTH, BEAM, IN_FLIGHT, TRAINING_BATCH = 8000, 15, 5, 64, 128
@@ -89,7 +90,7 @@ def _trained(trainable):
     watch = _Stopwatch()
     pin(SERVER_CORE)
     with tempfile.TemporaryDirectory() as folder, suppress(StopIteration):
-        fit(trainable, RECIPE, torch.device("cpu"), Path(folder, "checkpoint"), watch)
+        fit(trainable, RECIPE, Group(torch.device("cpu")), Path(folder, "checkpoint"), watch)
     pin(CLIENT_CORE)
     steps = [b - a for a, b in zip(watch.times, watch.times[1:], strict=False)]
     return {"tokens a second": TRAINING_BATCH * LENGTH / statistics.median(steps)}

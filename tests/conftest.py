@@ -3,10 +3,11 @@ import os
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 os.environ["OMP_NUM_THREADS"] = "1"  # the tests' models are too small to share out
 
+
 import pytest
 from hypothesis import HealthCheck, settings
 
-from recurra.store.folder import Store
+from recurra.store.store import Store
 from support import (
     MODELS,
     RECOGNISERS,
@@ -16,6 +17,9 @@ from support import (
     make_recogniser,
     make_translator,
 )
+
+for variable in ("INFERENCE_TOKEN", "TRAINING_TOKEN", "TLS_CA", "MODELS"):
+    os.environ.pop(f"RECURRA_{variable}", None)
 
 settings.register_profile(
     "seeded",
@@ -49,4 +53,4 @@ def store(tmp_path_factory, trainables):
 def server(store):
     with Server(store.root) as running:
         yield running
-        assert "Traceback" not in running.log()
+        assert "traceback" not in running.log().lower()

@@ -2,10 +2,12 @@
 
 import io
 import random
+import socket
 import subprocess
 import sys
 import tempfile
 import time
+import urllib.request
 from pathlib import Path
 
 import psutil
@@ -198,14 +200,29 @@ def finals(updates):
     return [token for update in updates for token in update.final]
 
 
-class Server:
-    """`recurra serve` in a process of its own, on a free loopback port."""
+def free_address():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return f"127.0.0.1:{probe.getsockname()[1]}"
 
-    def __init__(self, store, *options, listen="127.0.0.1:0"):
+
+def scrape(address):
+    """Each Prometheus sample's value, by its name and labels as they are written."""
+    with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(
+        f"http://{address}/metrics"
+    ) as page:
+        lines = [line.rpartition(" ") for line in page.read().decode().splitlines()]
+    return {name: float(value) for name, _, value in lines if not name.startswith("#")}
+
+
+class Server:
+    """`recurra serve`, or `recurra trainer`, in a process of its own on a free loopback port."""
+
+    def __init__(self, store, *options, listen="127.0.0.1:0", service="serve", **process):
         self._log = tempfile.NamedTemporaryFile()  # noqa: SIM115
-        command = [*CLI, "serve", "--models", store, "--listen", listen, *options]
+        command = [*CLI, service, "--models", store, "--listen", listen, *options]
         self.process = psutil.Popen(
-            list(map(str, command)), stdout=subprocess.PIPE, stderr=self._log, text=True
+            list(map(str, command)), stdout=subprocess.PIPE, stderr=self._log, text=True, **process
         )
         ready = self.process.stdout.readline()
         assert ready.startswith("listening on "), self.log()

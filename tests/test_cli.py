@@ -130,7 +130,7 @@ def without(modules, *arguments):
 
 
 def test_the_base_install_is_a_whole_client_and_names_missing_extras(server, store):
-    extras = ["torch", "onnxruntime", "onnx", "numpy", "regex", "sentencepiece", "sacrebleu"]
+    extras = ["torch", "onnxruntime", "onnx", "regex", "sentencepiece", "sacrebleu"]
     for command in ("predict", "stream", "eval"):
         assert without(extras, command, "lstm-bi", "-", "--server", server.address).returncode == 0
     assert "`cpu` or `gpu` extra" in without(extras, "serve", "--models", store.root).stderr

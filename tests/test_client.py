@@ -120,7 +120,10 @@ async def test_an_error_in_the_source_reaches_the_reader(client, aclient):
 
 
 def test_a_full_server_an_unknown_model_and_a_dead_server(store):
-    with Server(store.root, "--max-streams", 1) as server, Client(server.address) as client:
+    with (
+        Server(store.root, "--max-streams", 1) as server,
+        Client(server.address, resume_timeout_s=0.3) as client,
+    ):
         with pytest.raises(errors.UnknownModel, match="the models are"):
             client.open("nope")
         with client.open("lstm-now"), pytest.raises(errors.ServerFull):

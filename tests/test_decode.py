@@ -13,7 +13,7 @@ from recurra.core.chunks import FLUSH
 from recurra.core.config import StreamConfig
 from recurra.core.decoding import Decoding
 from recurra.core.errors import InternalError
-from recurra.core.results import Boundary
+from recurra.core.results import Boundary, output_size
 from recurra.engine import snapshot
 from recurra.engine.beam import Beam
 from recurra.engine.engine import Engine
@@ -173,7 +173,7 @@ def test_a_stream_moved_in_mid_sentence_loses_and_repeats_nothing(store, turns):
         call = engine.start_call()
         stream = engine.open(call, 0, model, StreamConfig(False, Decoding(1, 0, 9)))
         if saved:
-            snapshot.restore(stream, saved)
+            snapshot.restore(stream, saved.data, output_size(results))
         else:
             engine.feed(stream, TEXT)
         engine.feed(stream, FLUSH)

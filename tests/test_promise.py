@@ -1,5 +1,9 @@
 """A stream's result depends on its own input alone. Every task's models join these tests."""
 
+import contextlib
+import struct
+import zlib
+
 import numpy as np
 import pytest
 import torch
@@ -12,10 +16,11 @@ from recurra.core.audio import SAMPLE_BYTES, Audio, AudioFormat
 from recurra.core.chunks import FLUSH
 from recurra.core.config import StreamConfig
 from recurra.core.decoding import MODELS_CHOICE, Decoding
-from recurra.core.errors import BadInput
-from recurra.core.results import Boundary
+from recurra.core.errors import BadInput, TooLarge
+from recurra.core.results import Boundary, output_size
 from recurra.engine import snapshot
 from recurra.engine.engine import Engine
+from recurra.engine.streams import Failure
 from recurra.runtime import tune
 from recurra.runtime.device import Device
 from support import (
@@ -98,11 +103,13 @@ def pieces(data, draw):
     return [data[a:b] for a, b in zip([0, *cuts], [*cuts, len(data)], strict=True)]
 
 
-def settle(engine, call, results, guesses=None):
+def settle(engine, call, results, guesses=None, may_fail=None):
     while engine.has_work or call.outbox:
         engine.turn()
         while call.outbox:
             reply = engine.collect(call)
+            if isinstance(reply, Failure) and reply.id == may_fail:
+                continue
             for stream_id, tokens in zip(reply.ids, reply.final.rows(), strict=True):
                 results[stream_id] += tokens
             if guesses is not None and reply.provisional:
@@ -143,7 +150,7 @@ def test_a_stream_can_move_to_another_engine_between_any_chunks(twins, data):
         call = engine.start_call()
         stream = engine.open(call, 0, twins[number % 2], config_for(one, False))
         if saved:
-            snapshot.restore(stream, saved)
+            snapshot.restore(stream, saved.data, output_size(results[0]))
         engine.feed(stream, chunk)
         settle(engine, call, results)
         saved = snapshot.save(stream)
@@ -176,7 +183,7 @@ def test_audio_in_pieces_of_any_size_and_between_flushes(catalog, name):
             settle(engine, call, results)
             if size > 321:
                 saved = snapshot.save(stream)
-                snapshot.restore(stream, saved)
+                snapshot.restore(stream, saved.data, len(results[0]))
         first = results[0][:]
         assert first == alone(model, one) != []
         for chunk in (FLUSH, b"", one.data, FLUSH):
@@ -257,7 +264,8 @@ def test_guesses_are_skipped_under_load_and_made_up_after(catalog):
     assert list(guesses.values()) == [alone(catalog.get("gru-bi"), "old dog")] * count
 
 
-def test_only_a_trickle_of_live_audio_is_worth_waiting_on(catalog):
+def test_only_a_trickle_of_live_audio_is_worth_waiting_on(store):
+    catalog = Catalog(store, Device(), LIMITS)
     engine, config = Engine(LIMITS), StreamConfig(audio=AudioFormat(8000))
     call = engine.start_call()
     streams = [engine.open(call, n, catalog.get("hear-lstm"), config) for n in range(24)]
@@ -279,17 +287,51 @@ def test_an_overlong_sentence_is_split_and_flagged(catalog):
     assert marked == {0: Boundary.SENTENCE, **forced}
 
 
-def test_a_damaged_or_foreign_snapshot_is_refused(catalog):
-    engine = Engine(LIMITS)
+def test_a_damaged_oversized_or_foreign_checkpoint_is_refused(catalog):
+    engine, model = Engine(LIMITS), catalog.get("lstm-ahead")
     call = engine.start_call()
-    stream = engine.open(call, 0, catalog.get("lstm-ahead"), StreamConfig(True))
-    other = engine.open(call, 1, catalog.get("lstm-now"), StreamConfig(True))
-    good = snapshot.save(stream)
-    for damaged in (b"", good[:20], good[:-1], good[:50] + b"\x01" + good[51:]):
-        with pytest.raises(BadInput, match="damaged"):
-            snapshot.restore(stream, damaged)
-    with pytest.raises(BadInput, match="not from model lstm-now@1"):
-        snapshot.restore(other, good)
+    stream = engine.open(call, 0, model, StreamConfig())
+    engine.feed(stream, "a b c d e")
+    engine.turn()
+    good = snapshot.save(stream).data
     stream.carry = (9, "", ["too", "many", "words"], [0, 1, 2], 0)
-    with pytest.raises(BadInput, match="no stream could have"):
-        snapshot.restore(stream, snapshot.save(stream))
+    hearing = StreamConfig(audio=AudioFormat(8000))
+    heard = snapshot.save(engine.open(call, 2, catalog.get("hear-lstm"), hearing)).data
+    for name, config, data, delivered, message in [
+        *(
+            ("lstm-ahead", stream.config, bad, 9, "damaged")
+            for bad in (good[:20], good[:-1], good[:50] + b"\xee" + good[51:])
+        ),
+        ("lstm-ahead", stream.config, good + bytes(3 << 20), 9, "limit is 2,097,152"),
+        ("lstm-ahead", stream.config, good, 1, "follows 2 results"),
+        ("lstm-ahead", stream.config, snapshot.save(stream).data, 9, "no stream could have"),
+        ("lstm-now", stream.config, good, 9, "not from model lstm-now@1"),
+        ("hear-lstm", StreamConfig(audio=AudioFormat(16_000)), heard, 0, "another audio format"),
+    ]:
+        with pytest.raises((BadInput, TooLarge), match=message):
+            engine.resume(call, 1, catalog.get(name), config, data, delivered)
+        assert list(call.streams) == [0, 2]
+    engine.end_call(call)
+
+
+@given(data=st.data())
+def test_a_checkpoint_with_a_true_checksum_and_false_values_harms_only_its_stream(twins, data):
+    one, engine = data.draw(inputs_for(twins[0])), Engine(LIMITS)
+    call, config, chunk = engine.start_call(), config_for(one, False), getattr(one, "data", one)
+    first = engine.open(call, 0, twins[0], config)
+    engine.feed(first, chunk)
+    settle(engine, call, [[]])
+    body = bytearray(snapshot.save(first).data[4:])
+    for at in data.draw(st.lists(st.integers(1, min(len(body), 150)), max_size=3)):
+        body[-at] = data.draw(st.sampled_from(b'0123456789-e,[]"\x7f\xff'))
+    engine.drop(first)
+    with contextlib.suppress(BadInput):
+        forged = struct.pack("<I", zlib.crc32(body)) + body
+        engine.resume(call, 1, twins[0], config, forged, first.delivered)
+    engine.open(call, 0, twins[0], config)
+    for stream in call.streams.values():
+        engine.feed(stream, chunk)
+        engine.close(stream)
+    results = [[], []]
+    settle(engine, call, results, may_fail=1)
+    assert whole(results[0]) == alone(twins[0], one)

@@ -217,7 +217,7 @@ def test_cancelled_streams_leave_nothing_behind(store):
 
         assert -churn(500) + churn(2000) < 4
         eventually(lambda: Duplex(stub.Multiplex).ask(opening(*range(50))).opened)
-        assert "Traceback" not in server.log()
+        assert "traceback" not in server.log().lower()
 
 
 @pytest.mark.parametrize("method", ["StreamText", "Multiplex"])
@@ -307,13 +307,16 @@ def test_a_taken_port_is_an_error(server, store, bystander, workers):
 
 @pytest.mark.parametrize("workers", [1, 2])
 def test_sigterm_tells_open_streams_and_frees_the_port(store, workers):
-    with Server(store.root, "--workers", workers) as server, Client(server.address) as client:
+    with (
+        Server(store.root, "--workers", workers) as server,
+        Client(server.address, resume_timeout_s=0) as client,
+    ):
         stream = client.open("lstm-now")
         server.process.send_signal(signal.SIGTERM)
         with pytest.raises(errors.Unavailable, match="shutting down"):
             stream.receive()
         assert server.process.wait(20) == 0
-        assert "Traceback" not in server.log()
+        assert "traceback" not in server.log().lower()
     with Server(store.root, listen=server.address) as again:
         assert again.address == server.address
 
@@ -325,7 +328,7 @@ def test_workers_share_the_port_and_a_dead_one_is_replaced(store):
             return [p for p in server.process.children() if "spawn_main" in " ".join(p.cmdline())]
 
         def both_hold_a_stream():
-            clients, streams = [Client(server.address) for _ in range(24)], []
+            clients, streams = [Client(server.address, resume_timeout_s=0) for _ in range(24)], []
             for client in clients:
                 try:
                     streams.append(client.open("lstm-now"))

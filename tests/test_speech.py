@@ -56,7 +56,7 @@ def folder(tmp_path_factory):
 def served(folder):
     with Server(folder) as running:
         yield running
-        assert "Traceback" not in running.log()
+        assert "traceback" not in running.log().lower()
 
 
 @pytest.fixture(scope="module")
@@ -185,7 +185,7 @@ def test_a_model_takes_its_own_kind_of_input_and_settings(server):
             with pytest.raises((errors.BadInput, errors.TooLarge), match=message):
                 client.predict(model, data, decoding=decoding)
         with pytest.raises(errors.BadInput, match="takes text"):
-            list(client.stream("lstm-bi", [b"\0\0"]))
+            list(client.stream("lstm-bi", [b"\0\0"], audio=PHONE))
 
 
 def test_bare_stubs(served):

@@ -3,10 +3,10 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from recurra.core.errors import BadInput, DamagedModel, UnknownModel
-from recurra.store.folder import Store
+from recurra.core.errors import BadInput, DamagedModel, Unavailable, UnknownModel
 from recurra.store.listing import list_models
 from recurra.store.manifest import FORMAT, Bundle, Manifest, checksum
+from recurra.store.store import Store
 
 
 def bundle(data=b"weights"):
@@ -14,8 +14,13 @@ def bundle(data=b"weights"):
 
 
 @pytest.fixture
-def store(tmp_path):
-    made = Store(tmp_path)
+def root(tmp_path):
+    return tmp_path
+
+
+@pytest.fixture
+def store(root):
+    made = Store(root)
     made.publish("m", bundle())
     return made
 
@@ -34,9 +39,48 @@ def test_publishers_never_share_a_version(store):
 
 
 def test_a_failed_publish_leaves_nothing(store):
-    with pytest.raises(TypeError):
+    with pytest.raises((TypeError, Unavailable)):
         store.publish("m", Bundle(bundle().manifest, {"a.bin": b"fine", "b.bin": None}))
-    assert sorted(path.name for path in (store.root / "m").iterdir()) == ["1", "live"]
+    assert sorted(store.place.list("m")) == ["1", "live"]
+
+
+def test_a_version_is_unseen_until_whole_and_a_publisher_that_returns_finishes_it(store):
+    write = store.place.write
+
+    def die_before(end):
+        def dying(path, data):
+            if path.endswith(end):
+                raise KeyboardInterrupt
+            write(path, data)
+
+        store.place.write = dying
+        with pytest.raises(KeyboardInterrupt):
+            store.publish("m", bundle(b"two"), key="job")
+        store.place.write = write
+        return store.versions("m"), store.live("m")
+
+    assert die_before("manifest.json") == ([1], 1)
+    with pytest.raises(UnknownModel):
+        store.resolve("m@2")
+    assert store.publish("m", bundle(b"three"), promote=False) == 3
+    assert die_before("live") == ([1, 2, 3], 1)
+    assert store.publish("m", bundle(b"two"), key="job") == 2
+    assert store.read(*store.resolve("m")) == bundle(b"two")
+
+
+def test_rolling_back_follows_what_was_live_and_no_number_is_used_twice(store):
+    for promote in (True, False, True):
+        store.publish("m", bundle(), promote=promote)
+    assert [store.roll_back("m"), store.roll_back("m")] == [2, 1]
+    with pytest.raises(BadInput, match="no other version"):
+        store.roll_back("m")
+    store.promote("m", 3)
+    with pytest.raises(BadInput, match="is live"):
+        store.remove("m", 3)
+    for version in (4, 1, 2, 3):
+        store.remove("m", version)
+    assert store.names() == []
+    assert store.publish("m", bundle()) == 5
 
 
 @pytest.mark.parametrize("reference", ["nope", "../m", "m/1", "", "m@2", "m@", "m@01", "m@.."])
@@ -45,7 +89,7 @@ def test_an_unknown_model_lists_the_known(store, reference):
         store.resolve(reference)
 
 
-@pytest.mark.parametrize("name", ["../up", "a/b", ".hidden", "a@1", "", "a\n"])
+@pytest.mark.parametrize("name", ["../up", "a/b", ".hidden", "a@1", "a..b", "", "a\n"])
 def test_a_bad_name_is_refused(store, name):
     with pytest.raises(BadInput, match="not a model name"):
         store.publish(name, bundle())
@@ -59,17 +103,19 @@ def edited(**changes):
     "file, text, message",
     [
         ("1/a.bin", "altered", "a.bin fails its checksum"),
-        ("1/a.bin", None, "a.bin: No such file"),
-        ("1/manifest.json", None, "manifest.json: No such file"),
+        ("1/a.bin", None, "a.bin: no such file"),
+        ("1/manifest.json", None, "manifest.json: no such file"),
         ("1/manifest.json", "{", "damaged manifest"),
         ("1/manifest.json", edited(files={"../live": "0"}), "damaged manifest"),
         ("1/manifest.json", json.dumps({"format": FORMAT + 1}), "upgrade Recurra"),
-        ("live", "7", "no live version '7'"),
+        ("live", "7", "m@7 is damaged"),
+        ("live", "seven", "has 'seven' for its live version"),
     ],
 )
 def test_damage_is_named(store, file, text, message):
-    path = store.root / "m" / file
-    path.unlink() if text is None else path.write_text(text)
+    store.publish("m", bundle(), promote=False)
+    path = f"m/{file}"
+    store.place.remove(path) if text is None else store.place.write(path, text.encode())
     with pytest.raises(DamagedModel, match=message):
         store.read(*store.resolve("m"))
     assert [info.name for info in list_models(store)] == ["m"]

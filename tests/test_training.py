@@ -3,15 +3,20 @@ import torch
 
 from recurra.catalog.local import Local
 from recurra.core.errors import BadInput, TrainingFailed
-from recurra.store.folder import Store
-from recurra.tasks.recipe import read_recipe
+from recurra.store.store import Store
+from recurra.tasks.recipe import check_recipe, read_values
 from recurra.tasks.tag.data import Sentence
 from recurra.tasks.tag.recipe import TagRecipe
 from recurra.tasks.tag.training import TagTraining
 from recurra.training import loop, run
+from recurra.training.group import Group
 from support import column_text, sentences
 
 SMALL = {"hidden": 24, "embedding": 16, "epochs": 3}
+
+
+def read_recipe(kind, task, name, overrides):
+    return check_recipe(kind, read_values(task, name), overrides)
 
 
 class Listener:
@@ -31,7 +36,7 @@ def fit(path, listener, **values):
     torch.manual_seed(recipe.seed)
     data = [Sentence(*pair) for pair in sentences(60)]
     trainable = TagTraining(recipe, data[:50], data[50:])
-    loop.fit(trainable, recipe, torch.device("cpu"), path, listener)
+    loop.fit(trainable, recipe, Group(torch.device("cpu")), path, listener)
     return torch.cat([parameter.flatten() for parameter in trainable.network.parameters()])
 
 

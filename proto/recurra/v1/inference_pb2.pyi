@@ -541,9 +541,12 @@ class StreamConfig(_message.Message):
     FINALS_ONLY_FIELD_NUMBER: _builtins.int
     DECODING_FIELD_NUMBER: _builtins.int
     AUDIO_FIELD_NUMBER: _builtins.int
+    RESUMABLE_FIELD_NUMBER: _builtins.int
     model: _builtins.str
     finals_only: _builtins.bool
     """Send no provisional results and no part sentences, which saves the server work."""
+    resumable: _builtins.bool
+    """Send checkpoints. The server may then end an old call with UNAVAILABLE, for it to resume."""
     @_builtins.property
     def decoding(self) -> Global___Decoding: ...
     @_builtins.property
@@ -557,14 +560,73 @@ class StreamConfig(_message.Message):
         finals_only: _builtins.bool = ...,
         decoding: Global___Decoding | None = ...,
         audio: Global___AudioFormat | None = ...,
+        resumable: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["audio", b"audio", "decoding", b"decoding"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["audio", b"audio", "decoding", b"decoding", "finals_only", b"finals_only", "model", b"model"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["audio", b"audio", "decoding", b"decoding", "finals_only", b"finals_only", "model", b"model", "resumable", b"resumable"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___StreamConfig: _TypeAlias = StreamConfig  # noqa: Y015
+
+@_typing.final
+class Checkpoint(_message.Message):
+    """A stream's state, to keep until the next one. docs/resuming.md says how a client uses it."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    STREAM_FIELD_NUMBER: _builtins.int
+    POSITION_FIELD_NUMBER: _builtins.int
+    DATA_FIELD_NUMBER: _builtins.int
+    stream: _builtins.int
+    """On Multiplex, whose it is."""
+    position: _builtins.int
+    """The cost of the input that it covers, from the start of the stream."""
+    data: _builtins.bytes
+    """Opaque. It holds some of the stream's recent input."""
+    def __init__(
+        self,
+        *,
+        stream: _builtins.int = ...,
+        position: _builtins.int = ...,
+        data: _builtins.bytes = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["data", b"data", "position", b"position", "stream", b"stream"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Checkpoint: _TypeAlias = Checkpoint  # noqa: Y015
+
+@_typing.final
+class Resume(_message.Message):
+    """Carries a stream on. The input past the checkpoint's position must follow."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    CHECKPOINT_FIELD_NUMBER: _builtins.int
+    DELIVERED_FIELD_NUMBER: _builtins.int
+    checkpoint: _builtins.bytes
+    """The last checkpoint's data, or nothing if none has come."""
+    delivered: _builtins.int
+    """How many final tokens or utterances the client has had since the start of the stream. For
+    passages: their code points, and 1 for each that is `done`. None of these is sent again.
+    """
+    def __init__(
+        self,
+        *,
+        checkpoint: _builtins.bytes = ...,
+        delivered: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["checkpoint", b"checkpoint", "delivered", b"delivered"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Resume: _TypeAlias = Resume  # noqa: Y015
 
 @_typing.final
 class StreamTextRequest(_message.Message):
@@ -575,6 +637,7 @@ class StreamTextRequest(_message.Message):
     WORDS_FIELD_NUMBER: _builtins.int
     FLUSH_FIELD_NUMBER: _builtins.int
     CLOSE_FIELD_NUMBER: _builtins.int
+    RESUME_FIELD_NUMBER: _builtins.int
     text: _builtins.str
     """Any piece of the text. It may end inside a word."""
     flush: _builtins.bool
@@ -587,6 +650,10 @@ class StreamTextRequest(_message.Message):
 
     @_builtins.property
     def words(self) -> Global___Words: ...
+    @_builtins.property
+    def resume(self) -> Global___Resume:
+        """Beside `config`, in a message with no data."""
+
     def __init__(
         self,
         *,
@@ -595,10 +662,11 @@ class StreamTextRequest(_message.Message):
         words: Global___Words | None = ...,
         flush: _builtins.bool = ...,
         close: _builtins.bool = ...,
+        resume: Global___Resume | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["config", b"config", "data", b"data", "text", b"text", "words", b"words"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["config", b"config", "data", b"data", "resume", b"resume", "text", b"text", "words", b"words"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["close", b"close", "config", b"config", "data", b"data", "flush", b"flush", "text", b"text", "words", b"words"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["close", b"close", "config", b"config", "data", b"data", "flush", b"flush", "resume", b"resume", "text", b"text", "words", b"words"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType_data: _TypeAlias = _typing.Literal["text", "words"]  # noqa: Y015
     _WhichOneofArgType_data: _TypeAlias = _typing.Literal["data", b"data"]  # noqa: Y015
@@ -617,6 +685,7 @@ class StreamTextResponse(_message.Message):
     KEEP_PROVISIONAL_FIELD_NUMBER: _builtins.int
     MODEL_FIELD_NUMBER: _builtins.int
     PASSAGES_FIELD_NUMBER: _builtins.int
+    CHECKPOINT_FIELD_NUMBER: _builtins.int
     keep_provisional: _builtins.bool
     """The server was busy and made no new guess, so the last one stands. Never set with finals."""
     model: _builtins.str
@@ -633,6 +702,8 @@ class StreamTextResponse(_message.Message):
     def passages(self) -> _containers.RepeatedCompositeFieldContainer[Global___Passage]:
         """In place of tokens. These are final too."""
 
+    @_builtins.property
+    def checkpoint(self) -> Global___Checkpoint: ...
     def __init__(
         self,
         *,
@@ -641,10 +712,11 @@ class StreamTextResponse(_message.Message):
         keep_provisional: _builtins.bool = ...,
         model: _builtins.str = ...,
         passages: _abc.Iterable[Global___Passage] | None = ...,
+        checkpoint: Global___Checkpoint | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["checkpoint", b"checkpoint"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["final", b"final", "keep_provisional", b"keep_provisional", "model", b"model", "passages", b"passages", "provisional", b"provisional"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["checkpoint", b"checkpoint", "final", b"final", "keep_provisional", b"keep_provisional", "model", b"model", "passages", b"passages", "provisional", b"provisional"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -658,6 +730,7 @@ class StreamSpeechRequest(_message.Message):
     AUDIO_FIELD_NUMBER: _builtins.int
     FLUSH_FIELD_NUMBER: _builtins.int
     CLOSE_FIELD_NUMBER: _builtins.int
+    RESUME_FIELD_NUMBER: _builtins.int
     audio: _builtins.bytes
     """Any piece of the samples. It may end inside one."""
     flush: _builtins.bool
@@ -668,6 +741,10 @@ class StreamSpeechRequest(_message.Message):
     def config(self) -> Global___StreamConfig:
         """In the first message and no other. That message may carry audio too."""
 
+    @_builtins.property
+    def resume(self) -> Global___Resume:
+        """Beside `config`, in a message with no audio."""
+
     def __init__(
         self,
         *,
@@ -675,10 +752,11 @@ class StreamSpeechRequest(_message.Message):
         audio: _builtins.bytes = ...,
         flush: _builtins.bool = ...,
         close: _builtins.bool = ...,
+        resume: Global___Resume | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["config", b"config"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["config", b"config", "resume", b"resume"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["audio", b"audio", "close", b"close", "config", b"config", "flush", b"flush"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["audio", b"audio", "close", b"close", "config", b"config", "flush", b"flush", "resume", b"resume"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -693,6 +771,7 @@ class StreamSpeechResponse(_message.Message):
     FINAL_FIELD_NUMBER: _builtins.int
     INTERIM_FIELD_NUMBER: _builtins.int
     MODEL_FIELD_NUMBER: _builtins.int
+    CHECKPOINT_FIELD_NUMBER: _builtins.int
     interim: _builtins.str
     """A guess at the utterance that has not ended. It replaces the last guess."""
     model: _builtins.str
@@ -701,16 +780,19 @@ class StreamSpeechResponse(_message.Message):
     def final(self) -> _containers.RepeatedCompositeFieldContainer[Global___Utterance]:
         """These follow the finals already sent, and never change."""
 
+    @_builtins.property
+    def checkpoint(self) -> Global___Checkpoint: ...
     def __init__(
         self,
         *,
         final: _abc.Iterable[Global___Utterance] | None = ...,
         interim: _builtins.str = ...,
         model: _builtins.str = ...,
+        checkpoint: Global___Checkpoint | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["checkpoint", b"checkpoint"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["final", b"final", "interim", b"interim", "model", b"model"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["checkpoint", b"checkpoint", "final", b"final", "interim", b"interim", "model", b"model"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -722,21 +804,27 @@ class OpenStreams(_message.Message):
 
     CONFIG_FIELD_NUMBER: _builtins.int
     STREAMS_FIELD_NUMBER: _builtins.int
+    RESUMES_FIELD_NUMBER: _builtins.int
     @_builtins.property
     def config(self) -> Global___StreamConfig: ...
     @_builtins.property
     def streams(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
         """Chosen by the client, and private to this call."""
 
+    @_builtins.property
+    def resumes(self) -> _containers.RepeatedCompositeFieldContainer[Global___Resume]:
+        """One for each stream, or none. A resumed stream has twice the credit, for what it replays."""
+
     def __init__(
         self,
         *,
         config: Global___StreamConfig | None = ...,
         streams: _abc.Iterable[_builtins.int] | None = ...,
+        resumes: _abc.Iterable[Global___Resume] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["config", b"config"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["config", b"config", "streams", b"streams"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["config", b"config", "resumes", b"resumes", "streams", b"streams"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -925,6 +1013,8 @@ Global___StreamFailure: _TypeAlias = StreamFailure  # noqa: Y015
 
 @_typing.final
 class MultiplexResponse(_message.Message):
+    """Once a call has had a resumable stream, a response comes at least every 4 s, if only an empty one."""
+
     DESCRIPTOR: _descriptor.Descriptor
 
     OPENED_FIELD_NUMBER: _builtins.int
@@ -937,6 +1027,7 @@ class MultiplexResponse(_message.Message):
     PASSAGES_FIELD_NUMBER: _builtins.int
     UTTERANCES_FIELD_NUMBER: _builtins.int
     INTERIM_FIELD_NUMBER: _builtins.int
+    CHECKPOINTS_FIELD_NUMBER: _builtins.int
     @_builtins.property
     def opened(self) -> _containers.RepeatedCompositeFieldContainer[Global___OpenStreams]:
         """The streams admitted, with their model as NAME@VERSION."""
@@ -973,6 +1064,8 @@ class MultiplexResponse(_message.Message):
 
     @_builtins.property
     def interim(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]: ...
+    @_builtins.property
+    def checkpoints(self) -> _containers.RepeatedCompositeFieldContainer[Global___Checkpoint]: ...
     def __init__(
         self,
         *,
@@ -986,10 +1079,11 @@ class MultiplexResponse(_message.Message):
         passages: Global___Passages | None = ...,
         utterances: Global___Utterances | None = ...,
         interim: _abc.Iterable[_builtins.str] | None = ...,
+        checkpoints: _abc.Iterable[Global___Checkpoint] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["final", b"final", "passages", b"passages", "provisional", b"provisional", "utterances", b"utterances"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["closed", b"closed", "credits", b"credits", "failures", b"failures", "final", b"final", "interim", b"interim", "opened", b"opened", "passages", b"passages", "provisional", b"provisional", "streams", b"streams", "utterances", b"utterances"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["checkpoints", b"checkpoints", "closed", b"closed", "credits", b"credits", "failures", b"failures", "final", b"final", "interim", b"interim", "opened", b"opened", "passages", b"passages", "provisional", b"provisional", "streams", b"streams", "utterances", b"utterances"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -14,10 +14,10 @@ from recurra.core.limits import Limits
 from recurra.core.predictor import requests
 from recurra.core.results import ModelInfo, Result, Token, Update, standing_guess
 from recurra.engine.engine import Engine
-from recurra.engine.predict import make_ready, predicting
+from recurra.engine.predict import predict_now
 from recurra.engine.streams import Failure, Model, Reply
 from recurra.runtime.device import choose_device
-from recurra.store.folder import Store
+from recurra.store.store import Store
 
 LIMITS = Limits(max_streams=1024, max_predict_inputs=1024)
 
@@ -28,12 +28,9 @@ def predict_all(
     results = []
     for request in requests(inputs):
         try:
-            with predicting(engine, model, make_ready(request.inputs), decoding) as prediction:
-                while not prediction.collect():
-                    engine.turn()
+            results += predict_now(engine, model, request.inputs, decoding)
         except RecurraError as error:
             raise request.blame(error) from None
-        results += prediction.results()
     return results
 
 

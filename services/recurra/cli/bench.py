@@ -98,7 +98,8 @@ def _address(server: str | None, store: str, device: str, streams: int) -> Itera
         yield server
         return
     from recurra.core.limits import Limits
-    from recurra.inference import port, workers
+    from recurra.hosting import port
+    from recurra.inference import workers
     from recurra.inference.server import Settings
     from recurra.runtime.device import choose_device
 

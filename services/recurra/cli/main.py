@@ -6,7 +6,18 @@ import sys
 
 import typer
 
-from recurra.cli import bench, evaluate, models, predict, serve, stream, train
+from recurra.cli import (
+    bench,
+    evaluate,
+    health,
+    jobs,
+    models,
+    predict,
+    serve,
+    stream,
+    train,
+    trainer,
+)
 from recurra.core.errors import RecurraError
 
 _SERVING, _TRAINING = "the `cpu` or `gpu` extra", "the `train` extra"
@@ -14,8 +25,9 @@ _EXTRA_WITH = {
     **dict.fromkeys(
         ["onnxruntime", "onnx", "regex", "sentencepiece", "sacrebleu", "jiwer"], _SERVING
     ),
-    **dict.fromkeys(["grpc_health", "grpc_reflection"], _SERVING),
+    **dict.fromkeys(["grpc_health", "grpc_reflection", "prometheus_client"], _SERVING),
     **dict.fromkeys(["torch", "onnxscript", "safetensors"], _TRAINING),
+    "s3fs": "the `s3` extra",
 }
 
 app = typer.Typer(
@@ -30,7 +42,10 @@ app.command("eval")(evaluate.command)
 app.command("predict")(predict.command)
 app.command("stream")(stream.command)
 app.command("serve")(serve.command)
-app.command("models")(models.command)
+app.command("trainer")(trainer.command)
+app.command("health")(health.command)
+app.add_typer(models.app, name="models")
+app.add_typer(jobs.app, name="jobs")
 app.command("bench")(bench.command)
 
 
@@ -48,4 +63,4 @@ def main() -> None:
         extra = _EXTRA_WITH.get((error.name or "").partition(".")[0])
         if extra is None:
             raise
-        sys.exit(f"error: this needs {extra}; in Recurra's folder, pip install '.[cpu,train]'")
+        sys.exit(f"error: this needs {extra}; in Recurra's folder, pip install '.[cpu,train,s3]'")

@@ -1,38 +1,112 @@
 """`recurra models`."""
 
 from dataclasses import asdict
+from typing import TYPE_CHECKING, Annotated
+
+import typer
 
 from recurra.cli import options
+from recurra.core.errors import BadInput
+
+if TYPE_CHECKING:
+    from recurra.store.store import Store
+
+Version = Annotated[str, typer.Argument(metavar="NAME@VERSION")]
+Root = Annotated[str | None, typer.Option("--models", metavar="DIR|URL", help="The model store.")]
+
+app = typer.Typer(rich_markup_mode=None)
 
 
+@app.callback(invoke_without_command=True)
 def command(
+    context: typer.Context,
     as_json: options.Json = False,
     store: options.Models = options.DEFAULT_STORE,
     server: options.Server = None,
 ) -> None:
-    """List the models of the store or of a server, with their dev scores."""
+    """List every version with its dev scores, or change them. A server lists what it serves."""
+    context.obj = store
+    if context.invoked_subcommand:
+        if server:
+            raise BadInput("versions are changed in the store, which servers follow; use --models")
+        return
     from recurra.cli.output import json_line
 
     if server is None:
-        from recurra.store.folder import Store
-        from recurra.store.listing import list_models
+        from recurra.store.listing import list_versions
 
-        models = list_models(Store(store))
+        models = list(list_versions(_store(context, None)))
     else:
         from recurra.client import Client
 
         with Client(server) as client:
-            models = client.models()
-    width = max((len(info.reference) for info in models), default=0)
-    for info in models:
+            models = [(info, True) for info in client.models()]
+    width = max((len(info.reference) for info, _ in models), default=0)
+    for info, live in models:
         if as_json:
-            print(json_line(asdict(info)))
-        elif info.problem:
-            print(f"{info.name:{width}}  not served: {info.problem}")
-        else:
-            scores = ", ".join(
-                f"{key} {round(value, 2):.10g}" for key, value in sorted(info.scores.items())
+            print(json_line(asdict(info) | {"live": live}))
+            continue
+        scores = ", ".join(f"{k} {round(v, 2):.10g}" for k, v in sorted(info.scores.items()))
+        parts = [
+            info.task,
+            scores and f"dev: {scores}",
+            info.precision,
+            "live" * live,
+            info.problem,
+        ]
+        print(
+            "  ".join(
+                [f"{info.reference if info.version else info.name:{width}}", *filter(None, parts)]
             )
-            print(
-                f"{info.reference:{width}}  {info.task}  dev: {scores}  {info.precision}".rstrip()
-            )
+        )
+
+
+@app.command()
+def promote(context: typer.Context, reference: Version, store: Root = None) -> None:
+    """Make a version the one that its name stands for."""
+    opened = _store(context, store)
+    opened.promote(*_pinned(opened, reference))
+    print(reference)
+
+
+@app.command()
+def rollback(
+    context: typer.Context, name: Annotated[str, typer.Argument(metavar="NAME")], store: Root = None
+) -> None:
+    """Go back to the version that was live before this one."""
+    print(f"{name}@{_store(context, store).roll_back(name)}")
+
+
+@app.command()
+def remove(context: typer.Context, reference: Version, store: Root = None) -> None:
+    """Delete a version. Streams that are on it can no longer resume elsewhere."""
+    opened = _store(context, store)
+    opened.remove(*_pinned(opened, reference))
+
+
+@app.command()
+def copy(
+    context: typer.Context,
+    source: Annotated[str, typer.Argument(metavar="DIR|URL", help="Another store.")],
+    store: Root = None,
+) -> None:
+    """Publish the live version of each model of another store whose name is new to this one."""
+    theirs, ours = _store(context, source), _store(context, store)
+    if not theirs.names():
+        raise BadInput(f"{source} has no models")
+    for name in theirs.names():
+        if ours.live(name) is None and theirs.live(name):
+            bundle = theirs.read(*theirs.resolve(name))
+            print(f"{name}@{ours.publish(name, bundle, key=bundle.digest.hex())}")
+
+
+def _store(context: typer.Context, root: str | None) -> "Store":
+    from recurra.store.store import Store
+
+    return Store(root or context.obj)
+
+
+def _pinned(store: "Store", reference: str) -> tuple[str, int]:
+    if "@" not in reference:
+        raise BadInput(f"name a version, such as {reference}@1; `recurra models` lists them")
+    return store.resolve(reference)

@@ -1,8 +1,9 @@
 """The options that commands share, and the store or server that they select."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from enum import StrEnum
+from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import typer
@@ -25,11 +26,21 @@ class DeviceChoice(StrEnum):
 
 Name = Annotated[str, typer.Argument(metavar="NAME", help="A model: NAME or NAME@VERSION.")]
 Models = Annotated[
-    str, typer.Option("--models", metavar="DIR", envvar="RECURRA_MODELS", help="The model store.")
+    str,
+    typer.Option("--models", metavar="DIR|URL", envvar="RECURRA_MODELS", help="The model store."),
 ]
 Server = Annotated[
     str | None,
     typer.Option(metavar="HOST:PORT", help="Use this running server in place of the store."),
+]
+Listen = Annotated[str, typer.Option(metavar="HOST:PORT", help="Port 0 takes a free one.")]
+Metrics = Annotated[
+    str | None, typer.Option(metavar="HOST:PORT", help="Serve Prometheus metrics here.")
+]
+TlsCert = Annotated[Path | None, typer.Option(metavar="FILE", help="A PEM certificate chain.")]
+TlsKey = Annotated[Path | None, typer.Option(metavar="FILE", help="Its PEM key.")]
+AllowAnyone = Annotated[
+    bool, typer.Option("--allow-anyone", help="Serve other machines with no token.")
 ]
 Device = Annotated[DeviceChoice, typer.Option(help="Where a model runs in this process.")]
 Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
@@ -58,6 +69,10 @@ Vocabulary = Annotated[
 Overrides = Annotated[
     list[str] | None, typer.Option("--set", metavar="KEY=VALUE", help="Override a recipe key.")
 ]
+
+
+def announcer(address: str) -> Callable[[], None]:
+    return lambda: print(f"listening on {address}", flush=True)
 
 
 def with_lists(

@@ -1,6 +1,5 @@
 """`recurra serve`."""
 
-import logging
 from typing import Annotated
 
 import typer
@@ -11,9 +10,7 @@ from recurra.core.limits import DEFAULT_ADDRESS, Limits
 
 
 def command(
-    listen: Annotated[
-        str, typer.Option(metavar="HOST:PORT", help="Port 0 takes a free one.")
-    ] = DEFAULT_ADDRESS,
+    listen: options.Listen = DEFAULT_ADDRESS,
     store: options.Models = options.DEFAULT_STORE,
     device: options.Device = options.DeviceChoice.auto,
     workers: Annotated[int, typer.Option(min=1, help="Processes that share the port.")] = 1,
@@ -29,26 +26,56 @@ def command(
     idle_timeout_s: Annotated[
         float, typer.Option(min=0.1, help="A stream this quiet is ended.")
     ] = Limits.idle_timeout_s,
+    max_call_age_s: Annotated[
+        float,
+        typer.Option(min=0.1, help="A call this old is asked to resume elsewhere, if it can."),
+    ] = Limits.max_call_age_s,
+    poll_s: Annotated[
+        float, typer.Option(min=0.05, help="How often to look for new versions.")
+    ] = 2.0,
+    unload_after_s: Annotated[
+        float, typer.Option(min=0, help="A version that is not live is kept this long unused.")
+    ] = 60.0,
     float_only: options.Float = False,
+    metrics: options.Metrics = None,
+    tls_cert: options.TlsCert = None,
+    tls_key: options.TlsKey = None,
+    allow_anyone: options.AllowAnyone = False,
 ) -> None:
-    """Serve every model of the store over gRPC. Prints the address once it is ready."""
-    from recurra.inference import port, server
+    """Serve every model of the store over gRPC. Prints the address once it is ready.
+
+    RECURRA_INFERENCE_TOKEN sets the token that callers need.
+    """
+    from recurra.hosting import port
+    from recurra.hosting.access import Access
+    from recurra.hosting.logs import start_logging
+    from recurra.inference import server
     from recurra.inference.workers import supervise
     from recurra.runtime.device import choose_device
-    from recurra.store.folder import Store
+    from recurra.store.store import Store
+    from recurra.wire.tokens import INFERENCE_TOKEN
 
-    if not Store(store).root.is_dir():
-        raise BadInput(f"the store {store} is not a folder; name one with --models")
-    logging.basicConfig(level=logging.INFO, format=server.LOG_FORMAT)
-    limits = Limits(max_streams=max_streams, max_calls=max_calls, idle_timeout_s=idle_timeout_s)
+    if not Store(store).place.exists():
+        raise BadInput(f"the store {store} does not exist; name one with --models")
+    start_logging()
     with port.claim(listen) as address:
-        chosen = choose_device(device, threads)
-        settings = server.Settings(store, address, chosen, limits, int8=not float_only)
-
-        def announce() -> None:
-            print(f"listening on {address}", flush=True)
-
+        settings = server.Settings(
+            store,
+            address,
+            choose_device(device, threads),
+            Limits(
+                max_streams=max_streams,
+                max_calls=max_calls,
+                idle_timeout_s=idle_timeout_s,
+                max_call_age_s=max_call_age_s,
+            ),
+            int8=not float_only,
+            access=Access.for_service(INFERENCE_TOKEN, address, allow_anyone, tls_cert, tls_key),
+            metrics=metrics,
+            poll_s=poll_s,
+            unload_after_s=unload_after_s,
+        )
         if workers == 1:
-            server.run(settings, announce)
+            server.run(settings, options.announcer(address))
         else:
-            supervise(settings, workers, announce)
+            supervise(settings, workers, options.announcer(address))

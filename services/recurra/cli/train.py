@@ -1,10 +1,18 @@
 """`recurra train`."""
 
-from typing import Annotated
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from recurra.cli import options
+from recurra.core.errors import BadInput
+
+if TYPE_CHECKING:
+    from recurra.client.trainer import Trainer
+    from recurra.core.jobs import JobSpec
+
+_ON_THE_TRAINER = "data:"
 
 
 def command(
@@ -15,30 +23,110 @@ def command(
         str | None, typer.Option(metavar="FILE", help="Held out of --train if not given.")
     ] = None,
     recipe: Annotated[
-        str, typer.Option(metavar="NAME|FILE", help="A shipped recipe or a YAML file.")
-    ] = "default",
+        str | None, typer.Option(metavar="NAME|FILE", help="A shipped recipe or a YAML file.")
+    ] = None,
     overrides: options.Overrides = None,
+    base: Annotated[
+        str | None, typer.Option("--from", metavar="NAME", help="Fine-tune this model.")
+    ] = None,
     promote: Annotated[bool, typer.Option(help="Make the new version the live one.")] = True,
     store: options.Models = options.DEFAULT_STORE,
+    server: Annotated[
+        str | None,
+        typer.Option(
+            metavar="HOST:PORT",
+            help="Train on this trainer. Files are uploaded, but for data:PATH.",
+        ),
+    ] = None,
+    detach: Annotated[
+        bool, typer.Option("--detach", help="With --server, print the job's number and return.")
+    ] = False,
     device: options.Device = options.DeviceChoice.auto,
 ) -> None:
     """Train a model, export it to ONNX and publish it. Run it again to resume."""
     from recurra import tasks
-    from recurra.cli.progress import ProgressBar
-    from recurra.store.folder import Store
-    from recurra.tasks.recipe import read_recipe
+    from recurra.core.jobs import JobSpec
+    from recurra.store.store import check_name
 
-    settings = read_recipe(tasks.data_side(task).RECIPE, task, recipe, overrides or ())
+    tasks.data_side(task)
+    spec = JobSpec(
+        task,
+        check_name(name),
+        train,
+        dev or "",
+        "",
+        recipe or "",
+        overrides or [],
+        base or "",
+        not promote,
+    )
+    if server is None:
+        if detach:
+            raise BadInput("--detach needs --server")
+        _here(spec, store, device)
+        return
+    if device != options.DeviceChoice.auto:
+        raise BadInput("with --server, the trainer chooses --device")
+    from recurra.cli.jobs import follow
+    from recurra.client.trainer import Trainer
+
+    with Trainer(server) as trainer:
+        job = trainer.submit(_sent(spec, trainer))
+        if detach:
+            print(job.id)
+        else:
+            follow(trainer, job.id)
+
+
+def _here(spec: "JobSpec", root: str, device: str) -> None:
+    from recurra.cli.progress import ProgressBar
+    from recurra.store.store import Store
+    from recurra.tasks.recipe import read_values
+    from recurra.training.plan import choose_recipe, find_base
+
+    store = Store(root)
+    base = find_base(store, spec.task, spec.base) if spec.base else None
+    values = read_values(spec.task, spec.recipe) if spec.recipe else None
+    recipe = choose_recipe(spec.task, values, spec.overrides, base)
 
     from recurra.training import run
 
-    with ProgressBar(name) as bar:
+    with ProgressBar(spec.name) as bar:
         try:
             info = run.train(
-                task, name, settings, train, dev,
-                store=Store(store), watcher=bar, device=device, promote=promote,
+                spec.task, spec.name, recipe, spec.train, spec.dev or None,
+                store=store, watcher=bar, device=device, promote=not spec.no_promote, base=base,
             )  # fmt: skip
         except KeyboardInterrupt:
             bar.say("interrupted; the same command resumes from the last checkpoint")
             raise
-    print(info.reference)
+    if info:
+        print(info.reference)
+
+
+def _sent(spec: "JobSpec", trainer: "Trainer") -> "JobSpec":
+    """The job as the trainer can read it, once its files are there."""
+    from recurra import tasks
+    from recurra.tasks.recipe import check_recipe, read_values
+
+    values = read_values(spec.task, spec.recipe) if spec.recipe else {}
+    overrides = [*(f"{key}={value}" for key, value in values.items()), *spec.overrides]
+    spec, data = spec._replace(recipe="", overrides=overrides), tasks.data_side(spec.task)
+    # Only the trainer knows a base's recipe. What matters here is how the files are read.
+    reading = [one for one in overrides if not spec.base or "_column" in one.partition("=")[0]]
+    recipe = check_recipe(data.RECIPE, {}, reading)
+    sources = {"train": spec.train} | ({"dev": spec.dev} if spec.dev else {})
+    there = [source.startswith(_ON_THE_TRAINER) for source in sources.values()]
+    if all(there):
+        train, dev = (s.removeprefix(_ON_THE_TRAINER) for s in (spec.train, spec.dev))
+        return spec._replace(train=train, dev=dev)
+    if any(there):
+        raise BadInput("--train and --dev must both be on the trainer, or both be uploaded")
+    packs = {part: data.pack(source, recipe, part) for part, source in sources.items()}
+
+    def files() -> Iterator[tuple[str, str | bytes]]:
+        for pack in packs.values():
+            yield from pack.files
+
+    dev = packs["dev"].source if spec.dev else ""
+    return spec._replace(upload=trainer.upload(files()), train=packs["train"].source, dev=dev)

@@ -2,11 +2,13 @@
 
 from recurra.client.aio import AsyncClient, AsyncStream
 from recurra.client.sync import Client, Stream
+from recurra.client.trainer import Trainer
 from recurra.core import errors
 from recurra.core.audio import Audio, AudioFormat
 from recurra.core.chunks import FLUSH
 from recurra.core.decoding import Decoding
 from recurra.core.errors import RecurraError
+from recurra.core.jobs import Job, JobSpec, JobState
 from recurra.core.results import (
     Alternative,
     Boundary,
@@ -29,12 +31,16 @@ __all__ = [
     "Boundary",
     "Client",
     "Decoding",
+    "Job",
+    "JobSpec",
+    "JobState",
     "ModelInfo",
     "Passage",
     "RecurraError",
     "Result",
     "Stream",
     "Token",
+    "Trainer",
     "Update",
     "Utterance",
     "Word",

@@ -2,53 +2,75 @@
 
 import asyncio
 from collections.abc import AsyncIterable, AsyncIterator, Awaitable, Iterable
-from typing import Self
+from contextlib import suppress
+from pathlib import Path
+from typing import Any, Self
 
 import grpc
 
 from recurra.client import channel
-from recurra.client.mux import BaseStream, Config, Mux, choose
+from recurra.client.drafts import Config
+from recurra.client.endpoint import Endpoint
+from recurra.client.mux import TICK_S, BaseStream, Mux, choose
 from recurra.core.audio import AudioFormat
 from recurra.core.chunks import FLUSH, Chunk, Data
 from recurra.core.config import StreamConfig
 from recurra.core.decoding import MODELS_CHOICE, Decoding
-from recurra.core.errors import Unavailable
+from recurra.core.errors import RecurraError, Unavailable
 from recurra.core.limits import DEFAULT_ADDRESS
 from recurra.core.predictor import requests
 from recurra.core.results import ModelInfo, Result, Update
 from recurra.v1 import inference_pb2 as pb
 from recurra.v1.inference_pb2_grpc import InferenceStub
 from recurra.wire.messages import read_info
+from recurra.wire.tokens import INFERENCE_TOKEN
 
 
 class _Call(Mux):
-    """A `Multiplex` call on a connection of its own."""
+    """Each call is on a connection of its own, so that a balancer may send it anywhere."""
 
-    def __init__(self, address: str) -> None:
+    def __init__(self, endpoint: Endpoint, resume_timeout_s: float) -> None:
         self._drafted = asyncio.Event()
-        super().__init__(self._drafted.set)
-        self.connection = grpc.aio.insecure_channel(address, channel.options(address))
-        self.task = asyncio.create_task(self._run(address))
+        super().__init__(self._drafted.set, resume_timeout_s)
+        self.task = asyncio.create_task(self._run(endpoint))
 
-    async def _run(self, address: str) -> None:
-        async with self.connection:
-            call = InferenceStub(self.connection).Multiplex(self._requests())
+    async def _run(self, endpoint: Endpoint) -> None:
+        try:
+            while (delay_s := self.lost(await self._converse(endpoint))) is not None:
+                await asyncio.sleep(delay_s)
+        finally:
+            self.fail(Unavailable("the client is closed"))
+
+    async def _converse(self, endpoint: Endpoint) -> RecurraError:
+        async with endpoint.connect_async() as connection:
+            call = InferenceStub(connection).Multiplex(metadata=endpoint.metadata)
+            helpers = [asyncio.create_task(job) for job in (self._write(call), self._watch(call))]
             try:
                 while isinstance(response := await call.read(), pb.MultiplexResponse):
                     self.receive(response)
             except grpc.RpcError as error:
-                self.fail(channel.translated(error, address))
+                return channel.translated(error, endpoint.address)
+            except asyncio.CancelledError:
+                if self.task.cancelling():  # otherwise it was the call alone
+                    raise
             finally:
-                self.fail(Unavailable(f"the call to {address} has ended"))
+                for helper in helpers:
+                    helper.cancel()
+        return Unavailable(f"the call to {endpoint.address} has ended")
 
-    async def _requests(self) -> AsyncIterator[pb.MultiplexRequest]:
-        while self.error is None:
-            request = self.next_request()
-            if request is not None:
-                yield request
-            else:
-                self._drafted.clear()
-                await self._drafted.wait()
+    async def _write(self, call: Any) -> None:
+        with suppress(grpc.RpcError, asyncio.InvalidStateError):  # the reader hears why
+            while True:
+                if (request := self.drafts.take()) is not None:
+                    await call.write(request)
+                else:
+                    self._drafted.clear()
+                    await self._drafted.wait()
+
+    async def _watch(self, call: Any) -> None:
+        while not self.gone_quiet():
+            await asyncio.sleep(TICK_S)
+        call.cancel()
 
 
 class AsyncStream(BaseStream):
@@ -106,21 +128,27 @@ class AsyncStream(BaseStream):
 class AsyncClient:
     """Make it and use it within one running event loop. `timeout_s` bounds each unary call."""
 
-    def __init__(self, address: str = DEFAULT_ADDRESS, *, timeout_s: float | None = None) -> None:
-        self._address, self._timeout_s = address, timeout_s
-        self._channel = grpc.aio.insecure_channel(address, channel.options(address))
+    def __init__(
+        self,
+        address: str = DEFAULT_ADDRESS,
+        *,
+        timeout_s: float | None = None,
+        resume_timeout_s: float = 30.0,
+        token: str | None = None,
+        ca: str | Path | None = None,
+    ) -> None:
+        self._endpoint = Endpoint(address, token, INFERENCE_TOKEN, ca)
+        self._timeout_s, self._resume_timeout_s = timeout_s, resume_timeout_s
+        self._channel = self._endpoint.connect_async()
         self._stub = InferenceStub(self._channel)
         self._calls: list[_Call] = []
 
     async def models(self) -> list[ModelInfo]:
-        with channel.translating(self._address):
-            response = await self._stub.ListModels(pb.ListModelsRequest(), timeout=self._timeout_s)
+        response = await self._ask(self._stub.ListModels, pb.ListModelsRequest())
         return [read_info(info) for info in response.models]
 
     async def model(self, model: str) -> ModelInfo:
-        request = pb.GetModelRequest(model=model)
-        with channel.translating(self._address):
-            return read_info(await self._stub.GetModel(request, timeout=self._timeout_s))
+        return read_info(await self._ask(self._stub.GetModel, pb.GetModelRequest(model=model)))
 
     async def predict(
         self, model: str, data: Data, *, decoding: Decoding = MODELS_CHOICE
@@ -143,9 +171,9 @@ class AsyncClient:
                 continue
             message = channel.predict_request(model, request.inputs, decoding)
             try:
-                response = await self._stub.Predict(message, timeout=self._timeout_s)
-            except grpc.RpcError as error:
-                raise request.blame(channel.translated(error, self._address)) from None
+                response = await self._ask(self._stub.Predict, message)
+            except RecurraError as error:
+                raise request.blame(error) from None
             results += channel.predict_results(response)
         return results
 
@@ -159,7 +187,7 @@ class AsyncClient:
     ) -> AsyncStream:
         """A new stream, once the server has admitted it. One of audio needs its format."""
         stream = AsyncStream(
-            choose(self._calls, lambda: _Call(self._address)),
+            choose(self._calls, lambda: _Call(self._endpoint, self._resume_timeout_s)),
             Config(model, StreamConfig(finals_only, decoding, audio)),
         )
         try:
@@ -195,7 +223,7 @@ class AsyncClient:
     async def close(self) -> None:
         for call in self._calls:
             call.fail(Unavailable("the client is closed"))
-            await call.connection.close()
+            call.task.cancel()
         await asyncio.gather(*(call.task for call in self._calls), return_exceptions=True)
         await self._channel.close()
 
@@ -204,6 +232,16 @@ class AsyncClient:
 
     async def __aexit__(self, *_: object) -> None:
         await self.close()
+
+    async def _ask(self, method: Any, request: Any) -> Any:
+        attempts = channel.Attempts(self._endpoint.address, self._timeout_s)
+        while True:
+            try:
+                return await method(
+                    request, timeout=attempts.timeout_s, metadata=self._endpoint.metadata
+                )
+            except grpc.RpcError as error:
+                await asyncio.sleep(attempts.delay_s(error))
 
 
 async def _send_all(stream: AsyncStream, chunks: Iterable[Chunk] | AsyncIterable[Chunk]) -> None:

@@ -1,11 +1,13 @@
-"""What the two clients share about a gRPC channel: its options, errors and unary messages."""
+"""What the two clients share about a gRPC channel: its errors and unary messages."""
 
+import time
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
 import grpc
 
+from recurra.client.retry import FIRST_PATIENCE_S, Backoff
 from recurra.core.chunks import Data
 from recurra.core.decoding import Decoding
 from recurra.core.errors import RecurraError, Unavailable
@@ -16,24 +18,29 @@ from recurra.wire.results import read_result
 from recurra.wire.status import error_of
 
 
-def options(address: str) -> list[tuple[str, int]]:
-    on_this_machine = address.startswith(("127.", "localhost:", "[::1]:"))
-    return [
-        ("grpc.use_local_subchannel_pool", 1),  # or every channel would share one connection
-        ("grpc.max_receive_message_length", -1),
-        ("grpc.enable_http_proxy", int(not on_this_machine)),
-        ("grpc.enable_retries", 0),
-        ("grpc.max_reconnect_backoff_ms", 2000),
-        # So that a server that vanishes is an error and not a hang.
-        ("grpc.keepalive_time_ms", 30_000),
-        ("grpc.http2.max_pings_without_data", 0),
-    ]
-
-
 def translated(error: Any, address: str) -> RecurraError:
     """Our error for a `grpc.RpcError`."""
     ours = error_of(error.code().value[0], error.details() or error.code().name)
     return Unavailable(f"cannot reach {address}: {ours}") if isinstance(ours, Unavailable) else ours
+
+
+class Attempts:
+    """A unary call is safe to repeat, so one whose server goes is tried again for a moment."""
+
+    def __init__(self, address: str, timeout_s: float | None) -> None:
+        self._address, self._backoff = address, Backoff(FIRST_PATIENCE_S)
+        self._deadline = None if timeout_s is None else time.monotonic() + timeout_s
+
+    @property
+    def timeout_s(self) -> float | None:
+        return None if self._deadline is None else max(0.0, self._deadline - time.monotonic())
+
+    def delay_s(self, error: grpc.RpcError) -> float:
+        """The wait before the next attempt. Raises our error if there is to be none."""
+        ours = translated(error, self._address)
+        if isinstance(ours, Unavailable) and (delay_s := self._backoff.delay_s()) is not None:
+            return delay_s
+        raise ours from None
 
 
 @contextmanager

@@ -13,12 +13,14 @@ import grpc
 
 from recurra.client import channel
 from recurra.client.aio import AsyncClient
+from recurra.client.endpoint import Endpoint
 from recurra.core.audio import Audio, AudioFormat
 from recurra.core.config import StreamConfig
 from recurra.core.errors import Unavailable
 from recurra.v1 import inference_pb2 as pb
 from recurra.v1.inference_pb2_grpc import InferenceStub
 from recurra.wire.messages import write_config
+from recurra.wire.tokens import INFERENCE_TOKEN
 
 # A chunk's words or audio, and whether it ends its sentence.
 Piece = tuple[Any, bool]
@@ -90,10 +92,15 @@ async def measure(
 
 
 async def multiplexed(
-    stack: AsyncExitStack, address: str, model: str, count: int, audio: AudioFormat | None = None
+    stack: AsyncExitStack,
+    address: str,
+    model: str,
+    count: int,
+    audio: AudioFormat | None = None,
+    **options: Any,
 ) -> list[Exchange]:
     """Streams of the Python client."""
-    client = await stack.enter_async_context(AsyncClient(address))
+    client = await stack.enter_async_context(AsyncClient(address, **options))
 
     async def start() -> Exchange:
         stream = await client.open(model, audio=audio)
@@ -115,11 +122,12 @@ async def one_call_each(
 ) -> list[Exchange]:
     """A `StreamText` or `StreamSpeech` call a stream, on one connection."""
     stack.enter_context(channel.translating(address))
-    connection = grpc.aio.insecure_channel(address, channel.options(address))
-    stub = InferenceStub(await stack.enter_async_context(connection))
+    endpoint = Endpoint(address, None, INFERENCE_TOKEN, None)
+    stub = InferenceStub(await stack.enter_async_context(endpoint.connect_async()))
 
     async def start() -> Exchange:
-        call: Any = stub.StreamSpeech() if audio else stub.StreamText()
+        method: Any = stub.StreamSpeech if audio else stub.StreamText
+        call = method(metadata=endpoint.metadata)
 
         async def ask(request: Any) -> None:
             await call.write(request)
@@ -146,4 +154,8 @@ async def predicts(
     return [lambda data, _: client.predict(model, Audio(data, audio) if audio else data)] * count
 
 
-WAYS = {"multiplex": multiplexed, "calls": one_call_each, "predict": predicts}
+WAYS: dict[str, Callable[..., Awaitable[list[Exchange]]]] = {
+    "multiplex": multiplexed,
+    "calls": one_call_each,
+    "predict": predicts,
+}

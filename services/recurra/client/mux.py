@@ -1,21 +1,21 @@
-"""The client's side of `Multiplex`, with no I/O: credit, queued messages, and sorting replies.
+"""The client's side of `Multiplex`, with no I/O: credit, sorting replies, and resuming.
 
-The sync and asyncio clients add only their way of waiting.
+The sync and asyncio clients add only their way of connecting and waiting.
 """
 
 from collections import deque
 from collections.abc import Callable, Sequence
 from itertools import count, repeat
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, TypeVar
 
+from recurra.client.drafts import Config, Drafts
+from recurra.client.replay import Replay
+from recurra.client.retry import FIRST_PATIENCE_S, Backoff, is_loss
 from recurra.core.chunks import FLUSH, Chunk, checked_cost, cost, split
-from recurra.core.config import StreamConfig
-from recurra.core.errors import BadInput, RecurraError
-from recurra.core.limits import MAX_MESSAGE_ENTRIES, MAX_WORD_CHARS, STREAM_CREDIT
-from recurra.core.predictor import AUDIO_BYTES_A_SIZE, REQUEST_SIZE
-from recurra.core.results import Update, standing_guess
+from recurra.core.errors import BadInput, RecurraError, Unavailable
+from recurra.core.limits import HEARTBEAT_S, MAX_WORD_CHARS, STREAM_CREDIT
+from recurra.core.results import Update, output_size, standing_guess
 from recurra.v1 import inference_pb2 as pb
-from recurra.wire.messages import write_config
 from recurra.wire.results import read_finals, read_guesses
 from recurra.wire.status import error_of
 
@@ -23,133 +23,121 @@ from recurra.wire.status import error_of
 _STREAMS_BEFORE_SPREADING = 128
 _MAX_CONNECTIONS = 4
 _PIECE_COST = STREAM_CREDIT // 4
-_TEXT, _WORDS = pb.CHUNK_KIND_TEXT, pb.CHUNK_KIND_WORDS
-
-
-class Config(NamedTuple):
-    model: str
-    settings: StreamConfig
-
-
-class _Draft:
-    """A request that is still being filled."""
-
-    __slots__ = ("audio", "cancels", "cost", "entries", "opens", "strings")
-
-    def __init__(self) -> None:
-        self.opens: dict[Config, list[int]] = {}
-        self.entries: list[tuple[int, Any, int]] = []  # stream, kind, length
-        self.strings: list[str] = []
-        self.audio: list[bytes] = []
-        self.cost = 0
-        self.cancels = False
-
-    def message(self) -> pb.MultiplexRequest:
-        request = pb.MultiplexRequest(strings=self.strings, audio=self.audio)
-        for config, ids in self.opens.items():
-            request.open.add(config=write_config(*config), streams=ids)
-        columns: list[Any] = [request.streams, request.kinds, request.lengths]
-        for column, values in zip(columns, zip(*self.entries, strict=True), strict=False):
-            column.extend(values)
-        return request
-
-
-# Each entry counts as this much at least, so the cost limit keeps the entry limit too.
-_ENTRY_COST = 4 * REQUEST_SIZE // MAX_MESSAGE_ENTRIES
+TICK_S = HEARTBEAT_S / 2
+_SILENT_TICKS = 5  # after which a server counts as gone
+# Input that brings down every server that gets it is not replayed for ever.
+_MOST_FRUITLESS_RESUMES = 8
 
 
 class Mux:
-    """One `Multiplex` call."""
+    """The streams that share one `Multiplex` call, and then the calls that replace it."""
 
-    def __init__(self, wake_writer: Callable[[], object]) -> None:
+    def __init__(self, wake_writer: Callable[[], object], resume_timeout_s: float) -> None:
         self.streams: dict[int, BaseStream] = {}
+        self.drafts = Drafts(wake_writer)
         self.error: RecurraError | None = None
-        self._wake_writer = wake_writer
-        self._drafts: deque[_Draft] = deque()
+        self.calls_lost = 0
+        self.resumes = resume_timeout_s > 0
+        self._wake_writer, self._resume_timeout_s = wake_writer, resume_timeout_s
         self._ids = count(1)
+        self._backoff = Backoff(min(FIRST_PATIENCE_S, resume_timeout_s))
+        self._ever_heard = self._heard = self._gained = False  # the last two, on this call
+        self._silent_ticks = self._fruitless = 0
 
-    def open(self, stream: "BaseStream", config: Config) -> int:
-        checked_cost(config.model)
-        config = Config(config.model, config.settings.checked())
-        if self._drafts and self._drafts[-1].cancels:
-            # A message's opens come first, but the cancelled stream's place must be free by then.
-            self._drafts.append(_Draft())
+    def add(self, stream: "BaseStream") -> int:
         stream_id = next(self._ids)
         self.streams[stream_id] = stream
-        decoding = config.settings.decoding
-        size = cost([config.model, *decoding.phrases, *decoding.vocabulary])
-        self._draft(size).opens.setdefault(config, []).append(stream_id)
         return stream_id
 
-    def put(self, stream_id: int, kind: Any, strings: Sequence[str] = (), size: int = 0) -> None:
-        draft = self._draft(size)
-        draft.entries.append((stream_id, kind, len(strings)))
-        draft.strings += strings
-
-    def put_audio(self, stream_id: int, samples: bytes) -> None:
-        draft = self._draft(len(samples) // AUDIO_BYTES_A_SIZE)
-        draft.entries.append((stream_id, pb.CHUNK_KIND_AUDIO, 0))
-        draft.audio.append(samples)
-
-    def cancel(self, stream_id: int) -> None:
-        self.put(stream_id, pb.CHUNK_KIND_CANCEL)
-        self._drafts[-1].cancels = True
-
-    def next_request(self) -> pb.MultiplexRequest | None:
-        return self._drafts.popleft().message() if self._drafts else None
-
     def receive(self, response: pb.MultiplexResponse) -> None:
+        self._heard, self._silent_ticks = True, 0
         find = self.streams.get  # a stream that we have cancelled may still be mentioned
         for group in response.opened:
             for stream in filter(None, map(find, group.streams)):
                 stream.model = group.config.model
                 stream._wake()
-        finals = read_finals(response)
-        guesses = read_guesses(response) or repeat(None)
-        answered = map(find, response.streams[:])
+        finals, guesses = read_finals(response), read_guesses(response) or repeat(None)
+        answered, news = map(find, response.streams[:]), False
         for known, credit, final, new in zip(
             answered, response.credits[:], finals, guesses, strict=False
         ):
-            if known is not None:
-                known._guess = guess = standing_guess(known._guess, final, new)
-                known._updates.append((tuple.__new__(Update, (final, guess)), credit))
-                known._wake()
+            if known is None:
+                continue
+            if known._replaying:  # input that was answered before, and has had its credit
+                again = min(credit, known._replaying)
+                known._replaying, credit = known._replaying - again, credit - again
+                if not (credit or final):
+                    continue
+            if final:
+                known._replay.delivered += output_size(final)
+            known._guess = guess = standing_guess(known._guess, final, new)
+            known._updates.append((tuple.__new__(Update, (final, guess)), credit))
+            known._wake()
+            news = True
+        self._gained |= news
+        for checkpoint in response.checkpoints:
+            if saved := find(checkpoint.stream):
+                saved._replay.advance(checkpoint.position, checkpoint.data)
         for stream in filter(None, map(find, response.closed)):
             stream._end(None)
         for failure in response.failures:
             if failed := find(failure.stream):
                 failed._end(error_of(failure.code, failure.message))
 
+    def gone_quiet(self) -> bool:
+        """Call it every `TICK_S`. A frozen server, or one behind a proxy whose machine has died,
+        gives no error."""
+        self._silent_ticks = self._silent_ticks + 1 if self.streams and self.resumes else 0
+        return self._silent_ticks > _SILENT_TICKS
+
+    def lost(self, error: RecurraError) -> float | None:
+        """The call has ended. Gives the wait before the next, for which every stream is drafted
+        afresh, or None if the streams are over."""
+        if self._silent_ticks > _SILENT_TICKS:
+            error = Unavailable(f"the server has said nothing for {_SILENT_TICKS * TICK_S:g} s")
+        if self._heard:
+            stuck = not self._gained and any(s._unanswered() for s in self.streams.values())
+            self._fruitless = self._fruitless + 1 if stuck else 0
+            self._backoff, self._ever_heard = Backoff(self._resume_timeout_s), True
+        self.calls_lost += 1
+        self._heard, self._gained, self._silent_ticks = False, False, 0
+        worth_it = self.streams and not self.error and self._fruitless < _MOST_FRUITLESS_RESUMES
+        delay_s = self._backoff.delay_s() if worth_it and is_loss(error, self._ever_heard) else None
+        if delay_s is None:
+            self.fail(error)
+            return None
+        self.drafts.clear()
+        for stream in self.streams.values():
+            stream._reopen()
+        return delay_s
+
     def fail(self, error: RecurraError) -> None:
-        """The call is over, and with it every stream."""
+        """End every stream."""
         self.error = self.error or error
         for stream in list(self.streams.values()):
             stream._end(self.error)
         self._wake_writer()
-
-    def _draft(self, size: int) -> _Draft:
-        if not self._drafts or self._drafts[-1].cost > REQUEST_SIZE:
-            self._drafts.append(_Draft())
-            self._wake_writer()
-        draft = self._drafts[-1]
-        draft.cost += size + _ENTRY_COST
-        return draft
 
 
 class BaseStream:
     """A stream's books. Credit comes back as its updates are read, so an unread one stalls."""
 
     def __init__(self, mux: Mux, config: Config) -> None:
+        checked_cost(config.model)
         self.model = ""
         """NAME@VERSION."""
         self.pending = 0
         """The cost of the input whose answer has not been read. 0 when the stream has caught up."""
-        self._mux = mux
+        self._mux, self._put = mux, mux.drafts.put
+        settings = config.settings.checked()._replace(resumable=mux.resumes)
+        self._config = Config(config.model, settings)
         self._updates: deque[tuple[Update, int]] = deque()
         self._guess: list[Any] = []
         self._closed = self._ended = False
         self._error: RecurraError | None = None
-        self._id = mux.open(self, config)
+        self._replay, self._replaying = Replay(), 0
+        self._id = mux.add(self)
+        mux.drafts.open(self._id, self._config, None)
 
     def _wake(self) -> None:
         """Rouse whoever waits on this stream."""
@@ -160,11 +148,13 @@ class BaseStream:
             raise self._error
         return bool(self.model)
 
-    @staticmethod
-    def _pieces(chunk: Chunk) -> Sequence[tuple[Chunk, int]]:
+    def _pieces(self, chunk: Chunk) -> Sequence[tuple[Chunk, int]]:
         size = checked_cost(chunk)
+        if type(chunk) is bytes and self._config.settings.audio is None:
+            raise BadInput("bytes are audio, and the stream was opened with no audio format")
         if size <= MAX_WORD_CHARS:
-            return ((chunk, size),)
+            # A copy, since it is kept, and the caller may use the list again.
+            return ((chunk[:] if type(chunk) is list else chunk, size),)
         return [(piece, cost(piece)) for piece in split(chunk, _PIECE_COST)]
 
     def _try_send(self, chunk: Chunk, size: int) -> bool:
@@ -173,14 +163,10 @@ class BaseStream:
         if self.pending + size > STREAM_CREDIT:
             return False
         self.pending += size
-        if isinstance(chunk, list):
-            self._mux.put(self._id, _WORDS, chunk, size)
-        elif isinstance(chunk, bytes):
-            self._mux.put_audio(self._id, chunk)
-        elif chunk is FLUSH:
-            self._mux.put(self._id, pb.CHUNK_KIND_FLUSH)
-        else:
-            self._mux.put(self._id, _TEXT, (chunk,), size)
+        if self._mux.resumes:
+            self._replay.chunks.append(chunk)
+            self._replay.sent += size
+        self._put(self._id, chunk, size)
         return True
 
     def _take(self) -> Update | None:
@@ -195,19 +181,36 @@ class BaseStream:
             raise self._error
         return None
 
+    def _unanswered(self) -> int:
+        return self.pending - sum([credit for _, credit in self._updates])
+
+    def _reopen(self) -> None:
+        """On the same version as before, with the input since its last checkpoint."""
+        replay, drafts, resume = self._replay, self._mux.drafts, None
+        if self.model:
+            resume = pb.Resume(checkpoint=replay.checkpoint, delivered=replay.delivered)
+        drafts.open(
+            self._id, Config(self.model or self._config.model, self._config.settings), resume
+        )
+        for chunk in replay.chunks:
+            drafts.put(self._id, chunk, cost(chunk))
+        if self._closed:
+            drafts.mark(self._id, pb.CHUNK_KIND_CLOSE)
+        self._replaying = replay.sent + self._closed - replay.position - self._unanswered()
+
     def _close(self) -> None:
         if not (self._closed or self._ended):
             self._closed = True
             self.pending += cost(FLUSH)
-            self._mux.put(self._id, pb.CHUNK_KIND_CLOSE)
+            self._mux.drafts.mark(self._id, pb.CHUNK_KIND_CLOSE)
 
     def _cancel(self, error: RecurraError | None = None) -> None:
         if not self._ended:
-            self._mux.cancel(self._id)
+            self._mux.drafts.mark(self._id, pb.CHUNK_KIND_CANCEL)
             self._end(error)
 
     def _end(self, error: RecurraError | None) -> None:
-        self._ended, self._error = True, error
+        self._ended, self._error, self._replay = True, error, Replay()
         del self._mux.streams[self._id]
         self._wake()
 

@@ -1,58 +1,94 @@
 """The blocking client. Any number of threads may share one."""
 
 import threading
+import time
 from collections.abc import Callable, Iterable, Iterator
-from typing import Self
+from pathlib import Path
+from typing import Any, Self
 
 import grpc
 
 from recurra.client import channel
-from recurra.client.mux import BaseStream, Config, Mux, choose
+from recurra.client.drafts import Config
+from recurra.client.endpoint import Endpoint
+from recurra.client.mux import TICK_S, BaseStream, Mux, choose
 from recurra.core.audio import AudioFormat
 from recurra.core.chunks import FLUSH, Chunk, Data
 from recurra.core.config import StreamConfig
 from recurra.core.decoding import MODELS_CHOICE, Decoding
-from recurra.core.errors import TimedOut, Unavailable
+from recurra.core.errors import RecurraError, TimedOut, Unavailable
 from recurra.core.limits import DEFAULT_ADDRESS
 from recurra.core.predictor import requests
 from recurra.core.results import ModelInfo, Result, Update
 from recurra.v1 import inference_pb2 as pb
 from recurra.v1.inference_pb2_grpc import InferenceStub
 from recurra.wire.messages import read_info
+from recurra.wire.tokens import INFERENCE_TOKEN
 
 
 class _Call(Mux):
-    """A `Multiplex` call on a connection of its own. `lock` guards it and its streams."""
+    """Each call is on a connection of its own, so that a balancer may send it anywhere.
+    `lock` guards this and its streams."""
 
-    def __init__(self, address: str, lock: threading.RLock) -> None:
-        self.lock, self._drafted = lock, threading.Condition(lock)
-        super().__init__(self._drafted.notify)
-        self.connection = grpc.insecure_channel(address, channel.options(address))
-        responses = InferenceStub(self.connection).Multiplex(self._requests())
-        self.reader = threading.Thread(target=self._read, args=(responses, address), daemon=True)
+    def __init__(self, endpoint: Endpoint, resume_timeout_s: float, lock: threading.RLock) -> None:
+        self.lock, self._drafted, self._over = lock, threading.Condition(lock), threading.Event()
+        super().__init__(self._drafted.notify_all, resume_timeout_s)
+        self._call: Any = None
+        self.reader = threading.Thread(target=self._run, args=(endpoint,), daemon=True)
         self.reader.start()
+        threading.Thread(target=self._watch, daemon=True).start()
 
-    def _read(self, responses: Iterator[pb.MultiplexResponse], address: str) -> None:
+    def fail(self, error: RecurraError) -> None:
+        super().fail(error)
+        self._over.set()
+        if self._call:
+            self._call.cancel()
+
+    def _run(self, endpoint: Endpoint) -> None:
         try:
-            for response in responses:
+            while not self._over.is_set():
+                error = self._converse(endpoint)
                 with self.lock:
-                    self.receive(response)
-        except grpc.RpcError as error:
-            with self.lock:
-                self.fail(channel.translated(error, address))
+                    delay_s = self.lost(error)
+                    self._drafted.notify_all()
+                self._over.wait(delay_s)
         finally:
             with self.lock:
-                self.fail(Unavailable(f"the call to {address} has ended"))
-            self.connection.close()
+                self.fail(Unavailable("the client is closed"))
 
-    def _requests(self) -> Iterator[pb.MultiplexRequest]:
+    def _converse(self, endpoint: Endpoint) -> RecurraError:
+        with endpoint.connect() as connection:
+            with self.lock:
+                if self.error:
+                    return self.error
+                requests = self._requests(self.calls_lost)
+                self._call = InferenceStub(connection).Multiplex(
+                    requests, metadata=endpoint.metadata
+                )
+            try:
+                for response in self._call:
+                    with self.lock:
+                        self.receive(response)
+            except grpc.RpcError as error:
+                return channel.translated(error, endpoint.address)
+        return Unavailable(f"the call to {endpoint.address} has ended")
+
+    def _requests(self, calls_lost: int) -> Iterator[pb.MultiplexRequest]:
         while True:
             with self.lock:
-                while (request := self.next_request()) is None and self.error is None:
+                while True:
+                    if self.error or self.calls_lost != calls_lost:
+                        return
+                    if (request := self.drafts.take()) is not None:
+                        break
                     self._drafted.wait()
-            if request is None or self.error:
-                return
             yield request
+
+    def _watch(self) -> None:
+        while not self._over.wait(TICK_S):
+            with self.lock:
+                if self.gone_quiet():
+                    self._call.cancel()
 
 
 class Stream(BaseStream):
@@ -111,22 +147,28 @@ class Stream(BaseStream):
 class Client:
     """`timeout_s` bounds each unary call, and the wait for a stream to open."""
 
-    def __init__(self, address: str = DEFAULT_ADDRESS, *, timeout_s: float | None = None) -> None:
-        self._address, self._timeout_s = address, timeout_s
-        self._channel = grpc.insecure_channel(address, channel.options(address))
+    def __init__(
+        self,
+        address: str = DEFAULT_ADDRESS,
+        *,
+        timeout_s: float | None = None,
+        resume_timeout_s: float = 30.0,
+        token: str | None = None,
+        ca: str | Path | None = None,
+    ) -> None:
+        self._endpoint = Endpoint(address, token, INFERENCE_TOKEN, ca)
+        self._timeout_s, self._resume_timeout_s = timeout_s, resume_timeout_s
+        self._channel = self._endpoint.connect()
         self._stub = InferenceStub(self._channel)
         self._lock = threading.RLock()
         self._calls: list[_Call] = []
 
     def models(self) -> list[ModelInfo]:
-        with channel.translating(self._address):
-            response = self._stub.ListModels(pb.ListModelsRequest(), timeout=self._timeout_s)
+        response = self._ask(self._stub.ListModels, pb.ListModelsRequest())
         return [read_info(info) for info in response.models]
 
     def model(self, model: str) -> ModelInfo:
-        request = pb.GetModelRequest(model=model)
-        with channel.translating(self._address):
-            return read_info(self._stub.GetModel(request, timeout=self._timeout_s))
+        return read_info(self._ask(self._stub.GetModel, pb.GetModelRequest(model=model)))
 
     def predict(self, model: str, data: Data, *, decoding: Decoding = MODELS_CHOICE) -> Result:
         """The result for a text, for one sentence as a list of words, or for a recording."""
@@ -147,9 +189,9 @@ class Client:
                 continue
             message = channel.predict_request(model, request.inputs, decoding)
             try:
-                response = self._stub.Predict(message, timeout=self._timeout_s)
-            except grpc.RpcError as error:
-                raise request.blame(channel.translated(error, self._address)) from None
+                response = self._ask(self._stub.Predict, message)
+            except RecurraError as error:
+                raise request.blame(error) from None
             results += channel.predict_results(response)
         return results
 
@@ -163,7 +205,9 @@ class Client:
     ) -> Stream:
         """A new stream, once the server has admitted it. One of audio needs its format."""
         with self._lock:
-            call = choose(self._calls, lambda: _Call(self._address, self._lock))
+            call = choose(
+                self._calls, lambda: _Call(self._endpoint, self._resume_timeout_s, self._lock)
+            )
             stream = Stream(call, Config(model, StreamConfig(finals_only, decoding, audio)))
             try:
                 stream._wait(stream._is_open, self._timeout_s)
@@ -204,7 +248,6 @@ class Client:
             for call in self._calls:
                 call.fail(Unavailable("the client is closed"))
         for call in self._calls:
-            call.connection.close()
             call.reader.join()
         self._channel.close()
 
@@ -213,3 +256,11 @@ class Client:
 
     def __exit__(self, *_: object) -> None:
         self.close()
+
+    def _ask(self, method: Any, request: Any) -> Any:
+        attempts = channel.Attempts(self._endpoint.address, self._timeout_s)
+        while True:
+            try:
+                return method(request, timeout=attempts.timeout_s, metadata=self._endpoint.metadata)
+            except grpc.RpcError as error:
+                time.sleep(attempts.delay_s(error))

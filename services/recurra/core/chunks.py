@@ -6,6 +6,7 @@ The pieces of a split chunk cost together what the chunk did.
 
 from collections.abc import Sequence
 from enum import Enum
+from itertools import accumulate
 
 from recurra.core.audio import Audio
 from recurra.core.errors import BadInput, TooLarge
@@ -30,8 +31,12 @@ def cost(chunk: Chunk) -> int:
     if isinstance(chunk, list):
         return len("".join(chunk)) + _WORD_COST * len(chunk) or 1
     if isinstance(chunk, bytes):
-        return -(-len(chunk) // _BYTES_A_COST) or 1
+        return audio_cost(len(chunk))
     return 1 if chunk is FLUSH else len(chunk) or 1
+
+
+def audio_cost(size: int) -> int:
+    return -(-size // _BYTES_A_COST) or 1
 
 
 def checked_cost(chunk: Chunk) -> int:
@@ -46,6 +51,16 @@ def checked_cost(chunk: Chunk) -> int:
     except UnicodeEncodeError as error:
         raise BadInput(f"the text has a lone surrogate at position {error.start}") from None
     return cost(chunk)
+
+
+def after(chunk: Chunk, spent: int) -> Chunk:
+    """What is left of a chunk past the pieces of it that cost `spent`."""
+    if isinstance(chunk, list):
+        costs = accumulate([len(word) + _WORD_COST for word in chunk])
+        return [word for word, total in zip(chunk, costs, strict=True) if total > spent]
+    if chunk is FLUSH:
+        return chunk
+    return chunk[spent:] if isinstance(chunk, str) else chunk[spent * _BYTES_A_COST :]
 
 
 def split(chunk: Chunk, max_cost: int) -> Sequence[Chunk]:

@@ -10,9 +10,10 @@ class StreamConfig(NamedTuple):
     finals_only: bool = False
     decoding: Decoding = MODELS_CHOICE
     audio: AudioFormat | None = None  # set for a stream of audio, and for no other
+    resumable: bool = False  # it gets checkpoints
 
     def checked(self) -> "StreamConfig":
         if self.decoding is MODELS_CHOICE and self.audio is None:
             return self
         audio = self.audio and self.audio.checked()
-        return StreamConfig(self.finals_only, self.decoding.checked(), audio)
+        return self._replace(decoding=self.decoding.checked(), audio=audio)

@@ -37,6 +37,10 @@ class TimedOut(RecurraError):
     """The caller's own time limit ran out."""
 
 
+class Unauthenticated(RecurraError):
+    """The call has no token, or the wrong one."""
+
+
 class SetupError(RecurraError):
     """This machine lacks what was asked for: a package, a device or a port."""
 

@@ -2,19 +2,39 @@
 
 import codecs
 import io
+import os
 import sys
 import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
+from pathlib import Path
 from typing import BinaryIO
 
 from recurra.core.errors import BadInput, TooLarge
+
+_confined_to: Path | None = None
+
+
+def confine(root: Path) -> None:
+    """From now on this process reads only the files under `root`, which it works in."""
+    global _confined_to
+    _confined_to = root.resolve()
+    os.chdir(root)
+
+
+def within(root: Path, source: str) -> Path:
+    """The file that `source` names under `root`, wherever its links lead."""
+    plain = "\0" not in source and "://" not in source and "::" not in source
+    if not (plain and (path := Path(os.path.realpath(root / source))).is_relative_to(root)):
+        raise BadInput(f"a job reads only its upload or the data folder, not {source[:200]!r}")
+    return path
 
 
 @contextmanager
 def open_bytes(source: str) -> Iterator[BinaryIO]:
     """Open `source`. A failure to open or read it is raised as `BadInput`."""
-    if source == "-":
+    located = source if _confined_to is None else str(within(_confined_to, source))
+    if located == "-":
         # Unbuffered, so a read returns what has arrived, and a waiting reader holds no lock.
         with io.FileIO(sys.stdin.fileno(), closefd=False) as stdin:
             yield stdin
@@ -23,7 +43,7 @@ def open_bytes(source: str) -> Iterator[BinaryIO]:
 
     try:
         # Not fsspec.open, which would take [, ? and * in a name for a pattern.
-        filesystem, path = fsspec.url_to_fs(source)
+        filesystem, path = fsspec.url_to_fs(located)
         compression = fsspec.utils.infer_compression(path)
         file = filesystem.open(path, "rb", block_size=0, compression=compression)
     except FileNotFoundError as error:

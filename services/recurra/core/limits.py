@@ -8,6 +8,8 @@ MAX_MESSAGE_ENTRIES = 16_384  # the opens and chunks of one Multiplex message
 MAX_WORD_CHARS = 1024
 # The cost of the input that a multiplexed stream may have unanswered.
 STREAM_CREDIT = 65_536
+MAX_CHECKPOINT_BYTES = 2 * 1024 * 1024
+HEARTBEAT_S = 4.0  # the longest silence on a Multiplex call that has had a resumable stream
 MAX_BEAM = 16
 MAX_OUTPUT_TOKENS = 1024  # of one sentence
 MAX_PHRASES = 1000
@@ -22,6 +24,7 @@ MAX_RECORDING_S = 3600
 MAX_RECORDING_SAMPLES = 2**30  # in all channels
 MAX_RECORDING_BYTES = 2**30
 DEFAULT_ADDRESS = "127.0.0.1:50051"
+DEFAULT_TRAINER_ADDRESS = "127.0.0.1:50052"
 
 
 @dataclass(frozen=True)
@@ -33,6 +36,7 @@ class Limits:
     max_predict_inputs: int = 16_384
     max_calls: int = 10_000
     idle_timeout_s: float = 600.0
+    max_call_age_s: float = 600.0  # of one whose streams can all resume
 
     @property
     def arena_rows(self) -> int:

@@ -127,6 +127,10 @@ class Columns(NamedTuple):
                 self.counts[first:last], [column[part] for column in self.fields], self.kind
             )
 
+    def sizes(self) -> list[int]:
+        """The `output_size` of each stream's items."""
+        return list(map(output_size, self.rows())) if self.kind is Passage else self.counts
+
     def rows(self) -> list[list[Any]]:
         """Each stream's items."""
         items = make_all(self.kind, zip(*self.fields, strict=True))
@@ -136,6 +140,27 @@ class Columns(NamedTuple):
 def make_all(kind: type[tuple[Any, ...]], values: Iterable[tuple[Any, ...]]) -> list[Any]:
     # kind(*value) would cost a Python call an item.
     return list(map(tuple.__new__, repeat(kind), values))
+
+
+def output_size(finals: Sequence[Any]) -> int:
+    """How a resumed stream counts what it has delivered. A translation may come in other stretches
+    the second time, so it counts code points, and 1 for the end of each sentence."""
+    if finals and type(finals[0]) is Passage:
+        return sum([len(passage.text) + passage.done for passage in finals])
+    return len(finals)
+
+
+def without_first(finals: list[Any], size: int) -> list[Any]:
+    if not finals or type(finals[0]) is not Passage:
+        return finals[size:]
+    for index, passage in enumerate(finals):
+        if not size:
+            return finals[index:]
+        if size < output_size([passage]):
+            rest = passage._replace(text=passage.text[size:], boundary=Boundary.NONE)
+            return [rest, *finals[index + 1 :]]
+        size -= output_size([passage])
+    return []
 
 
 def standing_guess(last: list[Any], final: list[Any], new: list[Any] | None) -> list[Any]:

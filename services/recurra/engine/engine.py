@@ -6,22 +6,44 @@ call's outbox with `collect`.
 
 import logging
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from itertools import compress, groupby
 from operator import attrgetter, or_
+from typing import Protocol
 
 from recurra.core.chunks import FLUSH, Chunk, cost, split
 from recurra.core.config import StreamConfig
 from recurra.core.errors import BadInput, InternalError, RecurraError, ServerFull, StreamExpired
-from recurra.core.limits import MAX_WORD_CHARS, Limits
-from recurra.core.results import Columns
+from recurra.core.limits import MAX_CHECKPOINT_BYTES, MAX_WORD_CHARS, Limits
+from recurra.core.results import Columns, output_size, without_first
+from recurra.engine import snapshot
 from recurra.engine.admission import Permits
 from recurra.engine.pipeline import Advance
 from recurra.engine.scheduler import SLICE_COST, Batch, Scheduler
-from recurra.engine.streams import Call, Failure, Lane, Model, Opened, Reply, Stream
+from recurra.engine.streams import (
+    NO_NEWS,
+    Call,
+    Checkpoint,
+    Failure,
+    Lane,
+    Model,
+    Opened,
+    Reply,
+    Stream,
+)
 
 _log = logging.getLogger(__name__)
-_lane_of = attrgetter("lane")
+_lane_of, _active_at = attrgetter("lane"), attrgetter("active_at")
+_SAVED_AT_ONCE = 128
+
+
+class Observer(Protocol):
+    def ran(self, model: Model, streams: int, queued_s: float, ran_s: float) -> None: ...
+
+    def failed(self, error: RecurraError) -> None:
+        """A stream has failed, and its call goes on."""
+
+    def resumed(self) -> None: ...
 
 
 class Engine:
@@ -30,6 +52,7 @@ class Engine:
         self.stream_permits = Permits(limits.max_streams, "open streams")
         self.predict_permits = Permits(limits.max_predict_inputs, "Predict inputs at once")
         self.calls: dict[Call, None] = {}
+        self.observer: Observer | None = None
         self._scheduler = Scheduler()
 
     def start_call(self, wake: Callable[[], object] = tuple, *, predict: bool = False) -> Call:
@@ -57,8 +80,47 @@ class Engine:
         key = model, model.pipeline.guesses and not config.finals_only
         if key not in call.lanes:
             call.lanes[key] = Lane(call, *key)
-        stream = call.streams[stream_id] = Stream(stream_id, call.lanes[key], carry, self._clock())
+        stream = call.streams[stream_id] = Stream(
+            stream_id, call.lanes[key], config, carry, self._clock()
+        )
+        if config.resumable:
+            snapshot.set_next(stream)
         return stream
+
+    def resume(
+        self,
+        call: Call,
+        stream_id: int,
+        model: Model,
+        config: StreamConfig,
+        checkpoint: bytes,
+        delivered: int,
+    ) -> Stream:
+        stream = self.open(call, stream_id, model, config)
+        try:
+            snapshot.restore(stream, checkpoint, delivered)
+        except RecurraError:
+            self.drop(stream)
+            raise
+        if config.resumable:
+            snapshot.set_next(stream)
+        if self.observer:
+            self.observer.resumed()
+        return stream
+
+    def hand_over(self, call: Call) -> Iterator[Reply]:
+        """Give the call no more turns. Its last checkpoints are made as they are asked for."""
+        for lane in call.lanes.values():
+            lane.ready.clear()
+            lane.unguessed.clear()
+        streams = [s for s in call.streams.values() if s.config.resumable]
+        unsaved = [s for s in streams if s.position > s.saved_at and not s.working]
+        groups = (
+            unsaved[at : at + _SAVED_AT_ONCE] for at in range(0, len(unsaved), _SAVED_AT_ONCE)
+        )
+        # One may expire meanwhile, and its row then holds another stream's state.
+        alive = ([s for s in group if s.id in call.streams] for group in groups)
+        return (NO_NEWS._replace(checkpoints=_save(group)) for group in alive)
 
     def feed(self, stream: Stream, chunk: Chunk) -> None:
         """Queue a chunk. One that is refused changes nothing."""
@@ -67,6 +129,8 @@ class Engine:
         lane = stream.lane
         if (type(chunk) is bytes) is not lane.hears and chunk is not FLUSH:
             raise _wrong_kind(lane.model)
+        if self.observer and not stream.inbox:
+            stream.active_at = self._clock()
         size = cost(chunk)
         if size <= MAX_WORD_CHARS:
             stream.inbox.append(chunk)
@@ -117,6 +181,13 @@ class Engine:
                 if call.unread or not stream.inbox:
                     self.fail(call, stream.id, error)
 
+    def forget_idle_lanes(self) -> None:
+        """Or a long call would keep alive every version that it ever used."""
+        for call in self.calls:
+            if len(call.lanes) > bool(call.streams):
+                used = set(map(_lane_of, call.streams.values()))
+                call.lanes = {key: lane for key, lane in call.lanes.items() if lane in used}
+
     @property
     def has_work(self) -> bool:
         return self._scheduler.has_work
@@ -128,9 +199,16 @@ class Engine:
 
     def turn(self) -> None:
         batch = self._scheduler.choose()
-        if batch.streams:
-            cheap = batch.streams[0].lane.model.pipeline.guesses_cheaply
-            self._run(batch, guess=cheap or not self._scheduler.busy)
+        if not batch.streams:
+            return
+        model = batch.streams[0].lane.model
+        guess = model.pipeline.guesses_cheaply or not self._scheduler.busy
+        if self.observer is None:
+            self._run(batch, guess)
+            return
+        started, since = self._clock(), min(map(_active_at, batch.streams))
+        self._run(batch, guess)
+        self.observer.ran(model, len(batch.streams), started - since, self._clock() - started)
 
     def _run(self, batch: Batch, guess: bool) -> None:
         """Run and apply a batch. One that fails is tried in halves, so only its culprit fails."""
@@ -159,27 +237,38 @@ class Engine:
         advance: Advance,
         guesses: dict[Lane, Columns],
     ) -> None:
-        now = self._clock()
-        for stream, carry in zip(batch.streams, advance.carries, strict=True):
-            stream.carry, stream.active_at = carry, now
         if advance.working:
             self._keep_working(batch, advance.working)
-        finals = advance.final.split([len(members) for _, members in lanes])
+        now, output, repeating = self._clock(), advance.final, False
+        for stream, carry, size, made in zip(
+            batch.streams, advance.carries, batch.costs, output.sizes(), strict=True
+        ):
+            stream.carry, stream.active_at = carry, now
+            stream.position += size
+            stream.delivered += made
+            if stream.repeats:
+                repeating = True
+        if repeating:
+            output = _without_repeats(batch.streams, output)
+        finals = output.split([len(members) for _, members in lanes])
         at = 0
         for (lane, members), final in zip(lanes, finals, strict=True):
-            ids, closed = [], []
+            ids, closed, due = [], [], []
             for stream in members:
                 ids.append(stream.id)
                 if stream.closing and not stream.inbox and not stream.working:
                     closed.append(stream.id)
                     self.drop(stream)
-                elif lane in guesses:
+                    continue
+                if stream.position >= stream.save_at or stream.delivered >= stream.save_after:
+                    due.append(stream)
+                if lane in guesses:
                     lane.unguessed.pop(stream, None)
                 elif lane.guesses:
                     self._scheduler.guess_later(stream)
             costs = batch.costs[at : at + len(ids)]
             at += len(ids)
-            reply = Reply(ids, costs, final, guesses.get(lane), closed)
+            reply = Reply(ids, costs, final, guesses.get(lane), closed, _save(due) if due else ())
             reply = _with_news(reply) if advance.working else reply
             if reply.ids:
                 lane.call.post(reply)
@@ -203,7 +292,27 @@ def _with_news(reply: Reply) -> Reply:
     """Without the streams that have nothing to say at this step of their search."""
     news = list(map(or_, reply.costs, reply.final.counts))
     ids, costs, counts = (list(compress(c, news)) for c in (*reply[:2], reply.final.counts))
-    return Reply(ids, costs, reply.final._replace(counts=counts), None, reply.closed)
+    return Reply(ids, costs, reply.final._replace(counts=counts), None, *reply[4:])
+
+
+def _save(streams: list[Stream]) -> list[Checkpoint]:
+    """One that is at work, or holds too much, is saved after a later turn."""
+    checkpoints = []
+    for stream in streams:
+        if not stream.working and len((made := snapshot.save(stream)).data) <= MAX_CHECKPOINT_BYTES:
+            checkpoints.append(made)
+            snapshot.set_next(stream)
+    return checkpoints
+
+
+def _without_repeats(streams: list[Stream], output: Columns) -> Columns:
+    rows = output.rows()
+    for index, stream in enumerate(streams):
+        if repeats := stream.repeats:
+            stream.repeats = max(0, repeats - output_size(rows[index]))
+            rows[index] = without_first(rows[index], repeats)
+    kept = Columns.of(output.kind, rows)
+    return kept if kept.fields else kept._replace(fields=[[] for _ in output.fields])
 
 
 def _guess(
@@ -221,5 +330,5 @@ def _guess(
 def _blame(model: Model, error: Exception) -> RecurraError:
     if isinstance(error, RecurraError):
         return error
-    _log.error("model %s failed on a stream", model.info.reference, exc_info=error)
+    _log.error("a model failed on a stream", exc_info=error, extra={"model": model.info.reference})
     return InternalError(f"model {model.info.reference} failed on this input; see the server's log")

@@ -100,5 +100,15 @@ def predicting(
         engine.end_call(call)
 
 
+def predict_now(
+    engine: Engine, model: Model, inputs: Sequence[Data], decoding: Decoding
+) -> list[Result]:
+    """For the engine's owner, who takes its turns here."""
+    with predicting(engine, model, make_ready(inputs), decoding) as prediction:
+        while not prediction.collect():
+            engine.turn()
+    return prediction.results()
+
+
 def _of_input(index: int, error: RecurraError) -> RecurraError:
     return type(error)(f"input {index + 1}: {error}")

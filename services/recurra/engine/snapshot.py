@@ -1,44 +1,107 @@
-"""A stream's state as bytes, which any engine with the same model can take up.
+"""A checkpoint: a stream's state as bytes, which any engine with the same model can take up.
 
-    CRC-32 of the rest | format | model digest | arena row (little-endian float32) | carry (JSON)
+    CRC-32 of the rest | header | arena row (little-endian float32) | carry (JSON)
 
-A snapshot covers the input that has been answered. The rest must be fed again.
+It covers the input that has been answered. The rest must be fed again, and of the output that this
+brings, the engine drops what the client says it already has.
 """
 
 import struct
 import zlib
+from functools import lru_cache
+from typing import NamedTuple
 
 import numpy as np
 
-from recurra.core.errors import BadInput
-from recurra.core.limits import MAX_MESSAGE_BYTES
-from recurra.engine.streams import Stream
+from recurra.core.chunks import audio_cost
+from recurra.core.config import StreamConfig
+from recurra.core.errors import BadInput, TooLarge
+from recurra.core.limits import MAX_CHECKPOINT_BYTES, STREAM_CREDIT
+from recurra.engine.streams import Checkpoint, Stream
 
+# A checkpoint is due after this much output or input. A ready word costs 5 or more.
+_EVERY_ITEMS, _EVERY_TEXT_COST, _EVERY_AUDIO_S = 256, 1024, 5
 _FORMAT = 1
 _CRC = struct.Struct("<I")
-_HEADER = struct.Struct("<B32s")
+_HEADER = struct.Struct("<B32sIIQQ")
 
 
-def save(stream: Stream) -> bytes:
-    model = stream.lane.model
-    state = model.arena.gather([stream.row]).astype("<f4").tobytes()
-    carry = model.pipeline.dump_carry(stream.carry)
-    body = _HEADER.pack(_FORMAT, model.digest) + state + carry
-    return _CRC.pack(zlib.crc32(body)) + body
+class _Header(NamedTuple):
+    format: int
+    digest: bytes  # of the model
+    version: int
+    settings: int  # a CRC-32 of those that shape the result
+    position: int
+    delivered: int
 
 
-def restore(stream: Stream, snapshot: bytes) -> None:
-    """Give a newly opened stream the saved state. The snapshot is untrusted."""
-    model, body = stream.lane.model, snapshot[_CRC.size :]
-    sized = _HEADER.size <= len(body) <= MAX_MESSAGE_BYTES
-    if not sized or _CRC.unpack_from(snapshot) != (zlib.crc32(body),):
-        raise BadInput("the saved state is damaged")
-    if _HEADER.unpack_from(body) != (_FORMAT, model.digest):
-        raise BadInput(f"the saved state is not from model {model.info.reference} on this release")
+def set_next(stream: Stream) -> None:
+    """Say when the stream's next checkpoint is due."""
+    audio, every = stream.config.audio, _EVERY_TEXT_COST
+    if audio:
+        every = min(audio_cost(_EVERY_AUDIO_S * audio.rate * audio.frame_bytes), STREAM_CREDIT // 2)
+    stream.saved_at, stream.save_at = stream.position, stream.position + every
+    stream.save_after = stream.delivered + _EVERY_ITEMS
+
+
+def save(stream: Stream) -> Checkpoint:
+    model, settings = stream.lane.model, _settings(stream.config)
+    state = model.arena.gather([stream.row]).astype("<f4", copy=False).tobytes()
+    header = _FORMAT, model.digest, model.info.version, settings, stream.position, stream.delivered
+    body = _HEADER.pack(*header) + state + model.pipeline.dump_carry(stream.carry)
+    return Checkpoint(stream.id, stream.position, _CRC.pack(zlib.crc32(body)) + body)
+
+
+def version_in(data: bytes) -> int:
+    return _header(data).version
+
+
+def restore(stream: Stream, data: bytes, delivered: int) -> None:
+    """Carry a newly opened stream on from an untrusted checkpoint, or from its start if `data` is
+    empty. `delivered` is how much output the client has."""
+    if data:
+        _take_up(stream, data)
+    if delivered < stream.delivered:
+        raise BadInput(f"the checkpoint follows {stream.delivered} results, not only {delivered}")
+    stream.repeats = delivered - stream.delivered
+    stream.credit = 2 * STREAM_CREDIT  # what it replays comes on top
+
+
+def _take_up(stream: Stream, data: bytes) -> None:
+    model, header, start = stream.lane.model, _header(data), _CRC.size + _HEADER.size
+    if header.digest != model.digest:
+        raise BadInput(f"the checkpoint is not from model {model.info.reference}")
+    if header.settings != _settings(stream.config):
+        raise BadInput("the checkpoint is from a stream with another audio format or decoding")
     try:
-        state = np.frombuffer(body, "<f4", model.arena.state_size, _HEADER.size)
-        carry = model.pipeline.parse_carry(body[_HEADER.size + state.nbytes :], stream.carry)
+        state = np.frombuffer(data, "<f4", model.arena.state_size, start)
+        carry = model.pipeline.parse_carry(data[start + state.nbytes :], stream.carry)
+        if max(header.position, header.delivered) >= 2**62:
+            raise ValueError("too far")
         model.arena.commit([stream.row], state[None])
-    except (ValueError, FloatingPointError) as error:
-        raise BadInput("the saved state holds values that no stream could have") from error
-    stream.carry = carry
+    except (ValueError, FloatingPointError):
+        raise BadInput("the checkpoint holds values that no stream could have") from None
+    stream.carry, stream.position, stream.delivered = carry, header.position, header.delivered
+
+
+def _header(data: bytes) -> _Header:
+    if len(data) > MAX_CHECKPOINT_BYTES:
+        raise TooLarge(
+            f"a checkpoint has {len(data):,} bytes; the limit is {MAX_CHECKPOINT_BYTES:,}"
+        )
+    body = memoryview(data)[_CRC.size :]
+    if len(body) < _HEADER.size or _CRC.unpack_from(data) != (zlib.crc32(body),):
+        raise BadInput("the checkpoint is damaged")
+    header = _Header._make(_HEADER.unpack_from(body))
+    if header.format != _FORMAT:
+        raise BadInput(f"the checkpoint has format {header.format}; this release reads {_FORMAT}")
+    return header
+
+
+@lru_cache(64)
+def _settings(config: StreamConfig) -> int:
+    beam, alternatives, max_tokens, phrases, boost, vocabulary = config.decoding
+    numbers = beam, alternatives, max_tokens, float(boost)
+    return zlib.crc32(
+        ascii((*numbers, [*phrases], [*vocabulary], [*(config.audio or ())])).encode()
+    )

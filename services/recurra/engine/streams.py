@@ -1,13 +1,15 @@
 """The engine's records of models, calls and streams, and what it answers."""
 
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from recurra.core.chunks import Chunk
+from recurra.core.config import StreamConfig
 from recurra.core.errors import RecurraError
-from recurra.core.results import Columns, ModelInfo
+from recurra.core.limits import STREAM_CREDIT
+from recurra.core.results import Columns, ModelInfo, Token
 from recurra.engine.admission import Permits
 from recurra.engine.pipeline import Pipeline
 from recurra.runtime.arena import Arena
@@ -16,6 +18,7 @@ from recurra.runtime.arena import Arena
 # (in cost) should be given no more.
 _MAX_UNSENT = 4
 _MAX_UNANSWERED = 1 << 20
+_NEVER = 1 << 62
 
 
 @dataclass(frozen=True, eq=False)
@@ -28,6 +31,12 @@ class Model:
     arena: Arena
 
 
+class Checkpoint(NamedTuple):
+    id: int
+    position: int  # the cost of the input that it covers
+    data: bytes
+
+
 class Reply(NamedTuple):
     """One turn's results for the streams of one call."""
 
@@ -36,6 +45,10 @@ class Reply(NamedTuple):
     final: Columns
     provisional: Columns | None  # None where no guess was made
     closed: list[int]
+    checkpoints: Sequence[Checkpoint] = ()
+
+
+NO_NEWS = Reply([], [], Columns([], [[]] * len(Token._fields)), None, [])
 
 
 class Failure(NamedTuple):
@@ -93,17 +106,28 @@ class Stream:
         "active_at",
         "carry",
         "closing",
+        "config",
+        "credit",
+        "delivered",
         "id",
         "inbox",
         "lane",
         "owed",
+        "position",
+        "repeats",
         "row",
+        "save_after",
+        "save_at",
+        "saved_at",
         "unanswered",
         "working",
     )
 
-    def __init__(self, stream_id: int, lane: Lane, carry: Any, now: float) -> None:
-        self.id, self.lane, self.active_at = stream_id, lane, now
+    def __init__(
+        self, stream_id: int, lane: Lane, config: StreamConfig, carry: Any, now: float
+    ) -> None:
+        self.id, self.lane, self.config = stream_id, lane, config
+        self.active_at = now  # when it last had a turn, or began to wait for one
         self.row = lane.model.arena.allocate()
         self.carry = carry
         self.inbox: list[Chunk] = []
@@ -111,3 +135,9 @@ class Stream:
         self.closing = False
         self.working = False  # on input already taken; it takes no more until that is answered
         self.owed = 0  # the cost of that input
+        self.credit = STREAM_CREDIT  # the most that `unanswered` may be, when it is multiplexed
+        self.position = 0  # the cost of all the input answered
+        self.delivered = 0  # the `output_size` of all the finals made
+        self.repeats = 0  # how much of the coming output its client had before it resumed
+        self.saved_at = 0  # the position of its last checkpoint
+        self.save_at = self.save_after = _NEVER  # the position and output that make one due

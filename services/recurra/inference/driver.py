@@ -1,4 +1,4 @@
-"""Driving the engine from the event loop, and joining a gRPC call to it.
+"""Driving the engine from the event loop.
 
 Batches run on the loop's own thread: handing them to another costs more than it frees.
 """
@@ -7,16 +7,15 @@ import asyncio
 import os
 from collections.abc import Awaitable
 from time import perf_counter
-from typing import Any
-
-import grpc
+from typing import TYPE_CHECKING
 
 from recurra.catalog.catalog import Catalog
-from recurra.core.errors import StreamExpired, Unavailable
+from recurra.core.limits import HEARTBEAT_S
 from recurra.engine.engine import Engine
-from recurra.engine.streams import Failure, Model, Opened, Reply
+from recurra.engine.streams import Model
 
-Context = grpc.aio.ServicerContext[Any, Any]
+if TYPE_CHECKING:
+    from recurra.inference.link import Link
 
 # How long nothing must arrive before the next turn: a share of the last turn's time, up to a limit.
 _QUIET_SHARE = 0.05
@@ -49,7 +48,7 @@ class Driver:
         self.engine = Engine(catalog.limits)
         self.links: set[Link] = set()
         self._loop = asyncio.get_running_loop()
-        self._scheduled = self._poked = False
+        self._scheduled = self._poked = self.draining = False
         self._gathering: asyncio.TimerHandle | None = None
 
     async def model(self, reference: str) -> Model:
@@ -102,86 +101,14 @@ class Driver:
             for link in self.links:
                 link.expire(self._loop.time(), timeout_s)
 
-    def shut_down(self) -> None:
+    async def tend_forever(self) -> None:
+        while True:
+            await asyncio.sleep(min(HEARTBEAT_S / 2, self.engine.limits.max_call_age_s / 4))
+            for link in self.links:
+                link.tend(self._loop.time())
+            self.engine.forget_idle_lanes()
+
+    def drain(self) -> None:
+        self.draining = True
         for link in self.links:
-            link.fail(Unavailable("the server is shutting down"))
-
-
-class Link:
-    """A streaming call: one task reads its requests while its handler writes its responses.
-
-    Reading stops while the call has too much unanswered or unsent, so HTTP/2 slows the sender.
-    """
-
-    def __init__(self, driver: Driver, context: Context) -> None:
-        self.driver, self.engine, self._context = driver, driver.engine, context
-        self._news, self._room = Signal(), Signal()
-        self.call = self.engine.start_call(self._news.set)
-        self._input_over = False
-        self._error: BaseException | None = None
-        self._empty_since: float | None = None
-
-    async def take(self, request: Any) -> None:
-        """Give a request to the engine."""
-        raise NotImplementedError
-
-    def respond(self, message: Reply | Failure | Opened) -> Any:
-        """The response that says `message`."""
-        raise NotImplementedError
-
-    def stop_reading(self) -> None:
-        """No more input will come, so every open stream closes."""
-        self._input_over = True
-        for stream in self.call.streams.values():
-            if not stream.closing:
-                self.engine.close(stream)
-        self._news.set()
-
-    def fail(self, error: BaseException) -> None:
-        self._error = error
-        self._news.set()
-
-    def expire(self, now: float, timeout_s: float) -> None:
-        """A call with no streams holds its place no longer than an idle stream would."""
-        if self.call.streams:
-            self._empty_since = None
-        elif self._empty_since is None:
-            self._empty_since = now
-        elif now - self._empty_since > timeout_s:
-            self.fail(StreamExpired(f"the call had no open stream for over {timeout_s:g} s"))
-
-    async def serve(self) -> None:
-        call, write = self.call, self._context.write
-        reader = asyncio.create_task(self._read())
-        self.driver.links.add(self)
-        try:
-            while self._error is None:
-                if call.outbox:
-                    response = self.respond(self.engine.collect(call))
-                    self._room.set()
-                    self.driver.poke()
-                    await write(response.SerializeToString())
-                elif self._input_over and not call.streams:
-                    return
-                else:
-                    await self._news.wait()
-            raise self._error
-        finally:
-            reader.cancel()
-            self.driver.links.remove(self)
-            self.engine.end_call(call)
-
-    async def _read(self) -> None:
-        try:
-            while not self._input_over:
-                while not self.call.wants_input:
-                    await self._room.wait()
-                request = await self._context.read()
-                self._empty_since = None
-                if request is grpc.aio.EOF:
-                    self.stop_reading()
-                else:
-                    await self.take(request)
-                self.driver.poke()
-        except Exception as error:
-            self.fail(error)
+            link.leave("the server is shutting down")

@@ -1,10 +1,12 @@
 """`Multiplex`: many streams a call, in columns. One stream's fault ends that stream alone."""
 
+from itertools import zip_longest
+
 from recurra.core.chunks import FLUSH
 from recurra.core.errors import BadInput, RecurraError, TooLarge
 from recurra.core.limits import MAX_MESSAGE_ENTRIES, STREAM_CREDIT
-from recurra.engine.streams import Failure, Opened, Reply
-from recurra.inference.driver import Link
+from recurra.engine.streams import NO_NEWS, Failure, Model, Opened, Reply
+from recurra.inference.link import Link
 from recurra.v1 import inference_pb2 as pb
 from recurra.wire.messages import read_config
 from recurra.wire.results import write_finals, write_guesses
@@ -59,28 +61,34 @@ class MultiplexLink(Link):
                     continue
                 else:
                     raise BadInput(f"a chunk of kind {kind} cannot hold {length} strings")
-                if stream.unanswered > STREAM_CREDIT:
+                if stream.unanswered > stream.credit:
                     raise TooLarge(f"the stream sent more than its credit of {STREAM_CREDIT}")
             except RecurraError as error:
                 ended.add(stream_id)
                 engine.fail(call, stream_id, error)
 
     async def _open(self, group: pb.OpenStreams) -> None:
+        if group.resumes and len(group.resumes) != len(group.streams):
+            raise BadInput("`resumes` needs one entry for each of `streams`, or none")
         try:
-            model, config = await self.driver.model(group.config.model), read_config(group.config)
+            reference, config = group.config.model, read_config(group.config)
+            await self.driver.model(reference)
         except RecurraError as error:
             for stream_id in group.streams:
                 self.engine.fail(self.call, stream_id, error)
             return
-        opened = []
-        for stream_id in group.streams:
+        opened: dict[Model, list[int]] = {}
+        for stream_id, resume in zip_longest(group.streams, group.resumes):
             try:
-                self.engine.open(self.call, stream_id, model, config)
-                opened.append(stream_id)
+                stream = await self.open(stream_id, reference, config, resume)
+                opened.setdefault(stream.lane.model, []).append(stream_id)
             except RecurraError as error:
                 self.engine.fail(self.call, stream_id, error)
-        if opened:
-            self.call.post(Opened(opened, model))
+        for model, ids in opened.items():
+            self.call.post(Opened(ids, model))
+
+    def beat(self) -> None:
+        self.call.post(NO_NEWS)
 
     def respond(self, message: Reply | Failure | Opened) -> pb.MultiplexResponse:
         response = pb.MultiplexResponse()
@@ -92,10 +100,14 @@ class MultiplexLink(Link):
                 write_guesses(message.provisional, response)
             if message.closed:
                 response.closed.extend(message.closed)
+            for stream_id, position, data in message.checkpoints:
+                response.checkpoints.add(stream=stream_id, position=position, data=data)
         elif isinstance(message, Opened):
             config = pb.StreamConfig(model=message.model.info.reference)
             response.opened.add(config=config, streams=message.ids)
         else:
+            if self.engine.observer:
+                self.engine.observer.failed(message.error)
             status, detail = status_of(message.error)
             response.failures.add(stream=message.id, code=status.value[0], message=detail)
         return response

@@ -1,26 +1,23 @@
 """The handlers of `recurra.v1.Inference`."""
 
 import asyncio
-import logging
-from collections.abc import Awaitable, Callable
-from typing import Any
+from functools import partial
+from typing import TYPE_CHECKING
 
-import grpc
-from google.protobuf.message import DecodeError, Message
-
-from recurra.core.errors import BadInput, InternalError, RecurraError
 from recurra.engine.predict import make_ready, predicting
-from recurra.inference.driver import Context, Driver, Link, Signal
+from recurra.hosting.access import Access
+from recurra.hosting.handlers import Handlers
+from recurra.inference.driver import Driver, Signal
 from recurra.inference.multiplex import MultiplexLink
 from recurra.inference.single import SpeechLink, TextLink
 from recurra.v1 import inference_pb2 as pb
 from recurra.wire.messages import read_decoding, read_input, write_info
 from recurra.wire.results import write_result
-from recurra.wire.status import status_of
+
+if TYPE_CHECKING:
+    from recurra.hosting.metrics import Metrics
 
 SERVICE = pb.DESCRIPTOR.services_by_name["Inference"].full_name
-
-_log = logging.getLogger(__name__)
 
 
 async def _predict(driver: Driver, request: pb.PredictRequest) -> pb.PredictResponse:
@@ -48,45 +45,12 @@ async def _get_model(driver: Driver, request: pb.GetModelRequest) -> pb.ModelInf
     return write_info((await driver.model(request.model)).info)
 
 
-def handlers(driver: Driver) -> grpc.GenericRpcHandler:
-    """In place of the generated servicer, which answers a malformed request with UNKNOWN."""
-
-    def unary(kind: type[Message], answer: Callable[[Driver, Any], Awaitable[Message]]) -> Any:
-        async def work(data: bytes, _: Context) -> bytes:
-            return (await answer(driver, kind.FromString(data))).SerializeToString()
-
-        return grpc.unary_unary_rpc_method_handler(_with_status(work))
-
-    def streaming(kind: type[Message], link: type[Link]) -> Any:
-        def work(_: object, context: Context) -> Awaitable[None]:
-            return link(driver, context).serve()
-
-        return grpc.stream_stream_rpc_method_handler(_with_status(work), kind.FromString)
-
-    methods = {
-        "Predict": unary(pb.PredictRequest, _predict),
-        "StreamText": streaming(pb.StreamTextRequest, TextLink),
-        "StreamSpeech": streaming(pb.StreamSpeechRequest, SpeechLink),
-        "Multiplex": streaming(pb.MultiplexRequest, MultiplexLink),
-        "ListModels": unary(pb.ListModelsRequest, _list_models),
-        "GetModel": unary(pb.GetModelRequest, _get_model),
-    }
-    return grpc.method_handlers_generic_handler(SERVICE, methods)
-
-
-def _with_status(work: Callable[[Any, Context], Awaitable[Any]]) -> Any:
-    async def handler(request: Any, context: Context) -> Any:
-        try:
-            return await work(request, context)
-        except RecurraError as error:
-            status = status_of(error)
-        except DecodeError as error:
-            status = status_of(BadInput(str(error)))
-        except grpc.aio.BaseError:  # a write to a client that has gone
-            return None
-        except Exception:
-            _log.exception("a call failed")
-            status = status_of(InternalError("the server failed on this call; see its log"))
-        return await context.abort(*status)
-
-    return handler
+def handlers(driver: Driver, access: Access, metrics: "Metrics | None") -> Handlers:
+    made = Handlers(SERVICE, access, metrics)
+    made.unary("Predict", pb.PredictRequest, partial(_predict, driver))
+    made.unary("ListModels", pb.ListModelsRequest, partial(_list_models, driver))
+    made.unary("GetModel", pb.GetModelRequest, partial(_get_model, driver))
+    made.streaming("StreamText", pb.StreamTextRequest, partial(TextLink.handle, driver))
+    made.streaming("StreamSpeech", pb.StreamSpeechRequest, partial(SpeechLink.handle, driver))
+    made.streaming("Multiplex", pb.MultiplexRequest, partial(MultiplexLink.handle, driver))
+    return made

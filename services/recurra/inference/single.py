@@ -6,7 +6,7 @@ from recurra.core.chunks import FLUSH, Chunk
 from recurra.core.errors import BadInput
 from recurra.core.results import Token
 from recurra.engine.streams import Failure, Opened, Reply, Stream
-from recurra.inference.driver import Link
+from recurra.inference.link import Link
 from recurra.v1 import inference_pb2 as pb
 from recurra.wire.messages import read_config
 from recurra.wire.results import write_passages, write_tokens, write_utterances
@@ -27,9 +27,13 @@ class _SingleLink(Link):
         if request.HasField("config") != (stream is None):
             raise BadInput("`config` belongs in a stream's first message, and in no other")
         if stream is None:
-            model = await self.driver.model(request.config.model)
-            stream = engine.open(self.call, 0, model, read_config(request.config))
-            self._stream, self._unsent_reference = stream, model.info.reference
+            resume = request.resume if request.HasField("resume") else None
+            stream = await self.open(0, request.config.model, read_config(request.config), resume)
+            self._stream, self._unsent_reference = stream, stream.lane.model.info.reference
+            if not self._chunk(request):
+                stream.position -= 1  # this message is no part of the input that is counted
+        elif request.HasField("resume"):
+            raise BadInput("`resume` belongs in a stream's first message")
         elif not self.call.streams:  # it has failed, which the client is about to hear
             return
         engine.feed(stream, self._chunk(request))
@@ -43,6 +47,8 @@ class _SingleLink(Link):
             raise message.error
         assert isinstance(message, Reply)
         response = self._results(message)
+        for _, position, data in message.checkpoints:
+            response.checkpoint.position, response.checkpoint.data = position, data
         if self._unsent_reference:
             response.model, self._unsent_reference = self._unsent_reference, ""
         return response

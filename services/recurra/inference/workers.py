@@ -6,12 +6,13 @@ import os
 import signal
 import sys
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from multiprocessing.connection import Connection, wait
 from multiprocessing.process import BaseProcess
 
 from recurra.core.errors import RecurraError, SetupError
+from recurra.hosting.logs import start_logging
 from recurra.inference import server
 
 _log = logging.getLogger(__name__)
@@ -21,18 +22,18 @@ _spawn = multiprocessing.get_context("spawn")  # gRPC's threads do not survive a
 class Workers:
     def __init__(self, settings: server.Settings) -> None:
         self._settings = settings
-        self.processes: list[BaseProcess] = []
+        self.processes: dict[int, BaseProcess] = {}  # by number
 
-    def add(self, count: int) -> None:
-        """Start `count` more, and return once they all listen."""
+    def add(self, numbers: Iterable[int]) -> None:
+        """Start these, and return once they all listen."""
         pipes = []
-        for _ in range(count):
+        for number in numbers:
             ours, theirs = _spawn.Pipe(duplex=False)
-            level = logging.getLogger().level if not self.processes else logging.ERROR
-            process = _spawn.Process(target=_work, args=(self._settings, theirs, level))
+            level = logging.getLogger("recurra").getEffectiveLevel()
+            process = _spawn.Process(target=_work, args=(self._settings, theirs, level, number))
             process.start()
             theirs.close()
-            self.processes.append(process)
+            self.processes[number] = process
             pipes.append(ours)
         for pipe in pipes:
             with pipe:
@@ -44,23 +45,23 @@ class Workers:
                 raise SetupError(problem)
 
     def replace_next_to_die(self) -> None:
-        wait([process.sentinel for process in self.processes])
-        for process in [p for p in self.processes if not p.is_alive()]:
-            _log.error("worker %d ended with code %s; replacing it", process.pid, process.exitcode)
-            self.processes.remove(process)
-            self.add(1)
+        wait([process.sentinel for process in self.processes.values()])
+        for number, process in list(self.processes.items()):
+            if not process.is_alive():
+                _log.error("replacing a worker", extra={"worker": number, "code": process.exitcode})
+                self.add([number])
 
 
 @contextmanager
 def running(settings: server.Settings, count: int) -> Iterator[Workers]:
     workers = Workers(settings)
     try:
-        workers.add(count)
+        workers.add(range(count))
         yield workers
     finally:
-        for process in workers.processes:
+        for process in workers.processes.values():
             process.terminate()
-        for process in workers.processes:
+        for process in workers.processes.values():
             process.join()
 
 
@@ -74,11 +75,11 @@ def supervise(settings: server.Settings, count: int, on_ready: Callable[[], None
             workers.replace_next_to_die()
 
 
-def _work(settings: server.Settings, pipe: Connection, log_level: int) -> None:
-    logging.basicConfig(level=log_level, format=server.LOG_FORMAT)
+def _work(settings: server.Settings, pipe: Connection, log_level: int, number: int) -> None:
+    start_logging(log_level)
     threading.Thread(target=_stop_with_parent, daemon=True).start()
     try:
-        server.run(settings, lambda: pipe.send(""))
+        server.run(settings, lambda: pipe.send(""), number)
     except RecurraError as error:
         pipe.send(str(error))
 

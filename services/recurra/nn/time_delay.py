@@ -21,6 +21,11 @@ class TimeDelay(nn.Module):
         self.weights = Hidden(inputs, taps * outputs)
         self.weights.weight.data /= taps**0.5
 
+    def start_as_delay(self) -> None:
+        """Make it give its oldest input unchanged."""
+        self.weights.weight.data.zero_()[-self._outputs :].fill_diagonal_(1)
+        self.weights.bias.data.zero_()
+
     def whole(self, x: Tensor) -> Tensor:
         # [time, batch, inputs] -> [time, batch, outputs]
         shares = torch.split(self.weights(x), self._outputs, -1)

@@ -1,9 +1,11 @@
 """Describing stored models without loading them."""
 
-from recurra.core.errors import RecurraError
+from collections.abc import Iterator
+
+from recurra.core.errors import DamagedModel, UnknownModel
 from recurra.core.results import ModelInfo
-from recurra.store.folder import Store
 from recurra.store.manifest import Manifest
+from recurra.store.store import Store
 
 
 def describe(name: str, version: int, manifest: Manifest) -> ModelInfo:
@@ -16,8 +18,24 @@ def list_models(store: Store) -> list[ModelInfo]:
     listed = []
     for name in store.names():
         try:
-            _, version = store.resolve(name)
-            listed.append(describe(name, version, store.manifest(name, version)))
-        except RecurraError as error:
+            listed.append(_described(store, *store.resolve(name)))
+        except (DamagedModel, UnknownModel) as error:
             listed.append(ModelInfo(name, problem=str(error)))
     return listed
+
+
+def list_versions(store: Store) -> Iterator[tuple[ModelInfo, bool]]:
+    """Every version, with whether it is live."""
+    for live in list_models(store):
+        versions = store.versions(live.name)
+        if live.version not in versions and store.place.has(f"{live.name}/live"):
+            yield live, True
+        for version in versions:
+            yield _described(store, live.name, version), version == live.version
+
+
+def _described(store: Store, name: str, version: int) -> ModelInfo:
+    try:
+        return describe(name, version, store.manifest(name, version))
+    except DamagedModel as error:
+        return ModelInfo(name, version, problem=str(error))

@@ -23,6 +23,7 @@ class Manifest(BaseModel):
     recipe: dict[str, Any]
     scores: dict[str, float] = {}  # on the dev set, as served
     int8: bool = False  # whether the int8 form held its score, and so may be served
+    base: str = ""  # the NAME@VERSION that it was fine-tuned from
     credit: str = ""
     license: str = ""
     files: dict[_FileName, str]  # SHA-256 by name

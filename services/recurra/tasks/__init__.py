@@ -5,7 +5,9 @@ A task has three sides, so that each command imports only what it needs.
 
 import importlib
 import pkgutil
-from collections.abc import Callable, Iterable, Iterator, Sequence
+import re
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from pathlib import PurePath
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, cast
 
 from recurra.core.chunks import Data
@@ -17,6 +19,8 @@ if TYPE_CHECKING:
     from recurra.runtime.loader import Loader
     from recurra.tasks.recipe import Recipe
     from recurra.tasks.trainable import Trainable
+
+_COMPRESSED = re.compile(r"(\.(gz|bz2|xz|lzma|zip|zst|lz4))+$", re.IGNORECASE)
 
 Scores = dict[str, float | str]
 Predict = Callable[[Iterable[Data]], list[Result]]
@@ -30,6 +34,20 @@ class Input(NamedTuple):
 
     def load(self) -> Data:
         return self.data() if callable(self.data) else self.data
+
+
+class Pack(NamedTuple):
+    """The files that a trainer needs for one source of examples."""
+
+    source: str  # as the trainer is to read it
+    files: Iterable[tuple[str, str | bytes]]  # each one's name there, and its source here or bytes
+
+    @classmethod
+    def of(cls, sources: Sequence[str], folder: str) -> "Pack":
+        """Files that name no others. They are sent decompressed."""
+        plain = [re.sub(r"[^\w.-]", "_", PurePath(source).name)[-100:] for source in sources]
+        names = [f"{folder}/{n}-{_COMPRESSED.sub('', name)}" for n, name in enumerate(plain, 1)]
+        return cls(",".join(names), list(zip(names, sources, strict=True)))
 
 
 class DataSide(Protocol):
@@ -46,6 +64,8 @@ class DataSide(Protocol):
 
     def read_inputs(self, source: str, recipe: Any) -> Iterator[Input]: ...
 
+    def pack(self, source: str, recipe: Any, folder: str) -> Pack: ...
+
     def evaluate(self, examples: Sequence[Any], predict: Predict) -> Scores: ...
 
 
@@ -58,7 +78,14 @@ class ServingSide(Protocol):
 class TrainingSide(Protocol):
     """`training.py`."""
 
-    def prepare(self, recipe: Any, train: Sequence[Any], dev: Sequence[Any]) -> "Trainable": ...
+    def prepare(
+        self,
+        recipe: Any,
+        train: Sequence[Any],
+        dev: Sequence[Any],
+        base: Mapping[str, bytes] | None,
+    ) -> "Trainable":
+        """To fine-tune a model, `base` holds its files, and its codec is kept."""
 
 
 def names() -> list[str]:

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from importlib import resources
+from importlib.resources.abc import Traversable
 from pathlib import Path
 from typing import Any, Literal, TypeVar
 
@@ -40,11 +41,6 @@ class Recipe(BaseModel):
 R = TypeVar("R", bound=Recipe)
 
 
-def read_recipe(kind: type[R], task: str, name: str, overrides: Sequence[str] = ()) -> R:
-    """The recipe shipped under `name`, or in that YAML file, with `KEY=VALUE` overrides."""
-    return check_recipe(kind, _read_values(task, name), overrides)
-
-
 def check_recipe(kind: type[R], values: Mapping[str, Any], overrides: Sequence[str] = ()) -> R:
     values = dict(values)
     for override in overrides:
@@ -65,16 +61,27 @@ def check_recipe(kind: type[R], values: Mapping[str, Any], overrides: Sequence[s
     raise BadInput(f"recipe key {key} is {first['input']!r}: {first['msg']}")
 
 
-def _read_values(task: str, name: str) -> dict[str, Any]:
-    folder = resources.files(f"recurra.tasks.{task}") / "recipes"
-    shipped = {file.name.removesuffix(".yaml"): file for file in folder.iterdir()}
-    if name in shipped:
-        text = shipped[name].read_text("utf-8")
-    elif "://" in name or Path(name).exists():
-        text = "\n".join(line for _, line in read_lines(name))
-    else:
+def read_values(task: str, name: str) -> dict[str, Any]:
+    """Those of the recipe shipped under `name`, or in that YAML file."""
+    if name not in _shipped(task) and ("://" in name or Path(name).exists()):
+        return _parsed("\n".join(line for _, line in read_lines(name)), name)
+    return shipped_values(task, name)
+
+
+def shipped_values(task: str, name: str) -> dict[str, Any]:
+    shipped = _shipped(task)
+    if name not in shipped:
         names = ", ".join(sorted(shipped))
-        raise BadInput(f"unknown recipe {name!r}; give a YAML file or one of: {names}")
+        raise BadInput(f"unknown recipe {name!r:.110}; give a YAML file or one of: {names}")
+    return _parsed(shipped[name].read_text("utf-8"), name)
+
+
+def _shipped(task: str) -> dict[str, Traversable]:
+    folder = resources.files(f"recurra.tasks.{task}") / "recipes"
+    return {file.name.removesuffix(".yaml"): file for file in folder.iterdir()}
+
+
+def _parsed(text: str, name: str) -> dict[str, Any]:
     try:
         # Every value stays a string, for the recipe's own types to read.
         values = yaml.load(text, yaml.BaseLoader) or {}

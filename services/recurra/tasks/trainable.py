@@ -20,7 +20,8 @@ class Trainable(Protocol):
         """What was found in the data, in a line, so that a user can see a misread file."""
 
     def batches(self, rng: np.random.Generator) -> Sequence[Any]:
-        """One epoch's batches, as a pure function of `rng`, so that a run can resume."""
+        """One epoch's batches, as a pure function of `rng`, so that a run can resume. Each is a
+        sequence, and any slice of it is a batch too."""
 
     def loss(self, batch: Any, device: torch.device) -> torch.Tensor:
         """The mean loss of one of those batches."""

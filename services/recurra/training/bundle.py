@@ -8,7 +8,7 @@ import safetensors.torch
 
 from recurra import tasks
 from recurra.catalog import local
-from recurra.catalog.catalog import load_model
+from recurra.catalog.loading import load_model
 from recurra.engine.engine import Engine
 from recurra.engine.streams import Model
 from recurra.export.from_torch import export_graph, round_to_half
@@ -18,6 +18,7 @@ from recurra.tasks.recipe import Recipe
 from recurra.tasks.trainable import Trainable
 from recurra.training.checkpoint import detached
 from recurra.training.loop import Watcher
+from recurra.training.plan import WEIGHTS_FILE
 
 
 def export_bundle(task: str, trainable: Trainable, recipe: Recipe) -> Bundle:
@@ -28,7 +29,7 @@ def export_bundle(task: str, trainable: Trainable, recipe: Recipe) -> Bundle:
     files |= trainable.codec_files()
     if recipe.keep_weights:
         weights = detached(trainable.network.state_dict())
-        files["weights.safetensors"] = safetensors.torch.save(weights)
+        files[WEIGHTS_FILE] = safetensors.torch.save(weights)
     manifest = Manifest(
         task=task,
         recipe=recipe.model_dump(exclude={"credit", "license"}),

@@ -1,6 +1,6 @@
 """A run's state in one safetensors file, replaced atomically, so that the run can resume."""
 
-import os
+import json
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -10,7 +10,7 @@ import safetensors.torch
 import torch
 from pydantic import BaseModel, ValidationError
 
-from recurra.core.errors import TrainingFailed
+from recurra.store.places import write_whole
 
 
 class Position(BaseModel):
@@ -42,20 +42,15 @@ class RunState:
             for parameter, slots in optimizer.state_dict()["state"].items():
                 tensors |= {f"{number}/{parameter}/{key}": value for key, value in slots.items()}
         metadata = {"position": self.position.model_dump_json()}
-        draft = path.with_suffix(".draft")
-        with draft.open("wb") as file:
-            file.write(safetensors.torch.save(detached(tensors), metadata))
-            file.flush()
-            os.fsync(file.fileno())
-        draft.replace(path)
+        write_whole(path, safetensors.torch.save(detached(tensors), metadata))
 
-    def restore(self, path: Path) -> None:
+    def restore(self, data: bytes) -> None:
         try:
-            with safetensors.safe_open(path, "pt") as file:
-                self.position = Position.model_validate_json(file.metadata()["position"])
-            tensors = safetensors.torch.load(path.read_bytes())
+            tensors = safetensors.torch.load(data)
+            header = json.loads(data[8 : 8 + int.from_bytes(data[:8], "little")])
+            self.position = Position.model_validate_json(header["__metadata__"]["position"])
         except (safetensors.SafetensorError, ValidationError) as error:
-            raise TrainingFailed(f"{path} is damaged; delete it to train afresh") from error
+            raise ValueError("the checkpoint is damaged") from error
 
         def under(prefix: str) -> dict[str, torch.Tensor]:
             return {k.removeprefix(prefix): v for k, v in tensors.items() if k.startswith(prefix)}

@@ -16,6 +16,7 @@ from recurra.core.errors import TrainingFailed
 from recurra.tasks.recipe import Recipe
 from recurra.tasks.trainable import Trainable
 from recurra.training.checkpoint import Position, RunState
+from recurra.training.group import Group
 from recurra.training.optimizers import learning_rate, make_optimizers
 
 _CHECKPOINT_EVERY_S = 30.0
@@ -31,20 +32,27 @@ class Watcher(Protocol):
 
 
 def fit(
-    trainable: Trainable, recipe: Recipe, device: torch.device, checkpoint: Path, watcher: Watcher
+    trainable: Trainable, recipe: Recipe, group: Group, checkpoint: Path | None, watcher: Watcher
 ) -> None:
-    """Train, from `checkpoint` if it exists. The network ends with its best epoch's weights."""
-    network = trainable.network.to(device)
+    """Train, from `checkpoint` if it exists. The network ends with its best epoch's weights.
+    Only the group's leader has a checkpoint."""
+    network = trainable.network.to(group.device)
     state = RunState(network, make_optimizers(network, recipe), Position(), {})
-    if checkpoint.exists():
-        state.restore(checkpoint)
+    if saved := group.from_leader(
+        checkpoint.read_bytes() if checkpoint and checkpoint.exists() else b""
+    ):
+        try:
+            state.restore(saved)
+        except ValueError as error:
+            raise TrainingFailed(f"{checkpoint} is damaged; delete it to train afresh") from error
         watcher.say(f"resuming after {state.position.epoch} epochs, {state.position.step} steps")
     at = state.position
     while at.epoch < recipe.epochs and at.epochs_since_gain < recipe.patience:
-        _train_epoch(trainable, recipe, device, state, checkpoint, watcher)
+        _train_epoch(trainable, recipe, group, state, checkpoint, watcher)
         network.eval()
         with torch.no_grad():
-            score = trainable.dev_score(device)
+            score = trainable.dev_score(group.device) if group.leads else 0.0
+        score = float(group.from_leader(repr(float(score)).encode()))
         gained = at.best_score is None or score > at.best_score
         at.epochs_since_gain = 0 if gained else at.epochs_since_gain + 1
         if gained or score == at.best_score:  # of equals, the longer trained
@@ -52,7 +60,8 @@ def fit(
             state.best_weights = {key: value.clone() for key, value in network.state_dict().items()}
         report = f"epoch {at.epoch + 1}: loss {at.loss_sum / at.step:.4f}, dev {score:.2f}"
         at.epoch, at.step, at.loss_sum = at.epoch + 1, 0, 0.0
-        state.save(checkpoint)
+        if checkpoint:
+            state.save(checkpoint)
         watcher.say(report)
     if at.epoch < recipe.epochs:
         watcher.say(f"stopping early: no gain in {recipe.patience} epochs")
@@ -63,23 +72,26 @@ def fit(
 def _train_epoch(
     trainable: Trainable,
     recipe: Recipe,
-    device: torch.device,
+    group: Group,
     state: RunState,
-    checkpoint: Path,
+    checkpoint: Path | None,
     watcher: Watcher,
 ) -> None:
-    at, network = state.position, state.network.train()
+    at, network, device = state.position, state.network.train(), group.device
     rng = np.random.default_rng([recipe.seed, at.epoch])
     batches = trainable.batches(rng)
     seeds = rng.integers(2**63, size=len(batches))
     mixed = recipe.mixed_precision and _has_bfloat16(device)
     saved_at = time.monotonic()
     while at.step < len(batches):
-        torch.manual_seed(int(seeds[at.step]))
-        with torch.autocast(device.type, torch.bfloat16, enabled=mixed):
-            loss = trainable.loss(batches[at.step], device)
+        torch.manual_seed(int(seeds[at.step]) + group.rank)
         network.zero_grad()
-        torch.autograd.backward(loss)
+        batch, loss = batches[at.step], torch.zeros((), device=device)
+        if len(share := batch[group.rank :: group.size]):
+            with torch.autocast(device.type, torch.bfloat16, enabled=mixed):
+                loss = trainable.loss(share, device) * (len(share) / len(batch))
+            torch.autograd.backward(loss)
+        loss = group.sum_gradients(network, loss)
         norm = torch.nn.utils.clip_grad_norm_(network.parameters(), recipe.clip_norm)
         if not math.isfinite(loss.item() + norm.item()):
             raise TrainingFailed(
@@ -87,12 +99,12 @@ def _train_epoch(
             )
         rate = learning_rate(recipe, (at.epoch + (at.step + 0.5) / len(batches)) / recipe.epochs)
         for optimizer in state.optimizers:
-            for group in optimizer.param_groups:
-                group["lr"] = rate
+            for settings in optimizer.param_groups:
+                settings["lr"] = rate
             optimizer.step()
         at.step += 1
         at.loss_sum += loss.item()
-        if time.monotonic() - saved_at >= _CHECKPOINT_EVERY_S:
+        if checkpoint and time.monotonic() - saved_at >= _CHECKPOINT_EVERY_S:
             state.save(checkpoint)
             saved_at = time.monotonic()
         watcher.advanced((at.epoch + at.step / len(batches)) / recipe.epochs, at.loss_sum / at.step)

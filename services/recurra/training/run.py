@@ -4,22 +4,27 @@ import fcntl
 import hashlib
 import random
 import shutil
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+import safetensors.torch
 import torch
 
 from recurra import tasks
 from recurra.core.errors import BadInput, SetupError, TrainingFailed
 from recurra.core.results import ModelInfo
 from recurra.runtime.device import usable_cpus
-from recurra.store.folder import Store, check_name
 from recurra.store.listing import describe
+from recurra.store.places import Folder
+from recurra.store.store import Store, check_name
 from recurra.tasks.recipe import Recipe
+from recurra.tasks.trainable import Trainable
 from recurra.training.bundle import export_bundle, score_bundle
+from recurra.training.group import Group, joined
 from recurra.training.loop import Watcher, fit
+from recurra.training.plan import WEIGHTS_FILE, Base
 
 _MOST_HELD_OUT = 5000
 
@@ -35,28 +40,52 @@ def train(
     watcher: Watcher,
     device: str = "auto",
     promote: bool = True,
-) -> ModelInfo:
-    """Train and publish the next version of `name`. The same call resumes an interrupted run."""
+    base: Base | None = None,
+    runs: Path | None = None,
+    key: str = "",
+    before_publishing: Callable[[], object] = tuple,
+) -> ModelInfo | None:
+    """Train and publish the next version of `name`. The same call resumes an interrupted run, from
+    a checkpoint under `runs`. Under `torchrun`, all but the first process give None."""
     check_name(name)
-    target = _torch_device(device)
-    data = tasks.data_side(task)
-    examples = data.read_examples(train_source, recipe, training=True)
-    if dev_source is None:
-        examples, dev = _hold_out(examples, recipe)
-    else:
-        dev = data.read_examples(dev_source, recipe)
-    watcher.say(f"training on {len(examples):,} examples, with {len(dev):,} for dev, on {target}")
-
-    with _run_folder(store, name, [task, recipe.model_dump(), examples, dev]) as folder:
+    with joined(_torch_device(device)) as group:
+        watcher = watcher if group.leads else _Deaf()
+        examples, dev = _read(task, recipe, train_source, dev_source)
+        where = f"{group.size} processes" if group.size > 1 else group.device
+        watcher.say(
+            f"training on {len(examples):,} examples, with {len(dev):,} for dev, on {where}"
+        )
         torch.manual_seed(recipe.seed)
-        trainable = tasks.training_side(task).prepare(recipe, examples, dev)
+        trainable = tasks.training_side(task).prepare(
+            recipe, examples, dev, base and base.bundle.files
+        )
         watcher.say(trainable.summary)
-        fit(trainable, recipe, target, folder / "checkpoint.safetensors", watcher)
-        watcher.say("exporting to ONNX and verifying")
-        bundle = score_bundle(export_bundle(task, trainable, recipe), recipe, dev, watcher)
-        version = store.publish(name, bundle, promote=promote)
-        shutil.rmtree(folder)
+        if base:
+            _start_from(base, trainable)
+        started_from = base.reference if base else ""
+        identity = _digest([task, recipe.model_dump(), examples, dev, started_from])
+        _check_alike(group, _digest([identity, trainable.codec_files()]))
+        if not group.leads:
+            fit(trainable, recipe, group, None, watcher)
+            return None
+        with _run_folder((runs or _usual_runs(store)) / f"{name}-{identity}") as folder:
+            fit(trainable, recipe, group, folder / "checkpoint.safetensors", watcher)
+            watcher.say("exporting to ONNX and verifying")
+            bundle = export_bundle(task, trainable, recipe).with_manifest(base=started_from)
+            bundle = score_bundle(bundle, recipe, dev, watcher)
+            before_publishing()
+            version = store.publish(name, bundle, promote=promote, key=key)
+            if runs is None:
+                shutil.rmtree(folder)
     return describe(name, version, bundle.manifest)
+
+
+class _Deaf:
+    def advanced(self, done: float, loss: float) -> None:
+        pass
+
+    def say(self, message: str) -> None:
+        pass
 
 
 def _torch_device(wanted: str) -> torch.device:
@@ -66,7 +95,13 @@ def _torch_device(wanted: str) -> torch.device:
     return torch.device("cuda" if wanted != "cpu" and torch.cuda.is_available() else "cpu")
 
 
-def _hold_out(examples: Sequence[Any], recipe: Recipe) -> tuple[Sequence[Any], Sequence[Any]]:
+def _read(
+    task: str, recipe: Recipe, train_source: str, dev_source: str | None
+) -> tuple[Sequence[Any], Sequence[Any]]:
+    data = tasks.data_side(task)
+    examples = data.read_examples(train_source, recipe, training=True)
+    if dev_source is not None:
+        return examples, data.read_examples(dev_source, recipe)
     if len(examples) < 2:
         raise BadInput("the training file holds one example, so none can be held out; give --dev")
     shuffled = random.Random(recipe.seed).sample(examples, len(examples))
@@ -74,15 +109,42 @@ def _hold_out(examples: Sequence[Any], recipe: Recipe) -> tuple[Sequence[Any], S
     return shuffled[count:], shuffled[:count]
 
 
+def _start_from(base: Base, trainable: Trainable) -> None:
+    """What is served must all come from the base. A head that only helps training may be new."""
+    weights = safetensors.torch.load(base.bundle.files[WEIGHTS_FILE])
+    served = {id(p) for spec in trainable.graphs().values() for p in spec.module.parameters()}
+    with torch.no_grad():
+        for key, parameter in trainable.network.named_parameters():
+            if key in weights and weights[key].shape == parameter.shape:
+                parameter.copy_(weights[key])
+            elif id(parameter) in served:
+                raise BadInput(
+                    f"the recipe gives the network another shape than {base.reference}'s"
+                )
+
+
+def _digest(values: object) -> str:
+    return hashlib.sha256(repr(values).encode()).hexdigest()[:16]
+
+
+def _check_alike(group: Group, digest: str) -> None:
+    if group.from_leader(digest.encode()) != digest.encode():
+        raise BadInput(f"process {group.rank} has other data or another recipe than the first")
+
+
+def _usual_runs(store: Store) -> Path:
+    return store.place.root / ".runs" if isinstance(store.place, Folder) else Path(".recurra/runs")
+
+
 @contextmanager
-def _run_folder(store: Store, name: str, identity: Sequence[object]) -> Iterator[Path]:
+def _run_folder(folder: Path) -> Iterator[Path]:
     """Where this run keeps its checkpoint. Other data or another recipe is another run."""
-    digest = hashlib.sha256(repr(identity).encode()).hexdigest()[:16]
-    folder = store.root / ".runs" / f"{name}-{digest}"
     folder.mkdir(parents=True, exist_ok=True)
     with (folder / "lock").open("w") as lock:
         try:
             fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:
-            raise TrainingFailed(f"another process is already doing this run of {name}") from None
+            raise TrainingFailed("another process is already doing this very run") from None
+        for draft in folder.glob(".draft-*"):  # of a checkpoint, left by a crash
+            draft.unlink()
         yield folder

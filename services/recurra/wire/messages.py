@@ -67,12 +67,15 @@ def write_config(model: str, config: StreamConfig) -> pb.StreamConfig:
         finals_only=config.finals_only,
         decoding=write_decoding(config.decoding),
         audio=_write_format(config.audio),
+        resumable=config.resumable,
     )
 
 
 def read_config(message: pb.StreamConfig) -> StreamConfig:
     audio = _read_format(message.audio) if message.HasField("audio") else None
-    return StreamConfig(message.finals_only, read_decoding(message), audio).checked()
+    return StreamConfig(
+        message.finals_only, read_decoding(message), audio, message.resumable
+    ).checked()
 
 
 def write_info(info: ModelInfo) -> pb.ModelInfo:

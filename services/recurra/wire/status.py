@@ -15,6 +15,7 @@ _STATUS_FOR: dict[type[RecurraError], StatusCode] = {
     errors.StreamExpired: StatusCode.ABORTED,
     errors.Unavailable: StatusCode.UNAVAILABLE,
     errors.TimedOut: StatusCode.DEADLINE_EXCEEDED,
+    errors.Unauthenticated: StatusCode.UNAUTHENTICATED,
     errors.InternalError: StatusCode.INTERNAL,
 }
 _ERROR_FOR = {status.value[0]: error for error, status in _STATUS_FOR.items()}

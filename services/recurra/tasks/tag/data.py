@@ -8,7 +8,7 @@ from typing import NamedTuple
 from recurra.core.errors import BadInput
 from recurra.core.files import read_lines
 from recurra.core.results import Result, Token
-from recurra.tasks import Input, Predict, Scores
+from recurra.tasks import Input, Pack, Predict, Scores
 from recurra.tasks.tag import columns, conllu
 from recurra.tasks.tag.recipe import TagRecipe
 
@@ -61,6 +61,10 @@ def _from_conllu(
                 raise BadInput(f"{source}:{number}: the word has no {conllu.COLUMNS[label]}")
         if block.words:
             yield [row[word] for row in block.words], [row[label] for row in block.words]
+
+
+def pack(source: str, recipe: TagRecipe, folder: str) -> Pack:
+    return Pack.of([source], folder)
 
 
 def read_inputs(source: str, recipe: TagRecipe) -> Iterator[Input]:

@@ -1,6 +1,6 @@
 """The tagger's side of training: batches, loss and dev score."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from itertools import chain
 
 import numpy as np
@@ -58,16 +58,30 @@ class _Encoded:
 
 
 class TagTraining:
-    def __init__(self, recipe: TagRecipe, train: Sequence[Sentence], dev: Sequence[Sentence]):
+    def __init__(
+        self,
+        recipe: TagRecipe,
+        train: Sequence[Sentence],
+        dev: Sequence[Sentence],
+        base: Mapping[str, bytes] | None = None,
+    ):
         self._recipe = recipe
-        self.codec = codec.TagCodec.fit(
-            chain.from_iterable(sentence.words for sentence in train),
-            chain.from_iterable(sentence.labels for sentence in train),
-            subwords=recipe.subwords,
-            max_features=recipe.max_features,
-            min_count=recipe.min_count,
-        )
+        given = {label for sentence in train for label in sentence.labels}
+        if base:
+            self.codec = codec.TagCodec.from_bytes(base[codec.FILE])
+        else:
+            self.codec = codec.TagCodec.fit(
+                chain.from_iterable(sentence.words for sentence in train),
+                given,
+                subwords=recipe.subwords,
+                max_features=recipe.max_features,
+                min_count=recipe.min_count,
+            )
         labels = self.codec.labels
+        if new := sorted(given.difference(labels)):
+            raise BadInput(
+                f"fine-tuning keeps the model's labels, and {new[0]!r} is not among them"
+            )
         if len(labels) < 2:
             raise BadInput(
                 f"every training word has the label {labels[0]!r}; "
@@ -75,7 +89,7 @@ class TagTraining:
             )
 
         distinct = len({word for sentence in train for word in sentence.words})
-        if len(labels) > distinct and not recipe.word_column:
+        if len(given) > distinct and not recipe.word_column:
             raise BadInput(
                 f"the training file has {len(labels)} labels for {distinct} distinct words, so its "
                 "columns look swapped; name them with --set word_column=... --set label_column=..."

@@ -4,6 +4,7 @@ All rows are equally long, so none is padded, and the network hears what a strea
 utterance after another, with silence or noise between them.
 """
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -15,6 +16,7 @@ from recurra.tasks.resample import HOPS_PER_S, Samples, resample
 from recurra.tasks.transcribe.clips import ClipAudio
 from recurra.tasks.transcribe.codec import FRAME_HOPS, STEP_HOPS, STEP_S
 from recurra.tasks.transcribe.recipe import TranscribeRecipe
+from recurra.tasks.transcribe.splice import Splicer, level
 
 _SHORTEST_ROW_S = 6.0
 _MEAN_GAP_S = 0.15
@@ -29,17 +31,15 @@ class Placed(NamedTuple):
     steps: int
 
 
-class Rows(NamedTuple):
-    """One batch."""
-
-    rows: list[list[Placed]]
-    steps: int  # of each row, before the look-ahead
+class Row(NamedTuple):
+    clips: list[Placed]
+    steps: int  # before the look-ahead
     seed: int
 
 
 def lay_out(
     seconds: NDArray[np.float64], hop: int, recipe: TranscribeRecipe, rng: np.random.Generator
-) -> list[Rows]:
+) -> list[list[Row]]:
     """An epoch's batches, with every clip once."""
     change = int(hop * recipe.speed_change)
     hops = rng.integers(hop - change, hop + change + 1, len(seconds))
@@ -58,39 +58,55 @@ def lay_out(
         rows[row].append(clip)
         room[row] -= steps[clip] + gaps[clip]
 
-    def place(clips: list[int]) -> list[Placed]:
+    def place(clips: list[int]) -> Row:
         sizes = np.array([steps[clip] for clip in clips])
         # Uneven shares, so that some clips touch each other or an end, and some pauses are long.
         shares = rng.dirichlet([0.4] * (len(clips) + 1))[:-1].cumsum()
         starts = np.rint(shares * (length - sizes.sum())).astype(int) + sizes.cumsum() - sizes
         pairs = zip(clips, starts.tolist(), strict=True)
-        return [Placed(clip, int(hops[clip]), start, steps[clip]) for clip, start in pairs]
+        placed = [Placed(clip, int(hops[clip]), start, steps[clip]) for clip, start in pairs]
+        return Row(placed, length, int(rng.integers(2**63)))
 
     size = max(1, min(round(recipe.batch_s / STEP_S / length), len(rows) // 16))
-    return [
-        Rows(list(map(place, rows[at : at + size])), length, int(rng.integers(2**63)))
-        for at in range(0, len(rows), size)
-    ]
+    return [list(map(place, rows[at : at + size])) for at in range(0, len(rows), size)]
+
+
+class Said(NamedTuple):
+    """What fills a clip's place."""
+
+    words: list[str]
+    offset: int | None  # of the clip in its row, in hops; None if it gave way to spliced words
 
 
 class Augmenter:
-    def __init__(self, audio: ClipAudio, hop: int, recipe: TranscribeRecipe) -> None:
+    def __init__(
+        self, audio: ClipAudio, words: Sequence[list[str]], hop: int, recipe: TranscribeRecipe
+    ) -> None:
         self._audio, self._hop, self._recipe = audio, hop, recipe
+        self._words, self.splicer = words, Splicer(audio, words, hop)
         rng = np.random.default_rng(recipe.seed)
         self._noises = [_noise(_NOISE_S * HOPS_PER_S * hop, rng) for _ in range(_NOISE_COLOURS)]
 
-    def waves(self, batch: Rows) -> Samples:
+    def waves(self, batch: list[Row], starts: Tensor) -> tuple[Samples, list[list[Said]]]:
         """[rows, samples], with the silence that a stream gets before it starts and after."""
-        recipe, hop, rng = self._recipe, self._hop, np.random.default_rng(batch.seed)
+        recipe, hop, rng = self._recipe, self._hop, np.random.default_rng(batch[0].seed)
         before, step = (FRAME_HOPS - 1) * hop, STEP_HOPS * hop
-        size = before + (batch.steps + recipe.lookahead) * step
-        waves = np.zeros((len(batch.rows), size), np.float32)
-        for padded, row in zip(waves, batch.rows, strict=True):
-            wave = padded[before : before + batch.steps * step]
-            for clip, speed_hop, start, steps in row:
-                samples = resample(self._audio[clip], speed_hop, hop)[: steps * step]
+        size = before + (batch[0].steps + recipe.lookahead) * step
+        waves = np.zeros((len(batch), size), np.float32)
+        said: list[list[Said]] = [[] for _ in batch]
+        for padded, row, contents in zip(waves, batch, said, strict=True):
+            wave = padded[before : before + batch[0].steps * step]
+            for clip, speed_hop, start, steps in row.clips:
+                spliced = None
+                if rng.random() < recipe.splicing:
+                    spliced = self.splicer.make(starts, clip, speed_hop, steps * step, rng)
+                samples, words = spliced or (
+                    resample(self._audio[clip], speed_hop, hop)[: steps * step],
+                    self._words[clip],
+                )
                 at = start * step + rng.integers(steps * step - len(samples) + 1)
-                scale = _ratio(rng.uniform(-8, 0)) / max(np.abs(samples).max(initial=0), 1e-3)
+                contents.append(Said(words, None if spliced else int(at) // hop))
+                scale = _ratio(rng.uniform(-8, 0)) / level(samples)
                 wave[at : at + len(samples)] = samples * np.float32(scale)
             if rng.random() < recipe.echo:
                 wave[:] = _echoed(wave, hop * HOPS_PER_S, rng)
@@ -99,7 +115,7 @@ class Augmenter:
                 noise = np.resize(np.roll(noise, rng.integers(len(noise))), len(wave))
                 wave += noise * np.float32(_ratio(rng.uniform(-70, -28)))
             wave *= np.float32(_ratio(rng.uniform(-1.3, 0.1) * recipe.gain_db))
-        return waves.clip(-1, 1, out=waves)
+        return waves.clip(-1, 1, out=waves), said
 
     def tone(self, power: Tensor) -> Tensor:
         """Give each row a smooth frequency response of its own. power: [rows, frames, mels]"""

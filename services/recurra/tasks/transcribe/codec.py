@@ -10,6 +10,7 @@ from collections.abc import Iterable
 
 from pydantic import BaseModel
 
+from recurra.core.errors import BadInput
 from recurra.tasks.resample import HOPS_PER_S
 
 FILE = "codec.json"
@@ -41,6 +42,15 @@ class SpeechCodec:
         ranked = [word for word, _ in Counter(words).most_common()]
         units = sorted({unit for word in ranked for unit in _units(word)})
         return cls(_Stored(sample_rate=sample_rate, units=units, words=ranked))
+
+    def with_words(self, words: Iterable[str]) -> "SpeechCodec":
+        """The same units, for more words."""
+        known = list(dict.fromkeys([*self.words, *words]))
+        if unspelled := [word for word in known if self.spell(word) is None]:
+            raise BadInput(
+                f"fine-tuning keeps the model's letters, which cannot spell {unspelled[0]!r}"
+            )
+        return SpeechCodec(self._stored.model_copy(update={"words": known}))
 
     @classmethod
     def from_bytes(cls, data: bytes) -> "SpeechCodec":

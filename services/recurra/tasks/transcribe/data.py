@@ -1,5 +1,6 @@
 """A recogniser's files: a manifest of clips to learn from or score on, and recordings to hear."""
 
+import json
 import math
 import posixpath
 from collections.abc import Iterator, Sequence
@@ -12,7 +13,7 @@ from recurra.core.errors import BadInput, RecurraError
 from recurra.core.recording import Recording
 from recurra.core.results import Utterance
 from recurra.core.tables import read_table
-from recurra.tasks import Input, Predict, Scores
+from recurra.tasks import Input, Pack, Predict, Scores
 from recurra.tasks.transcribe.recipe import TranscribeRecipe
 from recurra.tasks.transcribe.text import joined, words_of
 
@@ -100,6 +101,21 @@ def _frames(seconds: str, rate: int) -> int:
     if not 0 <= frames < math.inf:
         raise BadInput(f"an offset or duration is a number of seconds, not {seconds!r:.40}")
     return round(frames)
+
+
+def pack(source: str, recipe: TranscribeRecipe, folder: str) -> Pack:
+    """The audio files, wherever they lie, and a new manifest that names them by number."""
+    clips, rows = read_examples(source, recipe), []
+    paths = dict.fromkeys(clip.path for clip in clips)
+    names = {path: f"{number // 1000}/{number}" for number, path in enumerate(paths)}
+    for clip in clips:
+        row = dict.fromkeys(["path", recipe.audio_column or "path"], names[clip.path])
+        row |= dict.fromkeys(["text", recipe.text_column or "text"], clip.text)
+        if clip.start is not None:
+            row |= {"offset": str(clip.start / clip.rate), "duration": str(clip.seconds)}
+        rows.append(json.dumps(row) + "\n")
+    files: list[tuple[str, str | bytes]] = [(f"{folder}/clips.jsonl", "".join(rows).encode())]
+    return Pack(files[0][0], files + [(f"{folder}/{name}", path) for path, name in names.items()])
 
 
 def read_inputs(source: str, recipe: TranscribeRecipe) -> Iterator[Input]:

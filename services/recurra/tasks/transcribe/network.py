@@ -76,13 +76,19 @@ class SpeechNetwork(nn.Module):
         self.stacks: Any = nn.ModuleList(stacks)
         self.norms: Any = nn.ModuleList(BoundedNorm(width) for _ in range(recipe.layers))
         self.dropout = Dropout(recipe.dropout)
+        # CTC settles on marking a word as soon as it ends, however long the network may wait. This
+        # layer starts as a plain delay, so the marks stay late, and gain from what follows them.
+        self.review_steps = 0 if self.bidirectional else recipe.lookahead // 2
+        self.review = TimeDelay(width, width, 1 + self.review_steps)
+        self.review.start_as_delay()
+        self.review_norm = BoundedNorm(width)
         self.head = nn.Linear(width, codec.size)
         self.recurrent_size = sum(stack.state_size for stack in stacks)
 
     def forward(
         self, x: Tensor, state: Tensor, lengths: Tensor, delay: Delay = TimeDelay.whole
     ) -> tuple[Tensor, Tensor]:
-        """What `head` turns into logits, and the recurrent layers' next state.
+        """What `logits` takes, and the recurrent layers' next state.
 
         x: [time, batch, STEP_HOPS * features]. A one-way network takes `state` and ignores
         `lengths`, and a bidirectional one does the reverse.
@@ -97,6 +103,11 @@ class SpeechNetwork(nn.Module):
             total = total + y
             y = norm(total)
         return self.dropout(y), torch.cat(parts, 1)
+
+    def logits(self, y: Tensor, delay: Delay = TimeDelay.whole) -> Tensor:
+        return self.head.forward(
+            self.review_norm(delay(self.review, y)) if self.review_steps else y
+        )
 
     def graphs(self) -> dict[str, GraphSpec]:
         def frames(time: int, batch: int) -> tuple[Tensor]:
@@ -114,7 +125,7 @@ class SpeechNetwork(nn.Module):
             return inputs(time, batch), lengths
 
         def with_state(_: int, batch: int) -> tuple[Tensor, Tensor]:
-            size = sum(self.front.state_sizes) + self.recurrent_size
+            size = sum(self.front.state_sizes) + self.review.state_size + self.recurrent_size
             return inputs(1, batch), torch.rand(batch, size) * 2 - 1
 
         graphs = {
@@ -134,7 +145,7 @@ class _Whole(nn.Module):
 
     def forward(self, x: Tensor, lengths: Tensor) -> tuple[Tensor]:
         y, _ = self.network(x, x.new_zeros(1, self.network.recurrent_size), lengths)
-        return (self.network.head(y).softmax(-1),)
+        return (self.network.logits(y).softmax(-1),)
 
 
 class _Step(nn.Module):
@@ -144,9 +155,8 @@ class _Step(nn.Module):
 
     def forward(self, x: Tensor, state: Tensor) -> tuple[Tensor, Tensor]:
         network, after = self.network, list[Tensor]()
-        *lines, recurrent = torch.split(
-            state, [*network.front.state_sizes, network.recurrent_size], 1
-        )
+        sizes = [*network.front.state_sizes, network.review.state_size, network.recurrent_size]
+        *lines, recurrent = torch.split(state, [size for size in sizes if size], 1)
 
         def delay(layer: TimeDelay, x: Tensor) -> Tensor:
             line = lines[len(after)]
@@ -155,4 +165,4 @@ class _Step(nn.Module):
             return y
 
         y, recurrent = network(x, recurrent, state, delay)
-        return network.head(y).softmax(-1), torch.cat([*after, recurrent], 1)
+        return network.logits(y, delay).softmax(-1), torch.cat([*after, recurrent], 1)

@@ -1,11 +1,12 @@
 """The recogniser's side of training: batches, CTC loss and dev score."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from itertools import chain
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor, nn
 from torch.nn.functional import ctc_loss, pad
 from torch.nn.utils.rnn import pad_sequence
@@ -14,7 +15,7 @@ from recurra.core.errors import BadInput
 from recurra.export.spec import GraphSpec
 from recurra.nn.batching import length_buckets
 from recurra.tasks.transcribe import codec
-from recurra.tasks.transcribe.augment import Augmenter, Rows, lay_out
+from recurra.tasks.transcribe.augment import Augmenter, Row, Said, lay_out
 from recurra.tasks.transcribe.clips import ClipAudio
 from recurra.tasks.transcribe.codec import FRAME_HOPS, STEP_HOPS, STEP_S, SpeechCodec
 from recurra.tasks.transcribe.data import Clip
@@ -32,18 +33,26 @@ class _Trained(nn.Module):
     """The network with what only training needs."""
 
     carried: Tensor
+    word_starts: Tensor
 
-    def __init__(self, recipe: TranscribeRecipe, by: SpeechCodec) -> None:
+    def __init__(self, recipe: TranscribeRecipe, by: SpeechCodec, words: int) -> None:
         super().__init__()
         self.speech = SpeechNetwork(recipe, by)
         self.word_head = nn.Linear(recipe.hidden, min(len(by.words), _WORD_CLASSES) + 2)
         # Rows start from states that earlier rows ended in, so the network learns to run for
-        # hours. As a buffer, these are in every checkpoint.
+        # hours. As buffers, these and the splicer's notes are in every checkpoint.
         self.register_buffer("carried", torch.zeros(_CARRIED_ROWS, self.speech.recurrent_size))
+        self.register_buffer("word_starts", torch.zeros(words, dtype=torch.int16))
 
 
 class TranscribeTraining:
-    def __init__(self, recipe: TranscribeRecipe, train: Sequence[Clip], dev: Sequence[Clip]):
+    def __init__(
+        self,
+        recipe: TranscribeRecipe,
+        train: Sequence[Clip],
+        dev: Sequence[Clip],
+        base: Mapping[str, bytes] | None = None,
+    ):
         self._recipe = recipe
         kept = [clip for clip in train if clip.seconds <= recipe.max_clip_s]
         if not kept:
@@ -53,58 +62,78 @@ class TranscribeTraining:
             raise BadInput("the training transcripts hold no words")
         wide = sum(clip.rate >= 16_000 for clip in kept) >= 0.9 * len(kept)
         rate = recipe.sample_rate or (16_000 if wide else 8000)
-        self.codec = by = SpeechCodec.fit(chain.from_iterable(self._words), rate)
+        words = chain.from_iterable(self._words)
+        if base:
+            self.codec = by = SpeechCodec.from_bytes(base[codec.FILE]).with_words(words)
+        else:
+            self.codec = by = SpeechCodec.fit(words, rate)
         self._classes = {word: n for n, word in enumerate(by.words[:_WORD_CLASSES], 2)}
         self._seconds = np.array([clip.seconds for clip in kept])
-        self._augmenter = Augmenter(ClipAudio(kept, by.hop), by.hop, recipe)
+        self._augmenter = Augmenter(ClipAudio(kept, by.hop), self._words, by.hop, recipe)
         self._dev = dev[:_MAX_DEV_CLIPS]
         self._dev_audio = ClipAudio(self._dev, by.hop)
-        self.network = _Trained(recipe, by)
+        self.network = _Trained(recipe, by, self._augmenter.splicer.size)
         self.summary = (
-            f"{self._seconds.sum() / 60:,.1f} minutes, heard at {rate} Hz; {len(by.words):,} "
-            f"distinct words; {len(train) - len(kept):,} clips left out as longer than max_clip_s"
+            f"{self._seconds.sum() / 60:,.1f} minutes, heard at {by.sample_rate} Hz; "
+            f"{len(by.words):,} distinct words; "
+            f"{len(train) - len(kept):,} clips left out as longer than max_clip_s"
         )
 
-    def batches(self, rng: np.random.Generator) -> list[Rows]:
+    def batches(self, rng: np.random.Generator) -> list[list[Row]]:
         return lay_out(self._seconds, self.codec.hop, self._recipe, rng)
 
-    def loss(self, batch: Rows, device: torch.device) -> Tensor:
+    def loss(self, batch: list[Row], device: torch.device) -> Tensor:
         recipe, trained = self._recipe, self.network
-        views = 2 if recipe.agreement_loss else 1
-        y = self._heard(batch, views, device)
+        waves, said = self._augmenter.waves(batch, trained.word_starts)
+        y = self._heard(torch.from_numpy(waves).to(device))
+        scores = trained.speech.logits(y)[recipe.lookahead :].float().log_softmax(-1)
+        # The words are judged before the review, which holds the marks to their place.
+        y = y[recipe.lookahead - trained.speech.review_steps :][: len(scores)]
         # Each clip's words must come out in its own stretch of the row, and none in a pause.
         stretches, transcripts = [], []
-        for row, placed in enumerate(batch.rows * views):
+        for row, (placed, length, _) in enumerate(batch):
             ends = [one.start + one.steps for one in placed]
-            for start, end in zip([0, *ends], [*ends, batch.steps], strict=True):
+            for start, end in zip([0, *ends], [*ends, length], strict=True):
                 steps = torch.arange(start, max(end, start + 1)).clamp(max=len(y) - 1)
                 stretches.append(steps * y.shape[1] + row)
-            transcripts += [*(self._words[one.clip] for one in placed), []]
+            transcripts += [*(one.words for one in said[row]), []]
         places, lengths = pad_sequence(stretches).to(device), list(map(len, stretches))
-        scores = trained.speech.head(y).float().log_softmax(-1)
         total = _ctc(scores, places, lengths, list(map(self._units, transcripts)))
+        if recipe.splicing:
+            self._note_words(batch, said, scores.argmax(-1).cpu().numpy())
         if recipe.word_loss:
             words = [[self._classes.get(word, 1) for word in one] for one in transcripts]
             word_scores = trained.word_head(y).float().log_softmax(-1)
             total += recipe.word_loss * _ctc(word_scores, places, lengths, words)
-        if recipe.agreement_loss:  # each view of a row is drawn towards the other
-            other = scores.detach().roll(len(batch.rows), 1)
-            total += recipe.agreement_loss * (other.exp() * (other - scores)).sum()
         return total / max(1, sum(map(len, transcripts)))
 
-    def _heard(self, batch: Rows, views: int, device: torch.device) -> Tensor:
-        """[steps, views * rows, hidden]. The views of a row differ in tone, masks and dropout."""
-        trained, augmenter, rows = self.network, self._augmenter, views * len(batch.rows)
-        features = trained.speech.features
+    def _note_words(
+        self, batch: list[Row], said: list[list[Said]], best: NDArray[np.int64]
+    ) -> None:
+        """Tell the splicer of each clip whose likeliest units, `best`, are its transcript's."""
+        for row, contents, units in zip(batch, said, best.T, strict=True):
+            spikes, since = np.flatnonzero((units != np.r_[0, units[:-1]]) & (units > 0)), 0
+            for (clip, speed_hop, start, steps), (words, offset) in zip(
+                row.clips, contents, strict=True
+            ):
+                own, since = spikes[(spikes >= since) & (spikes < start + steps)], start + steps
+                if offset is not None and words[1:] and units[own].tolist() == self._units(words):
+                    firsts = own[[chr(unit) in self.codec.word_starts for unit in units[own]]]
+                    hops = (firsts * STEP_HOPS - offset) * speed_hop // self.codec.hop
+                    self._augmenter.splicer.note(self.network.word_starts, clip, hops)
+
+    def _heard(self, waves: Tensor) -> Tensor:
+        """[steps and look-ahead, rows, hidden]"""
+        trained, augmenter, rows = self.network, self._augmenter, len(waves)
+        features, device = trained.speech.features, waves.device
         with torch.no_grad(), torch.autocast(device.type, enabled=False):
-            waves = torch.from_numpy(augmenter.waves(batch)).to(device)
-            power = features.power(self._frames(waves)).repeat(views, 1, 1)
+            power = features.power(self._frames(waves))
             x = _by_step(augmenter.masked(features.compress(augmenter.tone(power))))
         state = trained.carried[torch.arange(rows) % _CARRIED_ROWS]
         state = state * (torch.rand(rows, 1, device=device) > _FRESH_SHARE)
         y, state = trained.speech.forward(x, state, torch.full((rows,), len(x), device=device))
         trained.carried = torch.cat([state.detach().float(), trained.carried])[:_CARRIED_ROWS]
-        return y[self._recipe.lookahead :]
+        return y
 
     def dev_score(self, device: torch.device) -> float:
         """The probability given to a word of the transcripts, as a geometric mean, in percent."""
@@ -126,7 +155,7 @@ class TranscribeTraining:
         after = int(lengths.max()) * STEP_HOPS * hop - waves.shape[1]
         (x,) = speech.features(self._frames(pad(waves, ((FRAME_HOPS - 1) * hop, after))))
         y, _ = speech(_by_step(x), x.new_zeros(len(waves), speech.recurrent_size), lengths)
-        return speech.head.forward(y[self._recipe.lookahead :])
+        return speech.logits(y)[self._recipe.lookahead :]
 
     def graphs(self) -> dict[str, GraphSpec]:
         return self.network.speech.graphs()

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from recurra.core.errors import BadInput
 from recurra.core.files import read_lines
 from recurra.core.results import Passage
-from recurra.tasks import Input, Predict, Scores
+from recurra.tasks import Input, Pack, Predict, Scores
 from recurra.tasks.translate.recipe import TranslateRecipe
 
 RECIPE = TranslateRecipe
@@ -28,14 +28,20 @@ class Pair(NamedTuple):
 
 def read_examples(source: str, recipe: TranslateRecipe, *, training: bool = False) -> list[Pair]:
     """From `SOURCE,TARGET`, two aligned files, or from one tab-separated file."""
-    if source.count(",") == 1 and not Path(source).exists():
-        pairs = _aligned(*source.split(","))
-    else:
-        pairs = list(_tab_separated(source, recipe))
+    files = _files(source)
+    pairs = _aligned(*files) if files[1:] else list(_tab_separated(source, recipe))
     pairs = [pair for pair in pairs if (all if training else any)(pair)]
     if not pairs:
         raise BadInput(f"{source} has no sentence pairs")
     return pairs
+
+
+def pack(source: str, recipe: TranslateRecipe, folder: str) -> Pack:
+    return Pack.of(_files(source), folder)
+
+
+def _files(source: str) -> list[str]:
+    return source.split(",") if source.count(",") == 1 and not Path(source).exists() else [source]
 
 
 def _aligned(*files: str) -> list[Pair]:

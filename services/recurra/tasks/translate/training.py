@@ -1,6 +1,6 @@
 """The translator's side of training: batches, loss and dev score."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from itertools import chain
 
 import numpy as np
@@ -22,7 +22,7 @@ _PAD = -1
 _MAX_DEV_PAIRS = 1000  # for choosing the epoch; the published score takes them all
 
 Ids = NDArray[np.int64]
-Batch = tuple[list[Ids], list[Ids]]  # sources and targets, each with END last
+Batch = list[tuple[Ids, Ids]]  # sources and targets, each with END last
 
 
 class _Side:
@@ -55,14 +55,22 @@ def _padded(rows: Sequence[Sequence[int] | Ids], device: torch.device) -> tuple[
 
 class TranslateTraining:
     def __init__(
-        self, recipe: TranslateRecipe, train: Sequence[data.Pair], dev: Sequence[data.Pair]
+        self,
+        recipe: TranslateRecipe,
+        train: Sequence[data.Pair],
+        dev: Sequence[data.Pair],
+        base: Mapping[str, bytes] | None = None,
     ):
         self._recipe, self._dev = recipe, dev[:_MAX_DEV_PAIRS]
         sources, targets = zip(*train, strict=True)
-        self.source = Vocabulary.fit(sources, recipe.source_pieces, normalise=True)
-        self.target = Vocabulary.fit(
-            targets, recipe.target_pieces, normalise=False, characters=recipe.target_characters
-        )
+        if base:
+            self.source = Vocabulary(base[codec.SOURCE_FILE])
+            self.target = Vocabulary(base[codec.TARGET_FILE])
+        else:
+            self.source = Vocabulary.fit(sources, recipe.source_pieces, normalise=True)
+            self.target = Vocabulary.fit(
+                targets, recipe.target_pieces, normalise=False, characters=recipe.target_characters
+            )
         encoded = [(self.source.encode(a), self.target.encode(b)) for a, b in train]
         kept = [pair for pair in encoded if max(map(len, pair)) <= recipe.max_sentence_pieces]
         if not kept:
@@ -80,7 +88,7 @@ class TranslateTraining:
         targets = self._targets.sample(self._recipe.piece_splitting, rng)
         lengths = np.maximum(*(np.array([len(ids) for ids in side]) for side in (sources, targets)))
         return [
-            ([sources[row] for row in rows], [targets[row] for row in rows])
+            [(sources[row], targets[row]) for row in rows]
             for rows in length_buckets(lengths, self._recipe.batch_tokens, rng)
         ]
 
@@ -89,7 +97,9 @@ class TranslateTraining:
             hidden = torch.rand(ids.shape, device=device) < self._recipe.piece_dropout
             return torch.where((hidden & (ids != END)) | (ids == _PAD), UNKNOWN, ids)
 
-        (sources, lengths), (targets, _) = (_padded(side, device) for side in batch)
+        (sources, lengths), (targets, _) = (
+            _padded(side, device) for side in zip(*batch, strict=True)
+        )
         state, memory = self.network.encode(hide_some(sources), lengths)
         before = torch.cat([torch.full_like(targets[:1], END), targets[:-1]])
         y, _ = self.network.decoder(hide_some(before), state, memory)

@@ -1,6 +1,6 @@
 # The starter en-speech. It is for AN4 and the Free Spoken Digit Dataset, whose credit it carries.
-epochs: 130
-patience: 130
+epochs: 170
+patience: 170
 half_weights: true
 keep_weights: false
 credit: >-

@@ -7,6 +7,13 @@ from contextlib import contextmanager
 from recurra.core.errors import BadInput, SetupError
 
 
+def split(address: str) -> tuple[str, int]:
+    host, _, port = address.rpartition(":")
+    if not host or not port.isdecimal() or int(port) > 65535:
+        raise BadInput(f"an address is HOST:PORT, such as 127.0.0.1:50051, not {address!r}")
+    return host.strip("[]"), int(port)
+
+
 @contextmanager
 def claim(address: str) -> Iterator[str]:
     """Hold `HOST:PORT` with a bound socket, and give the address. Port 0 takes a free one.
@@ -15,11 +22,8 @@ def claim(address: str) -> Iterator[str]:
     This socket binds without it, so a taken port is an error. It never listens, and while it is
     open only sockets with SO_REUSEPORT can bind the port.
     """
-    host, _, port = address.rpartition(":")
-    if not host or not port.isdecimal() or int(port) > 65535:
-        raise BadInput(f"an address is HOST:PORT, such as 127.0.0.1:50051, not {address!r}")
     try:
-        found = socket.getaddrinfo(host.strip("[]"), port, type=socket.SOCK_STREAM)
+        found = socket.getaddrinfo(*split(address), type=socket.SOCK_STREAM)
         family, *_, place = min(found)  # IPv4 first
         holder = socket.socket(family)
     except OSError as error:

@@ -1,0 +1,37 @@
+"""From a stored version to a model that the engine can run."""
+
+from dataclasses import replace
+
+from recurra import tasks
+from recurra.core.audio import Audio, AudioFormat
+from recurra.core.decoding import MODELS_CHOICE
+from recurra.core.errors import DamagedModel, SetupError
+from recurra.core.limits import Limits
+from recurra.engine.engine import Engine
+from recurra.engine.predict import predict_now
+from recurra.engine.streams import Model
+from recurra.runtime.arena import Arena
+from recurra.runtime.device import Device
+from recurra.runtime.loader import Loader
+from recurra.store.listing import describe
+from recurra.store.manifest import Bundle
+
+
+def load_model(name: str, version: int, bundle: Bundle, device: Device, limits: Limits) -> Model:
+    info = describe(name, version, bundle.manifest)
+    loader = Loader(bundle, device)
+    try:
+        pipeline = tasks.serving_side(info.task).load(loader)
+    except (SetupError, ModuleNotFoundError):
+        raise
+    except Exception as error:
+        cause = " ".join(str(error).split())
+        raise DamagedModel(f"model {info.reference} cannot be loaded: {cause}") from error
+    info = replace(info, device=device.kind, precision=loader.precision, labels=pipeline.labels)
+    return Model(info, bundle.digest, pipeline, Arena(limits.arena_rows, pipeline.state_size))
+
+
+def warm_up(model: Model) -> None:
+    """Run every graph once, so that no user pays for its first run or finds that it fails."""
+    sample = Audio(bytes(16_000), AudioFormat(16_000)) if model.pipeline.hears else "A first try."
+    predict_now(Engine(Limits()), model, [sample], MODELS_CHOICE)

@@ -1,0 +1,24 @@
+"""`recurra health`."""
+
+from typing import Annotated, Any
+
+import typer
+
+from recurra.core.errors import Unavailable
+from recurra.core.limits import DEFAULT_ADDRESS
+
+
+def command(
+    server: Annotated[str, typer.Argument(metavar="[HOST:PORT]")] = DEFAULT_ADDRESS,
+) -> None:
+    """Exit with 0 if either service is ready at this address. It needs no token."""
+    from grpc_health.v1 import health_pb2, health_pb2_grpc
+
+    from recurra.client.channel import translating
+    from recurra.client.endpoint import Endpoint
+
+    with Endpoint(server, "", "", None).connect() as channel, translating(server):
+        stub: Any = health_pb2_grpc.HealthStub(channel)
+        answer = stub.Check(health_pb2.HealthCheckRequest(), timeout=3)
+    if answer.status != answer.SERVING:
+        raise Unavailable(f"{server} is shutting down")

@@ -1,0 +1,72 @@
+"""`recurra jobs`."""
+
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from recurra.cli import options
+from recurra.core.errors import TrainingFailed
+from recurra.core.limits import DEFAULT_TRAINER_ADDRESS
+
+if TYPE_CHECKING:
+    from recurra.client.trainer import Trainer
+
+Address = Annotated[str | None, typer.Option("--server", metavar="HOST:PORT", help="The trainer.")]
+Number = Annotated[int, typer.Argument(metavar="JOB", min=1, max=2**63 - 1)]
+
+app = typer.Typer(rich_markup_mode=None)
+
+
+@app.callback(invoke_without_command=True)
+def command(context: typer.Context, as_json: options.Json = False, server: Address = None) -> None:
+    """List a trainer's jobs, or watch or cancel one."""
+    context.obj = server
+    if context.invoked_subcommand:
+        return
+    from recurra.cli.output import json_line
+
+    with _trainer(context, None) as trainer:
+        for job in trainer.jobs():
+            outcome = job.model or " ".join(job.error.split()) or f"{job.done:.0%}"
+            line = f"{job.id}  {job.task}  {job.name}  {job.state}  {outcome}"
+            print(json_line(job._asdict()) if as_json else line)
+
+
+@app.command()
+def watch(context: typer.Context, job: Number, server: Address = None) -> None:
+    """Show a job's progress until it is over."""
+    with _trainer(context, server) as trainer:
+        follow(trainer, job)
+
+
+@app.command()
+def cancel(context: typer.Context, job: Number, server: Address = None) -> None:
+    """Stop a job, or take it out of the queue."""
+    with _trainer(context, server) as trainer:
+        print(f"{job}  {trainer.cancel(job).state}")
+
+
+def follow(trainer: "Trainer", number: int) -> None:
+    from recurra.cli.progress import ProgressBar
+
+    with ProgressBar(f"job {number}") as bar:
+        state = ""
+        try:
+            for job, messages in trainer.watch(number):
+                if job.state != state and job.state in ("queued", "running"):
+                    bar.say(f"job {number} is {(state := job.state)}")
+                for message in messages:
+                    bar.say(message)
+                bar.advanced(job.done, job.loss)
+        except KeyboardInterrupt:
+            bar.say(f"the job goes on; `recurra jobs cancel {number}` stops it")
+            raise
+    if not job.model:
+        raise TrainingFailed(f"job {number} {job.state}: {job.error}".removesuffix(": "))
+    print(job.model)
+
+
+def _trainer(context: typer.Context, server: str | None) -> "Trainer":
+    from recurra.client.trainer import Trainer
+
+    return Trainer(server or context.obj or DEFAULT_TRAINER_ADDRESS)

@@ -1,0 +1,58 @@
+"""Where a service is, and how to prove oneself to it."""
+
+import os
+import re
+from pathlib import Path
+
+import grpc
+
+from recurra.core.errors import BadInput
+from recurra.wire.tokens import checked_token
+
+_CA_VARIABLE = "RECURRA_TLS_CA"
+_ON_THIS_MACHINE = re.compile(r"(127(\.\d+){3}|localhost|\[::1\]):\d+")
+
+
+class Endpoint:
+    """`HOST:PORT`, or `grpcs://HOST:PORT` for TLS. `grpc://` says in so many words that a token
+    may cross the network in the clear."""
+
+    def __init__(self, address: str, token: str | None, variable: str, ca: str | Path | None):
+        scheme, _, self._target = address.rpartition("://")
+        if scheme not in ("", "grpc", "grpcs"):
+            raise BadInput(f"an address is HOST:PORT or grpcs://HOST:PORT, not {address!r}")
+        self.address, local = address, bool(_ON_THIS_MACHINE.fullmatch(self._target))
+        token = checked_token(os.environ.get(variable, "").strip() if token is None else token)
+        if token and not (scheme or local):
+            raise BadInput(
+                f"the token would cross the network unencrypted; use grpcs://{address} for TLS, "
+                f"or grpc://{address} on a network that you trust"
+            )
+        self.metadata = (("authorization", f"Bearer {token}"),) if token else None
+        self._credentials = None
+        if scheme == "grpcs":
+            ca = ca or os.environ.get(_CA_VARIABLE)
+            self._credentials = grpc.ssl_channel_credentials(Path(ca).read_bytes() if ca else None)
+        elif ca:
+            raise BadInput(f"a certificate authority needs a TLS address: grpcs://{self._target}")
+        self._options = [
+            ("grpc.use_local_subchannel_pool", 1),  # or every channel would share one connection
+            ("grpc.max_receive_message_length", -1),
+            ("grpc.enable_http_proxy", int(not local)),
+            ("grpc.enable_retries", 0),
+            ("grpc.initial_reconnect_backoff_ms", 100),
+            ("grpc.max_reconnect_backoff_ms", 500),
+            # So that a server that vanishes is an error and not a hang.
+            ("grpc.keepalive_time_ms", 30_000),
+            ("grpc.http2.max_pings_without_data", 0),
+        ]
+
+    def connect(self) -> grpc.Channel:
+        if self._credentials:
+            return grpc.secure_channel(self._target, self._credentials, self._options)
+        return grpc.insecure_channel(self._target, self._options)
+
+    def connect_async(self) -> grpc.aio.Channel:
+        if self._credentials:
+            return grpc.aio.secure_channel(self._target, self._credentials, self._options)
+        return grpc.aio.insecure_channel(self._target, self._options)

@@ -1,0 +1,23 @@
+"""What a client keeps so that a stream can go on at another server."""
+
+from recurra.core.chunks import Chunk, after, cost
+
+
+class Replay:
+    __slots__ = ("checkpoint", "chunks", "delivered", "position", "sent")
+
+    def __init__(self) -> None:
+        self.checkpoint, self.position = b"", 0
+        self.chunks: list[Chunk] = []  # the input past `position`
+        self.sent = 0  # the cost of all the input
+        self.delivered = 0  # the `output_size` of all the finals
+
+    def advance(self, position: int, checkpoint: bytes) -> None:
+        self.checkpoint, self.position = checkpoint, position
+        chunks, first, kept = self.chunks, len(self.chunks), 0
+        while kept < self.sent - position:
+            first -= 1
+            kept += cost(chunks[first])
+        del chunks[:first]
+        if covered := kept - (self.sent - position):  # it lies inside a large chunk
+            chunks[0] = after(chunks[0], covered)

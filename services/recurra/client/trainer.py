@@ -1,0 +1,107 @@
+"""The training service's client."""
+
+import time
+from collections.abc import Iterable, Iterator
+from functools import partial
+from pathlib import Path
+from typing import Any, Self
+
+import grpc
+
+from recurra.client import channel
+from recurra.client.endpoint import Endpoint
+from recurra.client.retry import FIRST_PATIENCE_S, Backoff, is_loss
+from recurra.core.files import open_bytes
+from recurra.core.jobs import Job, JobSpec
+from recurra.core.limits import DEFAULT_TRAINER_ADDRESS
+from recurra.v1 import training_pb2 as pb
+from recurra.v1.training_pb2_grpc import TrainingStub
+from recurra.wire.jobs import read_job
+from recurra.wire.tokens import TRAINING_TOKEN
+
+_PIECE_BYTES = 1 << 20
+_RESTART_S = 120.0  # how long a watch waits for its trainer to come back
+
+
+class Trainer:
+    """`timeout_s` bounds each call but `upload` and `watch`."""
+
+    def __init__(
+        self,
+        address: str = DEFAULT_TRAINER_ADDRESS,
+        *,
+        timeout_s: float | None = 60.0,
+        token: str | None = None,
+        ca: str | Path | None = None,
+    ) -> None:
+        self._endpoint, self._timeout_s = Endpoint(address, token, TRAINING_TOKEN, ca), timeout_s
+        self._channel = self._endpoint.connect()
+        self._stub = TrainingStub(self._channel)
+
+    def upload(self, files: Iterable[tuple[str, str | bytes]]) -> str:
+        """Send files, each a name with its bytes or its path or URL. Gives the upload's id."""
+        failures: list[Exception] = []
+
+        def requests() -> Iterator[pb.UploadRequest]:
+            try:
+                for name, content in files:
+                    pieces = _pieces(content)
+                    yield pb.UploadRequest(name=name, data=next(pieces, b""))
+                    yield from (pb.UploadRequest(data=piece) for piece in pieces)
+                yield pb.UploadRequest(end=True)
+            except Exception as error:
+                failures.append(error)
+
+        try:
+            with channel.translating(self._endpoint.address):
+                return self._stub.Upload(requests(), metadata=self._endpoint.metadata).upload
+        finally:
+            if failures:  # which is why the trainer found the upload cut short
+                raise failures[0]
+
+    def submit(self, spec: JobSpec) -> Job:
+        return read_job(self._ask(self._stub.Submit, pb.JobSpec(**spec._asdict())))
+
+    def jobs(self) -> list[Job]:
+        return list(map(read_job, self._ask(self._stub.ListJobs, pb.ListJobsRequest()).jobs))
+
+    def cancel(self, job: int) -> Job:
+        return read_job(self._ask(self._stub.Cancel, pb.CancelRequest(id=job)))
+
+    def watch(self, job: int) -> Iterator[tuple[Job, list[str]]]:
+        """The job as it changes, with its new messages, until it is over. This outlasts a restart
+        of the trainer."""
+        told, backoff = 0, Backoff(FIRST_PATIENCE_S)
+        while True:
+            request = pb.WatchRequest(id=job, skip=told)
+            try:
+                for response in self._stub.Watch(request, metadata=self._endpoint.metadata):
+                    told, backoff = told + len(response.messages), Backoff(_RESTART_S)
+                    yield read_job(response.job), response.messages[:]
+                return
+            except grpc.RpcError as error:
+                ours = channel.translated(error, self._endpoint.address)
+                if not is_loss(ours, False) or (delay_s := backoff.delay_s()) is None:
+                    raise ours from None
+                time.sleep(delay_s)
+
+    def close(self) -> None:
+        self._channel.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def _ask(self, method: Any, request: Any) -> Any:
+        with channel.translating(self._endpoint.address):
+            return method(request, timeout=self._timeout_s, metadata=self._endpoint.metadata)
+
+
+def _pieces(content: str | bytes) -> Iterator[bytes]:
+    if isinstance(content, bytes):
+        yield from (content[at : at + _PIECE_BYTES] for at in range(0, len(content), _PIECE_BYTES))
+        return
+    with open_bytes(content) as file:
+        yield from iter(partial(file.read, _PIECE_BYTES), b"")

@@ -1,0 +1,42 @@
+"""Training jobs, as the trainer and its clients both see them."""
+
+from collections.abc import Sequence
+from enum import StrEnum
+from typing import NamedTuple
+
+
+class JobState(StrEnum):
+    QUEUED = "queued"
+    RUNNING = "running"
+    PUBLISHING = "publishing"  # too late to cancel
+    SUCCEEDED = "succeeded"
+    FAILED = "failed"
+    CANCELLED = "cancelled"
+
+    @property
+    def over(self) -> bool:
+        return self in (JobState.SUCCEEDED, JobState.FAILED, JobState.CANCELLED)
+
+
+class JobSpec(NamedTuple):
+    task: str
+    name: str
+    train: str  # relative to the upload, or to the trainer's data folder if there is none
+    dev: str = ""
+    upload: str = ""
+    recipe: str = ""  # a shipped one; by default that of `base`, or `default`
+    overrides: Sequence[str] = ()  # each KEY=VALUE
+    base: str = ""  # a model to fine-tune
+    no_promote: bool = False
+
+
+class Job(NamedTuple):
+    id: int
+    task: str
+    name: str
+    state: JobState
+    done: float  # from 0 to 1
+    loss: float
+    model: str  # NAME@VERSION, once it has succeeded
+    error: str
+    submitted_at: float

@@ -1,0 +1,1 @@
+"""What the two services share: the port, access, logs, metrics, and a clean start and stop."""

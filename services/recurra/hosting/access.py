@@ -1,0 +1,74 @@
+"""Who may call a service, and over what."""
+
+import hmac
+import ipaddress
+import os
+import ssl
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import grpc
+
+from recurra.core.errors import BadInput, SetupError, Unauthenticated
+from recurra.wire.tokens import INFERENCE_TOKEN, TRAINING_TOKEN, checked_token
+
+_SHORTEST_TOKEN = 16
+
+
+@dataclass(frozen=True)
+class Access:
+    token: str = field(default="", repr=False)
+    tls: tuple[bytes, bytes] | None = field(default=None, repr=False)  # the key, then its chain
+
+    @classmethod
+    def for_service(
+        cls, variable: str, address: str, allow_open: bool, cert: Path | None, key: Path | None
+    ) -> "Access":
+        """From the token in an environment `variable`. `address` has a numeric host."""
+        tokens = {
+            name: os.environ.get(name, "").strip() for name in (INFERENCE_TOKEN, TRAINING_TOKEN)
+        }
+        token = checked_token(tokens[variable])
+        if 0 < len(token) < _SHORTEST_TOKEN:
+            raise BadInput(f"{variable} needs {_SHORTEST_TOKEN} characters or more")
+        if token and len(set(tokens.values())) == 1:
+            raise BadInput(f"{INFERENCE_TOKEN} and {TRAINING_TOKEN} must differ")
+        host = ipaddress.ip_address(address.rpartition(":")[0].strip("[]"))
+        if not (token or allow_open or host.is_loopback):
+            raise SetupError(
+                f"other machines can reach {address}, so set {variable}, or pass "
+                "--allow-anyone to serve them with no token"
+            )
+        return cls(token, _read_tls(cert, key))
+
+    def listen(self, server: grpc.aio.Server, address: str) -> None:
+        try:
+            if self.tls:
+                server.add_secure_port(address, grpc.ssl_server_credentials([self.tls]))
+            else:
+                server.add_insecure_port(address)
+        except RuntimeError as error:
+            raise SetupError(f"cannot listen on {address}") from error
+
+    def admit(self, metadata: Iterable[tuple[str, Any]] | None) -> None:
+        given = next((value for key, value in metadata or () if key == "authorization"), "")
+        scheme, _, token = given.partition(" ")
+        if scheme.lower() != "bearer":
+            raise Unauthenticated("this service needs a token, as `authorization: Bearer TOKEN`")
+        if not hmac.compare_digest(token.encode(errors="replace"), self.token.encode()):
+            raise Unauthenticated("the token is not this service's")
+
+
+def _read_tls(cert: Path | None, key: Path | None) -> tuple[bytes, bytes] | None:
+    if cert is None and key is None:
+        return None
+    if cert is None or key is None:
+        raise BadInput("TLS needs both --tls-cert and --tls-key")
+    pair = key.read_bytes(), cert.read_bytes()
+    try:  # gRPC would only say that it cannot listen
+        ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER).load_cert_chain(cert, key, password="")
+    except ssl.SSLError as error:
+        raise BadInput(f"{cert} and {key} are not a PEM certificate and its plain key") from error
+    return pair

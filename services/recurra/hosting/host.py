@@ -1,0 +1,74 @@
+"""A gRPC server with standard health and reflection, which runs until SIGINT or SIGTERM."""
+
+import asyncio
+import logging
+import signal
+from collections.abc import Callable, Coroutine, Sequence
+from typing import Any
+
+import grpc
+from grpc_health.v1 import health, health_pb2, health_pb2_grpc
+from grpc_reflection.v1alpha import reflection
+
+from recurra.core.limits import MAX_MESSAGE_BYTES
+from recurra.hosting.access import Access
+from recurra.hosting.handlers import Handlers
+
+_log = logging.getLogger(__name__)
+_GRACE_S = 8.0  # Docker kills a container 10 s after it asks it to stop
+
+
+async def host(
+    handlers: Handlers,
+    address: str,
+    access: Access,
+    *,
+    max_calls: int,
+    chores: Sequence[Callable[[], Coroutine[Any, Any, None]]],
+    on_ready: Callable[[], None],
+    on_stop: Callable[[], None],
+) -> None:
+    """`address` is held by `port.claim`. `chores` run for as long as the server does, and one
+    that fails stops it."""
+    server = grpc.aio.server(
+        options=[
+            ("grpc.so_reuseport", 1),  # `port.claim` keeps other servers out
+            ("grpc.max_receive_message_length", MAX_MESSAGE_BYTES),
+            # Clients may ping a quiet stream as they like, and we find the ones that vanish.
+            ("grpc.keepalive_permit_without_calls", 1),
+            ("grpc.http2.max_ping_strikes", 0),
+            ("grpc.http2.max_pings_without_data", 0),
+            ("grpc.keepalive_time_ms", 60_000),
+            # Left on, the probe grows each call's receive buffer without a useful bound.
+            ("grpc.http2.bdp_probe", 0),
+            # Admission is ours. gRPC would cancel a burst of over 1,000 new calls.
+            ("grpc.server.max_pending_requests", max_calls + 1000),
+            ("grpc.server.max_pending_requests_hard_limit", max_calls + 3000),
+        ]
+    )
+    checker = health.aio.HealthServicer()
+    server.add_generic_rpc_handlers([handlers.generic()])
+    health_pb2_grpc.add_HealthServicer_to_server(checker, server)
+    reflection.enable_server_reflection(
+        [handlers.service, health.SERVICE_NAME, reflection.SERVICE_NAME], server
+    )
+    await checker.set(handlers.service, health_pb2.HealthCheckResponse.SERVING)
+    access.listen(server, address)
+
+    stopping = asyncio.Event()
+    for number in (signal.SIGINT, signal.SIGTERM):
+        asyncio.get_running_loop().add_signal_handler(number, stopping.set)
+    await server.start()
+    tasks: list[asyncio.Task[Any]] = [asyncio.create_task(chore()) for chore in chores]
+    tasks.append(asyncio.create_task(stopping.wait()))
+    on_ready()
+    done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+    _log.info("stopping")
+    for task in tasks:
+        task.cancel()
+    await checker.enter_graceful_shutdown()
+    on_stop()
+    await server.stop(_GRACE_S)
+    await asyncio.wait(tasks)
+    for task in done:
+        task.result()

@@ -1,0 +1,163 @@
+"""The store: numbered versions of each model, and which one is live. See `docs/models.md`.
+
+A publisher claims a number by creating a file that only one can create, then writes the version
+with its manifest last. A version exists once it has a manifest. Claims stay, so no number ever
+stands for two models.
+"""
+
+import re
+from contextlib import suppress
+from pathlib import Path
+
+from recurra.core.errors import BadInput, DamagedModel, RecurraError, UnknownModel
+from recurra.store.manifest import Bundle, Manifest, checksum, parse_manifest
+from recurra.store.places import place_at
+
+_MANIFEST, _LIVE, _EARLIER, _CLAIMS = "manifest.json", "live", "earlier", ".claims"
+_NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9._-]{0,99}")
+_VERSION = re.compile(r"[1-9][0-9]{0,8}")
+
+
+def check_name(name: str) -> str:
+    if not _NAME.fullmatch(name) or ".." in name:
+        raise BadInput(
+            f"{name[:110]!r} is not a model name: use up to 100 letters, digits, single dots, "
+            "dashes and underscores, starting with a letter or digit"
+        )
+    return name
+
+
+def _is_name(name: str) -> bool:
+    return bool(_NAME.fullmatch(name)) and ".." not in name
+
+
+class Store:
+    def __init__(self, root: str | Path) -> None:
+        self.root = root
+        self.place = place_at(root)
+
+    def names(self) -> list[str]:
+        return [name for name in sorted(self.place.list("")) if self._has_any(name)]
+
+    def versions(self, name: str) -> list[int]:
+        return [number for number in self._numbers(check_name(name)) if self._has(name, number)]
+
+    def live(self, name: str) -> int | None:
+        try:
+            text = self.place.read(f"{name}/{_LIVE}").decode("ascii", "replace").strip()
+        except (FileNotFoundError, NotADirectoryError):
+            return None
+        if not _VERSION.fullmatch(text):
+            raise DamagedModel(f"model {name} has {text[:20]!r} for its live version")
+        return int(text)
+
+    def resolve(self, reference: str) -> tuple[str, int]:
+        """The name and version that `NAME` or `NAME@VERSION` stands for now."""
+        name, pinned, version = reference.partition("@")
+        if _is_name(name):
+            if not pinned and (live := self.live(name)):
+                return name, live
+            if _VERSION.fullmatch(version) and self._has(name, int(version)):
+                return name, int(version)
+        if not self._has_any(name):
+            names = ", ".join(self.names())
+            known = f"the models are: {names}" if names else "the store has no models"
+            raise UnknownModel(f"unknown model {name[:110]!r}; {known}")
+        choices = ", ".join(f"{name}@{number}" for number in self.versions(name)[-20:])
+        which = f"version {version[:20]!r}" if pinned else "live version"
+        raise UnknownModel(f"model {name} has no {which}; it has: {choices}")
+
+    def manifest(self, name: str, version: int) -> Manifest:
+        return parse_manifest(self._read_file(name, version, _MANIFEST), f"{name}@{version}")
+
+    def read(self, name: str, version: int) -> Bundle:
+        """A version with all its files, each checked against the manifest."""
+        manifest = self.manifest(name, version)
+        files = {file: self._read_file(name, version, file) for file in manifest.files}
+        for file, data in files.items():
+            if checksum(data) != manifest.files[file]:
+                raise DamagedModel(f"model {name}@{version} is damaged: {file} fails its checksum")
+        return Bundle(manifest, files)
+
+    def publish(self, name: str, bundle: Bundle, *, promote: bool = True, key: str = "") -> int:
+        """Add `bundle` as the next version. A publisher that dies and comes back with the same
+        `key` finishes that version, and takes no second one."""
+        version = self._claim(check_name(name), key)
+        if not self._has(name, version):
+            manifest = bundle.manifest.model_dump_json(indent=2).encode() + b"\n"
+            try:
+                for file, data in (*bundle.files.items(), (_MANIFEST, manifest)):
+                    self.place.write(f"{name}/{version}/{file}", data)
+            except Exception:
+                with suppress(OSError, RecurraError):
+                    self.place.remove(f"{name}/{version}")
+                raise
+        if promote:
+            self._make_live(name, version)
+        return version
+
+    def promote(self, name: str, version: int) -> None:
+        self.read(name, version)  # a damaged version never becomes live
+        self._make_live(name, version)
+
+    def earlier(self, name: str) -> list[int]:
+        """The versions that were live before this one and still exist, the last first."""
+        try:
+            words = self.place.read(f"{name}/{_EARLIER}").decode("ascii", "replace").split()
+        except FileNotFoundError:
+            return []
+        live, numbers = self.live(name), dict.fromkeys(map(int, filter(_VERSION.fullmatch, words)))
+        return [number for number in numbers if number != live and self._has(name, number)]
+
+    def roll_back(self, name: str) -> int:
+        self.resolve(check_name(name))
+        if not (earlier := self.earlier(name)):
+            raise BadInput(f"no other version of {name} has been live; promote one by its number")
+        self.read(name, earlier[0])
+        self.place.write(f"{name}/{_LIVE}", f"{earlier[0]}\n".encode())
+        self._note_earlier(name, earlier[1:])
+        return earlier[0]
+
+    def remove(self, name: str, version: int) -> None:
+        is_live = self.live(name) == version
+        if is_live and self.versions(name) != [version]:
+            raise BadInput(f"{name}@{version} is live; promote another version or roll back first")
+        self.place.create(f"{_CLAIMS}/{name}/{version}", b"")
+        for path in [_LIVE, _EARLIER] * is_live + [f"{version}/{_MANIFEST}", str(version)]:
+            self.place.remove(f"{name}/{path}")
+
+    def _claim(self, name: str, key: str) -> int:
+        claims = f"{_CLAIMS}/{name}"
+        for version in reversed(self._numbers(claims)) if key else ():
+            if self.place.read(f"{claims}/{version}") == key.encode():
+                return version
+        version = max([0, *self._numbers(claims), *self._numbers(name)]) + 1
+        while not self.place.create(f"{claims}/{version}", key.encode()):
+            version += 1
+        return version
+
+    def _make_live(self, name: str, version: int) -> None:
+        with suppress(DamagedModel):  # promoting is how a damaged pointer is mended
+            if (live := self.live(name)) and live != version:
+                self._note_earlier(name, [live, *self.earlier(name)])
+        self.place.write(f"{name}/{_LIVE}", f"{version}\n".encode())
+
+    def _note_earlier(self, name: str, versions: list[int]) -> None:
+        self.place.write(f"{name}/{_EARLIER}", "".join(f"{n}\n" for n in versions[:100]).encode())
+
+    def _numbers(self, folder: str) -> list[int]:
+        return sorted(map(int, filter(_VERSION.fullmatch, self.place.list(folder))))
+
+    def _has(self, name: str, version: int) -> bool:
+        return self.place.has(f"{name}/{version}/{_MANIFEST}")
+
+    def _has_any(self, name: str) -> bool:
+        numbers = self._numbers(name) if _is_name(name) else []
+        return any(self._has(name, number) for number in reversed(numbers))
+
+    def _read_file(self, name: str, version: int, file: str) -> bytes:
+        try:
+            return self.place.read(f"{name}/{version}/{file}")
+        except OSError as error:
+            cause = "no such file" if isinstance(error, FileNotFoundError) else error.strerror
+            raise DamagedModel(f"model {name}@{version} is damaged: {file}: {cause}") from error

@@ -1,0 +1,77 @@
+"""New utterances, made of words cut from the clips.
+
+A small corpus is soon learned by heart, and each word is then known by its neighbours more than by
+its sound. Where the words begin is learned along the way: whenever the network spells a clip
+right, the times of its spikes are noted.
+"""
+
+from collections.abc import Sequence
+
+import numpy as np
+from numpy.typing import NDArray
+from torch import Tensor
+
+from recurra.tasks.resample import Samples, resample
+from recurra.tasks.transcribe.clips import ClipAudio
+
+_TRIES = 12
+# A word is cut at the quietest hop between these, counted back from its first spike.
+_EARLIEST, _LATEST = 22, 2
+_SHORTEST_HOPS = 8
+
+
+def level(samples: Samples) -> float:
+    return max(float(np.abs(samples).max(initial=0)), 1e-3)
+
+
+class Splicer:
+    def __init__(self, audio: ClipAudio, words: Sequence[list[str]], hop: int) -> None:
+        self._audio, self._words, self._hop = audio, words, hop
+        self._firsts = np.cumsum([0, *map(len, words)])
+        self._sources = [clip for clip, some in enumerate(words) if len(some) > 1]
+        self.size = int(self._firsts[-1])
+        """Of `starts`, which has the hop at which each word of each clip begins. Until a clip has
+        been heard right, its words all have 0."""
+
+    def note(self, starts: Tensor, clip: int, spikes: NDArray[np.int64]) -> None:
+        """`spikes` has the hop of each word's first unit."""
+        samples = self._audio[clip]
+        hops = samples[: len(samples) // self._hop * self._hop].reshape(-1, self._hop)
+        if len(hops) <= _SHORTEST_HOPS * len(spikes):
+            return
+        power = np.log(np.square(np.diff(hops)).sum(1) + 1e-9)
+        loudness, cuts = np.convolve(np.pad(power, 1, "edge"), [1, 1, 1], "valid"), [0]
+        for spike in spikes[1:].tolist():
+            first = max(cuts[-1] + _SHORTEST_HOPS, spike - _EARLIEST)
+            if first >= len(hops) - _SHORTEST_HOPS // 2:
+                return
+            cuts.append(first + int(loudness[first : max(first + 1, spike - _LATEST)].argmin()))
+        starts[self._firsts[clip] : self._firsts[clip + 1]] = starts.new_tensor(cuts)
+
+    def make(
+        self, starts: Tensor, like: int, speed_hop: int, room: int, rng: np.random.Generator
+    ) -> tuple[Samples, list[str]] | None:
+        """At most `room` samples, in place of the clip `like`, which gives some of the pieces."""
+        if len(self._words[like]) < 2:
+            return None
+        pieces, words, misses = [], list[str](), 0
+        while misses < _TRIES and room > 25 * self._hop:
+            clip = like if rng.random() < 0.25 else self._sources[rng.integers(len(self._sources))]
+            cuts = starts[self._firsts[clip] : self._firsts[clip + 1]].tolist()
+            first = int(rng.integers(len(cuts)))
+            last = first + int(rng.integers(1, 3))
+            if not cuts[-1]:
+                misses += 1
+                continue
+            samples = self._audio[clip]
+            part = samples[
+                cuts[first] * self._hop : cuts[last] * self._hop if cuts[last:] else None
+            ]
+            part = resample(part / np.float32(level(samples)), speed_hop, self._hop)
+            if len(part) > room:
+                misses += _TRIES // 3
+                continue
+            pieces.append(part)
+            words += self._words[clip][first:last]
+            room -= len(part)
+        return (np.concatenate(pieces), words) if len(words) > 1 else None

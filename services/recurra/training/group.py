@@ -1,0 +1,75 @@
+"""The processes that `torchrun` starts, which train as one.
+
+Each takes a share of every batch, and their gradients are summed. So the steps are those of a
+single process, and a recipe needs no change. The first process alone scores, saves and publishes.
+"""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+import torch
+import torch.distributed as distributed
+from torch import Tensor
+
+from recurra.core.errors import TrainingFailed
+
+
+@dataclass(frozen=True)
+class Group:
+    device: torch.device
+    rank: int = 0
+    size: int = 1
+
+    @property
+    def leads(self) -> bool:
+        return self.rank == 0
+
+    def from_leader(self, data: bytes) -> bytes:
+        """The leader's `data`, on every process."""
+        if self.size == 1:
+            return data
+        length = torch.tensor([len(data)], device=self.device)
+        with _in_touch():
+            distributed.broadcast(length, 0)
+            buffer = bytearray(data if self.leads else int(length)) + b"\0"  # never empty
+            shared = torch.frombuffer(buffer, dtype=torch.uint8).to(self.device)
+            distributed.broadcast(shared, 0)
+        return shared.cpu().numpy()[:-1].tobytes()
+
+    def sum_gradients(self, network: torch.nn.Module, loss: Tensor) -> Tensor:
+        """Gives the summed loss."""
+        if self.size == 1:
+            return loss
+        parameters = list(network.parameters())
+        gradients = [torch.zeros_like(p) if p.grad is None else p.grad for p in parameters]
+        flat = torch.cat([*(gradient.flatten() for gradient in gradients), loss.detach()[None]])
+        with _in_touch():
+            distributed.all_reduce(flat)
+        parts = torch.split(flat[:-1], [parameter.numel() for parameter in parameters])
+        for parameter, part in zip(parameters, parts, strict=True):
+            parameter.grad = part.view_as(parameter)
+        return flat[-1]
+
+
+@contextmanager
+def joined(device: torch.device) -> Iterator[Group]:
+    if int(os.environ.get("WORLD_SIZE", 1)) == 1:
+        yield Group(device)
+        return
+    if device.type == "cuda":
+        torch.cuda.set_device(device := torch.device("cuda", int(os.environ["LOCAL_RANK"])))
+    distributed.init_process_group("nccl" if device.type == "cuda" else "gloo")
+    try:
+        yield Group(device, distributed.get_rank(), distributed.get_world_size())
+    finally:
+        distributed.destroy_process_group()
+
+
+@contextmanager
+def _in_touch() -> Iterator[None]:
+    try:
+        yield
+    except RuntimeError as error:
+        raise TrainingFailed("another process of this run has stopped; run it again") from error

@@ -1,0 +1,94 @@
+"""One job of the training service, in a process of its own. It reports through the queue."""
+
+import logging
+import os
+import sys
+import threading
+import time
+
+from recurra import tasks
+from recurra.core import files
+from recurra.core.errors import BadInput, RecurraError
+from recurra.core.jobs import JobState
+from recurra.hosting.logs import start_logging
+from recurra.store.store import Store
+from recurra.tasks.recipe import check_recipe
+from recurra.training.plan import find_base
+from recurra.training.service.queue import Queue
+from recurra.training.service.settings import Settings
+
+_log = logging.getLogger("recurra.training.job")
+_NOTE_EVERY_S = 0.5
+
+
+class _Reporter:
+    def __init__(self, queue: Queue, job: int) -> None:
+        self._queue, self._job, self._noted_at = queue, job, 0.0
+
+    def advanced(self, done: float, loss: float) -> None:
+        if done == 1 or time.monotonic() - self._noted_at > _NOTE_EVERY_S:
+            self._queue.note_progress(self._job, done, loss)
+            self._noted_at = time.monotonic()
+
+    def say(self, message: str) -> None:
+        self._queue.say(self._job, message)
+
+    def begin_publishing(self) -> None:
+        if not self._queue.move(self._job, JobState.PUBLISHING):
+            sys.exit()  # it has been cancelled
+
+
+def _train(settings: Settings, queue: Queue, number: int) -> str:
+    from recurra.training import run
+
+    job, plan, store = queue.get(number), queue.plan(number), Store(settings.store)
+    root = settings.uploads / plan.upload if plan.upload else settings.data
+    if root is None:
+        raise BadInput("the trainer no longer has a data folder")
+    files.confine(root)
+    reporter = _Reporter(queue, number)
+    info = run.train(
+        job.task,
+        job.name,
+        check_recipe(tasks.data_side(job.task).RECIPE, plan.recipe),
+        plan.train,
+        plan.dev or None,
+        store=store,
+        watcher=reporter,
+        device=settings.device,
+        promote=plan.promote,
+        base=find_base(store, job.task, plan.base) if plan.base else None,
+        runs=settings.runs / str(number),
+        key=plan.key,
+        before_publishing=reporter.begin_publishing,
+    )
+    assert info is not None
+    return info.reference
+
+
+def _die_with_the_trainer() -> None:
+    os.read(0, 1)
+    os._exit(1)
+
+
+def main(settings: Settings, job: int) -> None:
+    start_logging()
+    threading.Thread(target=_die_with_the_trainer, daemon=True).start()
+    queue = Queue(settings.queue)
+    try:
+        model = _train(settings, queue, job)
+    except RecurraError as error:
+        cause = str(error)
+    except OSError as error:
+        cause = f"the trainer cannot use {error.filename or 'its disk'}: {error.strerror}"
+    except Exception as error:
+        _log.exception("a job failed", extra={"job": job})
+        cause = f"{type(error).__name__}: {error}"
+    else:
+        queue.move(job, JobState.SUCCEEDED, model=model)
+        return
+    queue.move(job, JobState.FAILED, error=cause[:2000].encode(errors="replace").decode())
+
+
+if __name__ == "__main__":
+    main(Settings.model_validate_json(sys.argv[1]), int(sys.argv[2]))

@@ -1,0 +1,43 @@
+"""Settling what a run starts from: its recipe, and any model that it fine-tunes."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+from recurra import tasks
+from recurra.core.errors import BadInput
+from recurra.store.manifest import Bundle
+from recurra.store.store import Store
+from recurra.tasks.recipe import Recipe, check_recipe, shipped_values
+
+WEIGHTS_FILE = "weights.safetensors"
+_FINE_TUNING_RATE = 0.25  # of the rate that trained the model from nothing
+
+
+class Base(NamedTuple):
+    reference: str
+    bundle: Bundle
+
+
+def find_base(store: Store, task: str, reference: str) -> Base:
+    name, version = store.resolve(reference)
+    base = Base(f"{name}@{version}", store.read(name, version))
+    if base.bundle.manifest.task != task:
+        raise BadInput(f"{base.reference} is a {base.bundle.manifest.task} model, not a {task} one")
+    if WEIGHTS_FILE not in base.bundle.files:
+        raise BadInput(f"{base.reference} cannot be fine-tuned: its recipe had keep_weights=false")
+    return base
+
+
+def choose_recipe(
+    task: str, values: Mapping[str, Any] | None, overrides: Sequence[str], base: Base | None
+) -> Recipe:
+    """`values`, if any are given, go over the base's recipe."""
+    if base is not None:
+        manifest = base.bundle.manifest
+        inherited = dict(manifest.recipe, credit=manifest.credit, license=manifest.license)
+        if not manifest.base:
+            inherited["learning_rate"] = manifest.recipe["learning_rate"] * _FINE_TUNING_RATE
+        values = {**inherited, **(values or {})}
+    elif values is None:
+        values = shipped_values(task, "default")
+    return check_recipe(tasks.data_side(task).RECIPE, values, overrides)

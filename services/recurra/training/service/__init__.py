@@ -1,0 +1,1 @@
+"""The training service: uploads, a queue of jobs, and a process for each."""

@@ -1,0 +1,118 @@
+"""The handlers of `recurra.v1.Training`."""
+
+import asyncio
+import uuid
+from pathlib import Path
+
+import grpc
+
+from recurra import tasks
+from recurra.core.errors import BadInput, Unavailable
+from recurra.core.files import within
+from recurra.core.jobs import JobSpec, JobState
+from recurra.hosting.handlers import Context, Handlers
+from recurra.store.store import Store, check_name
+from recurra.tasks.recipe import shipped_values
+from recurra.training.plan import choose_recipe, find_base
+from recurra.training.service.queue import Plan, Queue
+from recurra.training.service.settings import Settings
+from recurra.training.service.uploads import Uploads, check_path
+from recurra.v1 import training_pb2 as pb
+from recurra.wire.jobs import read_spec, write_job
+
+SERVICE = pb.DESCRIPTOR.services_by_name["Training"].full_name
+_LOOK_EVERY_S, _REPEAT_AFTER_LOOKS = 0.2, 50  # a proxy would cut a watch that stayed quiet
+
+
+class Training:
+    def __init__(self, settings: Settings, queue: Queue, uploads: Uploads) -> None:
+        self._data, self._store = settings.data, Store(settings.store)
+        self._queue, self._uploads = queue, uploads
+        self._stopping = False
+
+    def add_to(self, handlers: Handlers) -> Handlers:
+        handlers.streaming("Upload", pb.UploadRequest, self._upload)
+        handlers.unary("Submit", pb.JobSpec, self._submit)
+        handlers.streaming("Watch", pb.WatchRequest, self._watch)
+        handlers.unary("ListJobs", pb.ListJobsRequest, self._list)
+        handlers.unary("Cancel", pb.CancelRequest, self._cancel)
+        return handlers
+
+    def stop(self) -> None:
+        self._stopping = True
+
+    async def _upload(self, context: Context) -> None:
+        with self._uploads.receiving() as (upload, draft):
+            while (request := await context.read()) is not grpc.aio.EOF:
+                await asyncio.to_thread(draft.add, request.name, request.data)
+                if request.end:
+                    break
+            else:
+                raise BadInput("the upload was cut short: its last message must have `end`")
+            if not draft.files:
+                raise BadInput("the upload has no file")
+            await asyncio.to_thread(draft.close)
+        await context.write(pb.UploadResponse(upload=upload).SerializeToString())
+
+    async def _submit(self, request: pb.JobSpec) -> pb.Job:
+        spec = read_spec(request)
+        return write_job(
+            self._queue.add(spec.task, spec.name, await asyncio.to_thread(self._plan, spec))
+        )
+
+    def _plan(self, spec: JobSpec) -> Plan:
+        """Refuse now whatever can be found wrong without reading the data."""
+        check_name(spec.name)
+        tasks.data_side(spec.task)
+        base = find_base(self._store, spec.task, spec.base) if spec.base else None
+        values = shipped_values(spec.task, spec.recipe) if spec.recipe else None
+        recipe = choose_recipe(spec.task, values, spec.overrides, base)
+        root = self._uploads.folder(spec.upload) if spec.upload else self._data
+        if root is None:
+            raise BadInput("this trainer has no data folder, so upload the files")
+        for source in [spec.train, *filter(None, [spec.dev])]:
+            _check_source(source, root)
+        return Plan(
+            upload=spec.upload,
+            train=spec.train,
+            dev=spec.dev,
+            recipe=recipe.model_dump(),
+            base=base.reference if base else "",
+            promote=not spec.no_promote,
+            key=uuid.uuid4().hex,
+        )
+
+    async def _watch(self, context: Context) -> None:
+        request = await context.read()
+        if request is grpc.aio.EOF:
+            raise BadInput("Watch takes one request")
+        told, last, looks = request.skip, None, 0
+        while not self._stopping:
+            job = self._queue.get(request.id)
+            messages, looks = self._queue.messages(job.id, told), looks + 1
+            if messages or job != last or looks > _REPEAT_AFTER_LOOKS:
+                response = pb.WatchResponse(job=write_job(job), messages=messages)
+                await context.write(response.SerializeToString())
+                told, last, looks = told + len(messages), job, 0
+            elif job.state.over:
+                return
+            else:
+                await asyncio.sleep(_LOOK_EVERY_S)
+        raise Unavailable("the trainer is shutting down; the job resumes when it is back")
+
+    async def _list(self, _: pb.ListJobsRequest) -> pb.ListJobsResponse:
+        return pb.ListJobsResponse(jobs=map(write_job, self._queue.latest()))
+
+    async def _cancel(self, request: pb.CancelRequest) -> pb.Job:
+        self._queue.move(self._queue.get(request.id).id, JobState.CANCELLED)
+        job = self._queue.get(request.id)
+        if job.state != JobState.CANCELLED:
+            raise BadInput(f"it is too late to cancel job {job.id}, whose state is {job.state}")
+        return write_job(job)
+
+
+def _check_source(source: str, root: Path) -> None:
+    whole = within(root, check_path(source))
+    for name in [source] if whole.is_file() else source.split(","):
+        if not within(root, check_path(name)).is_file():
+            raise BadInput(f"the trainer has no file {name!r}")

@@ -1,0 +1,22 @@
+"""Between jobs and protobuf messages, in both directions."""
+
+from operator import attrgetter
+from typing import Any
+
+from recurra.core.jobs import Job, JobSpec, JobState
+from recurra.v1 import training_pb2 as pb
+
+
+def write_job(job: Job) -> pb.Job:
+    fields: dict[str, Any] = job._asdict() | {"state": f"JOB_STATE_{job.state.name}"}
+    return pb.Job(**fields)
+
+
+def read_job(message: pb.Job) -> Job:
+    state = JobState[pb.JobState.Name(message.state).removeprefix("JOB_STATE_")]
+    return Job._make(attrgetter(*Job._fields)(message))._replace(state=state)
+
+
+def read_spec(message: pb.JobSpec) -> JobSpec:
+    spec = JobSpec._make(attrgetter(*JobSpec._fields)(message))
+    return spec._replace(overrides=list(message.overrides))

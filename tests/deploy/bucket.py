@@ -1,0 +1,94 @@
+"""The store's own tests, and a server and a training run, on a real S3 server."""
+
+import itertools
+import socket
+
+import pytest
+import s3fs
+
+from recurra.client import Client, errors
+from recurra.store.store import Store
+from stack import tool
+from support import ROOT, Server, column_text, eventually, free_address, recurra
+from test_store import *  # noqa: F403
+
+_numbers = itertools.count()
+
+
+@pytest.fixture(scope="module")
+def bucket(tmp_path_factory):
+    folder, address = tmp_path_factory.mktemp("s3"), free_address()
+    (folder / "keys.json").write_text(
+        '{"identities": [{"name": "tests", "actions": ["Admin", "Read", "List", "Write"],'
+        ' "credentials": [{"accessKey": "dummy", "secretKey": "dummy"}]}]}'
+    )
+    ports = [
+        f"-{part}.port{kind}={free_address().split(':')[1]}"
+        for part in ("master", "volume", "filer", "s3")
+        for kind in ("", ".grpc")
+    ]
+    ports[-2] = f"-s3.port={address.split(':')[1]}"
+    options = [
+        "-ip=127.0.0.1",
+        "-ip.bind=127.0.0.1",
+        "-s3",
+        f"-s3.config={folder}/keys.json",
+        "-s3.port.iceberg=0",
+        "-master.telemetry=false",
+        "-master.volumeSizeLimitMB=64",
+    ]
+    with (
+        tool("weed", "server", f"-dir={folder}", *ports, *options, log=folder / "log"),
+        pytest.MonkeyPatch.context() as patch,
+    ):
+        settings = {
+            "ENDPOINT_URL": f"http://{address}",
+            "ACCESS_KEY_ID": "dummy",
+            "SECRET_ACCESS_KEY": "dummy",
+            "EC2_METADATA_DISABLED": "true",
+        }
+        for name, value in settings.items():
+            patch.setenv(f"AWS_{name}", value)
+
+        def listening():
+            with socket.socket() as probe:
+                return probe.connect_ex(("127.0.0.1", int(address.split(":")[1]))) == 0
+
+        eventually(listening, 90)
+        s3fs.S3FileSystem().mkdir("models")
+        yield "s3://models"
+
+
+@pytest.fixture
+def root(bucket):
+    return f"{bucket}/store-{next(_numbers)}"
+
+
+def test_a_server_follows_a_bucket_that_a_run_publishes_to(root, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    s3fs.S3FileSystem().pipe_file("models/train.txt", column_text(100).encode())
+    recurra("models", "copy", ROOT / "tests/formats/1", "--models", root)
+    with Server(root, "--poll-s", 0.2) as server, Client(server.address) as client:
+        assert client.model("tag-step").version == 1
+        train = ["--train", "s3://models/train.txt", "--set", "hidden=16", "--set", "epochs=5"]
+        assert (
+            recurra("train", "tag", "--name", "tag-step", "--models", root, *train).stdout
+            == "tag-step@2\n"
+        )
+        eventually(lambda: client.model("tag-step").version == 2)
+        assert [token.label for token in client.predict("tag-step", "the dog").tokens] == [
+            "DET",
+            "NOUN",
+        ]
+        recurra("models", "rollback", "tag-step", "--models", root)
+        eventually(lambda: client.model("tag-step").version == 1)
+
+
+def test_a_missing_bucket_and_a_wrong_key_are_clear_errors(root, monkeypatch):
+    assert "does not exist" in recurra("serve", "--models", "s3://nowhere", check=False).stderr
+    monkeypatch.setenv("AWS_SECRET_ACCESS_KEY", "wrong")
+    assert f"cannot use the store {root}" in recurra("models", "--models", root, check=False).stderr
+    s3fs.S3FileSystem.clear_instance_cache()
+    with pytest.raises(errors.Unavailable):
+        Store(root).names()
+    s3fs.S3FileSystem.clear_instance_cache()
