@@ -14,7 +14,7 @@ ewt = $(or $(firstword $(wildcard $(EWT)/en_ewt-ud-$(1).conllu*)),$(error set EW
 COMPOSE := docker compose -f deploy/compose.yaml
 
 .PHONY: install demo test lint test-wheel up down deploy-tools test-deploy soak-proxy format proto
-.PHONY: taggers translator recogniser left-out-speaker bench
+.PHONY: up-gpu test-gpu bench-gpu test-gpu-image taggers translator recogniser left-out-speaker bench
 
 install: $(VENV)/installed
 
@@ -35,14 +35,18 @@ lint: install
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-# Installs the built wheel, an extra at a time, and uses it from outside the checkout.
+# Installs the built wheel, an extra at a time, and uses it from outside the checkout. Then tries
+# ONNX Runtime's GPU build, with no device.
 test-wheel: install
-	$(BIN)/pytest -q tests/wheel_install.py
+	$(BIN)/pytest -q tests/wheel_install.py tests/gpu_wheel.py
 
 up: deploy/.env
 	$(COMPOSE) build
 	$(COMPOSE) up --detach --wait
 	@echo 'For the tokens: set -a; . deploy/.env; set +a'
+
+up-gpu: COMPOSE += -f deploy/compose.gpu.yaml
+up-gpu: up
 
 down: deploy/.env
 	$(COMPOSE) --profile metrics down
@@ -73,6 +77,25 @@ test-deploy: deploy-tools
 
 soak-proxy: deploy-tools
 	$(BIN)/pytest -q tests/deploy/soak.py
+
+# These two fail with no CUDA. They install nothing, and run in the Python that PYTHON names: see
+# docs/gpu.md.
+ROOTS := PYTHONPATH=$(CURDIR)/services:$(CURDIR)/export:$(CURDIR)/proto$${PYTHONPATH:+:$$PYTHONPATH}
+test-gpu:
+	TEST_DEVICE=cuda $(ROOTS) $(PYTHON) -m pytest -q tests/on_gpu.py tests/test_bound.py \
+		tests/test_promise.py tests/test_decode.py
+
+bench-gpu:
+	$(ROOTS) $(PYTHON) -m benchmarks.gpu $(BENCH)
+
+# The images for a GPU hold gigabytes of CUDA, so this is apart from test-deploy.
+test-gpu-image: deploy-tools deploy/wheelhouse/filled-gpu
+	$(BIN)/pytest -q tests/deploy/gpu_image.py
+	cd deploy/wheelhouse && rm nvidia_* onnxruntime_gpu-* filled-gpu
+
+deploy/wheelhouse/filled-gpu: deploy/wheelhouse/filled
+	$(BIN)/pip download -q -c constraints.txt -d deploy/wheelhouse '.[gpu,s3]'
+	touch $@
 
 format: install
 	$(BIN)/ruff check -q --fix-only .

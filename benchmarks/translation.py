@@ -40,7 +40,7 @@ RECIPE = TranslateRecipe(
 )
 
 
-def _trainable():
+def sized_translator():
     """With sentences made of words that are one piece each, so that all are equally long."""
     rng, words = random.Random(0), reference.WORDS[:6700]
     lines = [" ".join(rng.choices(words, k=LENGTH - 1)) for _ in range(8000)]
@@ -98,7 +98,7 @@ def _trained(trainable):
 
 def run(options):
     torch.set_num_threads(1)
-    trainable, lines = _trainable()
+    trainable, lines = sized_translator()
     size = {"million parameters": sum(p.numel() for p in trainable.network.parameters()) / 1e6}
     with tempfile.TemporaryDirectory() as store:
         trainable.network.decoder.head.bias.data[END] = -100  # no output ends early

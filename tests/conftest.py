@@ -7,12 +7,16 @@ os.environ["OMP_NUM_THREADS"] = "1"  # the tests' models are too small to share 
 import pytest
 from hypothesis import HealthCheck, settings
 
+from recurra.core.errors import SetupError
+from recurra.runtime.mover import mover_for
 from recurra.store.store import Store
 from support import (
     MODELS,
+    ON_CUDA,
     RECOGNISERS,
     TRANSLATORS,
     Server,
+    bound_device,
     make_model,
     make_recogniser,
     make_translator,
@@ -30,6 +34,14 @@ settings.register_profile(
     suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("seeded")
+
+
+def pytest_sessionstart():
+    if ON_CUDA:
+        try:
+            mover_for(bound_device())
+        except SetupError as error:
+            pytest.exit(str(error), 1)
 
 
 @pytest.fixture(scope="session")

@@ -1,6 +1,8 @@
 """Data, models and servers that the tests share."""
 
 import io
+import math
+import os
 import random
 import socket
 import subprocess
@@ -12,6 +14,7 @@ from pathlib import Path
 
 import psutil
 
+ON_CUDA = os.environ.get("TEST_DEVICE") == "cuda"  # `make test-gpu` sets it
 ROOT = Path(__file__).parents[1]
 CLI = [sys.executable, "-m", "recurra.cli"]
 CELLS = ("lstm", "gru", "rnn")
@@ -166,6 +169,30 @@ def make_recogniser(**values):
     head.bias.data = ((head.bias - logits.mean(0)) * scale).detach()
     head.bias.data[0] += 5
     return trainable, export_bundle("transcribe", trainable, recipe).with_manifest(int8=True)
+
+
+def bound_device(threads=1):
+    """CUDA under `make test-gpu`. Otherwise the CPU, running what CUDA would."""
+    from recurra.runtime.device import Device, choose_device
+
+    return choose_device("cuda") if ON_CUDA else Device(threads=threads, bound=True)
+
+
+class Near(list):
+    """Equal to a list whose floats are within a thousandth of these, and whose other parts match."""
+
+    def __eq__(self, other):
+        def near(a, b):
+            if isinstance(a, list | tuple):
+                return isinstance(b, list | tuple) and len(a) == len(b) and all(map(near, a, b))
+            return (
+                math.isclose(a, b, rel_tol=1e-3, abs_tol=1e-3) if isinstance(a, float) else a == b
+            )
+
+        return near(self, other)
+
+    def __ne__(self, other):
+        return not self == other
 
 
 def whole(items):

@@ -18,9 +18,10 @@ from recurra.engine import snapshot
 from recurra.engine.beam import Beam
 from recurra.engine.engine import Engine
 from recurra.engine.streams import Failure
+from recurra.runtime.rows import Rows, on_host
 from recurra.tasks.translate.codec import END
 from support import TEXT, TRANSLATORS, pairs, whole
-from test_promise import alone, load_twice, settle
+from test_promise import FORMS, alone, load_twice, settle
 
 SOURCES = [source for source, _ in pairs(64)]
 
@@ -51,14 +52,18 @@ def reference_beam(trainable, source, width, longest):
     return [(trainable.target.decode(ids), score) for score, ids in sorted(ended, reverse=True)]
 
 
-@pytest.fixture(scope="module", params=TRANSLATORS)
+@pytest.fixture(
+    scope="module",
+    params=[(n, form) for n in TRANSLATORS for form in FORMS if form != "int8"],
+    ids="-".join,
+)
 def served(request, store, trainables):
-    return load_twice(store, request.param, "float")[0], trainables[request.param]
+    return load_twice(store, *request.param)[0], trainables[request.param[0]]
 
 
-@pytest.fixture
-def model(store):
-    return load_twice(store, "to-lstm", "int8")[0]
+@pytest.fixture(params=[form for form in FORMS if form != "float"])
+def model(request, store):
+    return load_twice(store, "to-lstm", request.param)[0]
 
 
 @pytest.mark.parametrize("width", [2, 5])
@@ -151,7 +156,11 @@ def test_a_search_that_the_model_fails_on_takes_no_other_with_it(model):
     calls = [opened(engine, model, source, decoding) for source in SOURCES[:5]]
     engine.turn()
     runner = model.pipeline.runner
-    runner._state[runner._searches[2].rows] = np.nan
+    state, rows = runner._state, runner._searches[2].rows
+    if isinstance(state, Rows):
+        state.mover.scatter(state.table, rows, np.full_like(on_host(state[rows]), np.nan))
+    else:
+        state[rows] = np.nan
     got = [[] for _ in calls]
     while any(call.streams or call.outbox for call in calls):
         engine.turn()
@@ -181,7 +190,7 @@ def test_a_stream_moved_in_mid_sentence_loses_and_repeats_nothing(store, turns):
             engine.turn()
             while call.outbox:
                 results += engine.collect(call).final.rows()[0]
-        saved = snapshot.save(stream)
+        saved = snapshot.save([stream])[0]
         engine.end_call(call)
     assert len(results) > 3
     assert whole(results) == alone(twins[0], TEXT, Decoding(1, 0, 9))

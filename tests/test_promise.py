@@ -26,9 +26,12 @@ from recurra.runtime.device import Device
 from support import (
     MAX_SENTENCE,
     MODELS,
+    ON_CUDA,
     RECOGNISERS,
     TEXT,
     TRANSLATORS,
+    Near,
+    bound_device,
     raw_audio,
     sentences,
     whole,
@@ -70,8 +73,11 @@ def inputs_for(model):
 HEARING = Decoding(alternatives=2, phrases=("mi do",))
 
 
+FORMS = ["bound"] if ON_CUDA else ["int8", "float", "bound"]
+
+
 def forms(names):
-    return {"params": [(n, p) for n in names for p in ("int8", "float")], "ids": "-".join}
+    return {"params": [(n, p) for n in names for p in FORMS], "ids": "-".join}
 
 
 @pytest.fixture(scope="module", **forms(MODELS | TRANSLATORS | RECOGNISERS))
@@ -86,14 +92,21 @@ def taggers(request, store):
 
 def load_twice(store, name, precision):
     """One model loaded twice, as two servers would."""
+    bound = precision == "bound" or ON_CUDA
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(tune, "_NARROWEST_SCANNED", 1)  # take the path of wide models
         patch.setattr(tune, "_NARROWEST_QUANTIZED", 16)
         catalogs = [
-            Catalog(store, Device(threads=n), LIMITS, int8=precision == "int8") for n in (1, 2)
+            Catalog(
+                store,
+                (bound_device if bound else Device)(threads=n),
+                LIMITS,
+                int8=precision == "int8",
+            )
+            for n in (1, 2)
         ]
         models = [catalog.get(name) for catalog in catalogs]
-    assert models[0].info.precision.startswith(precision)
+    assert models[0].info.precision.startswith("float" if bound else precision)
     return models
 
 
@@ -118,7 +131,8 @@ def settle(engine, call, results, guesses=None, may_fail=None):
 
 def alone(model, data, decoding=MODELS_CHOICE):
     decoding = HEARING if isinstance(data, Audio) else decoding
-    return predict_all(Engine(LIMITS), model, [data], decoding)[0].items
+    items = predict_all(Engine(LIMITS), model, [data], decoding)[0].items
+    return Near(items) if ON_CUDA else items  # its sums are ordered by the batch's shape
 
 
 @given(data=st.data())
@@ -153,7 +167,7 @@ def test_a_stream_can_move_to_another_engine_between_any_chunks(twins, data):
             snapshot.restore(stream, saved.data, output_size(results[0]))
         engine.feed(stream, chunk)
         settle(engine, call, results)
-        saved = snapshot.save(stream)
+        saved = snapshot.save([stream])[0]
         engine.end_call(call)
     assert whole(results[0]) == alone(twins[0], one)
 
@@ -182,7 +196,7 @@ def test_audio_in_pieces_of_any_size_and_between_flushes(catalog, name):
             engine.feed(stream, chunk)
             settle(engine, call, results)
             if size > 321:
-                saved = snapshot.save(stream)
+                saved = snapshot.save([stream])[0]
                 snapshot.restore(stream, saved.data, len(results[0]))
         first = results[0][:]
         assert first == alone(model, one) != []
@@ -190,7 +204,9 @@ def test_audio_in_pieces_of_any_size_and_between_flushes(catalog, name):
             engine.feed(stream, chunk)
         settle(engine, call, results)
         again = results[0][len(first) :]
-        assert [(u.text, u.confidence) for u in again] == [(u.text, u.confidence) for u in first]
+        assert [(u.text, u.confidence) for u in again] == (Near if ON_CUDA else list)(
+            (u.text, u.confidence) for u in first
+        )
         assert again[-1].end_s == pytest.approx(first[-1].end_s + seconds, abs=0.002)
 
 
@@ -230,13 +246,15 @@ def test_a_flush_starts_afresh_and_empty_chunks_change_nothing(taggers):
         engine.feed(stream, chunk)
         settle(engine, call, results)
     fresh = [(t.text, t.label, t.score, t.boundary) for t in alone(taggers[0], "old dog")]
-    assert [(t.text, t.label, t.score, t.boundary) for t in results[0]] == fresh * 2
+    assert [(t.text, t.label, t.score, t.boundary) for t in results[0]] == (
+        Near if ON_CUDA else list
+    )(fresh * 2)
     assert [token.start for token in results[0]] == [0, 4, 7, 11]
 
 
 @pytest.fixture(scope="module")
 def catalog(store):
-    return Catalog(store, Device(), LIMITS)
+    return Catalog(store, bound_device() if ON_CUDA else Device(), LIMITS)
 
 
 def test_a_guess_is_what_the_finals_would_be_now(catalog):
@@ -265,7 +283,7 @@ def test_guesses_are_skipped_under_load_and_made_up_after(catalog):
 
 
 def test_only_a_trickle_of_live_audio_is_worth_waiting_on(store):
-    catalog = Catalog(store, Device(), LIMITS)
+    catalog = Catalog(store, bound_device() if ON_CUDA else Device(), LIMITS)
     engine, config = Engine(LIMITS), StreamConfig(audio=AudioFormat(8000))
     call = engine.start_call()
     streams = [engine.open(call, n, catalog.get("hear-lstm"), config) for n in range(24)]
@@ -293,10 +311,10 @@ def test_a_damaged_oversized_or_foreign_checkpoint_is_refused(catalog):
     stream = engine.open(call, 0, model, StreamConfig())
     engine.feed(stream, "a b c d e")
     engine.turn()
-    good = snapshot.save(stream).data
+    good = snapshot.save([stream])[0].data
     stream.carry = (9, "", ["too", "many", "words"], [0, 1, 2], 0)
     hearing = StreamConfig(audio=AudioFormat(8000))
-    heard = snapshot.save(engine.open(call, 2, catalog.get("hear-lstm"), hearing)).data
+    heard = snapshot.save([engine.open(call, 2, catalog.get("hear-lstm"), hearing)])[0].data
     for name, config, data, delivered, message in [
         *(
             ("lstm-ahead", stream.config, bad, 9, "damaged")
@@ -304,7 +322,7 @@ def test_a_damaged_oversized_or_foreign_checkpoint_is_refused(catalog):
         ),
         ("lstm-ahead", stream.config, good + bytes(3 << 20), 9, "limit is 2,097,152"),
         ("lstm-ahead", stream.config, good, 1, "follows 2 results"),
-        ("lstm-ahead", stream.config, snapshot.save(stream).data, 9, "no stream could have"),
+        ("lstm-ahead", stream.config, snapshot.save([stream])[0].data, 9, "no stream could have"),
         ("lstm-now", stream.config, good, 9, "not from model lstm-now@1"),
         ("hear-lstm", StreamConfig(audio=AudioFormat(16_000)), heard, 0, "another audio format"),
     ]:
@@ -321,7 +339,7 @@ def test_a_checkpoint_with_a_true_checksum_and_false_values_harms_only_its_strea
     first = engine.open(call, 0, twins[0], config)
     engine.feed(first, chunk)
     settle(engine, call, [[]])
-    body = bytearray(snapshot.save(first).data[4:])
+    body = bytearray(snapshot.save([first])[0].data[4:])
     for at in data.draw(st.lists(st.integers(1, min(len(body), 150)), max_size=3)):
         body[-at] = data.draw(st.sampled_from(b'0123456789-e,[]"\x7f\xff'))
     engine.drop(first)

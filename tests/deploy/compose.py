@@ -209,3 +209,19 @@ def test_a_stopped_replica_exits_cleanly_and_a_frozen_one_is_left(stack):
         finally:
             holder.unpause()
         assert got == client.predict("en-pos", TEXT).tokens
+
+
+def test_the_gpu_override_reserves_the_device(stack):
+    files = ["-f", "deploy/compose.yaml", "-f", "deploy/compose.gpu.yaml"]
+    services = json.loads(stack.run("docker", "compose", *files, "config", "--format", "json"))[
+        "services"
+    ]
+    for service in services["inference"], services["trainer"]:
+        assert service["deploy"]["resources"]["reservations"]["devices"][0]["capabilities"] == [
+            "gpu"
+        ]
+        assert service["command"][1:3] == ["--device", "cuda"]
+    assert (
+        services["inference"]["deploy"]["replicas"],
+        services["starters"]["build"]["args"]["EXTRAS"],
+    ) == (2, "gpu,s3")

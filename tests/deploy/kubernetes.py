@@ -108,3 +108,25 @@ def test_every_container_runs_a_command_that_parses():
             else arguments
         )
         assert get_command(app).commands[name].make_context(name, rest).params
+
+
+def test_the_gpu_overlay_is_valid_and_asks_for_the_device(kubectl):
+    done = kubectl(
+        "apply", "--validate=strict", "--warnings-as-errors", "-k", f"{FOLDER}-gpu", "-o", "yaml"
+    )
+    assert (done.returncode, done.stderr) == (0, "")
+    pods = [
+        one["spec"]["template"]["spec"]
+        for one in yaml.safe_load(done.stdout)["items"]
+        if "template" in one.get("spec", {})
+    ]
+    facts = [
+        (
+            c["image"].endswith("-gpu:0.1.0"),
+            c["args"][-1],
+            c["resources"]["limits"]["nvidia.com/gpu"],
+        )
+        for pod in pods
+        for c in pod["containers"]
+    ]
+    assert facts == [(True, "--device=cuda", "1")] * 2

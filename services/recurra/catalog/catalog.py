@@ -12,6 +12,7 @@ from recurra.core.limits import Limits
 from recurra.core.results import ModelInfo
 from recurra.engine.streams import Model
 from recurra.runtime.device import Device
+from recurra.runtime.mover import mover_for
 from recurra.store.listing import list_models
 from recurra.store.store import Store
 
@@ -36,6 +37,8 @@ class Catalog:
         clock: Callable[[], float] = time.monotonic,
     ) -> None:
         """When `serving`, models are warmed, and a bad live version gives way to an earlier one."""
+        if device.bound:
+            mover_for(device)  # so that a device that does not work is no model's fault
         self.store, self.limits = store, limits
         self._device, self._int8, self._serving, self._clock = device, int8, serving, clock
         self._models: dict[str, Model] = {}  # by NAME@VERSION, and by NAME

@@ -10,7 +10,7 @@ from recurra.core.limits import Limits
 from recurra.engine.engine import Engine
 from recurra.engine.predict import predict_now
 from recurra.engine.streams import Model
-from recurra.runtime.arena import Arena
+from recurra.runtime.arena import arena_on
 from recurra.runtime.device import Device
 from recurra.runtime.loader import Loader
 from recurra.store.listing import describe
@@ -22,13 +22,14 @@ def load_model(name: str, version: int, bundle: Bundle, device: Device, limits: 
     loader = Loader(bundle, device)
     try:
         pipeline = tasks.serving_side(info.task).load(loader)
+        arena = arena_on(device, limits.arena_rows, pipeline.state_size)
     except (SetupError, ModuleNotFoundError):
         raise
     except Exception as error:
         cause = " ".join(str(error).split())
         raise DamagedModel(f"model {info.reference} cannot be loaded: {cause}") from error
-    info = replace(info, device=device.kind, precision=loader.precision, labels=pipeline.labels)
-    return Model(info, bundle.digest, pipeline, Arena(limits.arena_rows, pipeline.state_size))
+    info = replace(info, device=device.name, precision=loader.precision, labels=pipeline.labels)
+    return Model(info, bundle.digest, pipeline, arena)
 
 
 def warm_up(model: Model) -> None:

@@ -38,7 +38,8 @@ class Local:
     """Has the methods of `recurra.client.Client` that need no server. For one thread."""
 
     def __init__(self, store: str | Path, *, device: str = "auto", int8: bool = True) -> None:
-        self._catalog = Catalog(Store(store), choose_device(device), LIMITS, int8=int8)
+        self.device = choose_device(device)
+        self._catalog = Catalog(Store(store), self.device, LIMITS, int8=int8)
         self._engine = Engine(LIMITS)
 
     def models(self) -> list[ModelInfo]:

@@ -40,7 +40,7 @@ def command(
     as_json: options.Json = False,
     store: options.Models = options.DEFAULT_STORE,
     server: options.Server = None,
-    device: options.Device = options.DeviceChoice.auto,
+    device: options.Device = "auto",
 ) -> None:
     """Load a served model and report its rate and latency. Without --server, starts one.
 

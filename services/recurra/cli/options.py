@@ -1,14 +1,15 @@
 """The options that commands share, and the store or server that they select."""
 
+import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from enum import StrEnum
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from recurra.core.decoding import Decoding
+from recurra.core.devices import parse_device
 from recurra.core.errors import BadInput
 from recurra.core.files import read_lines
 
@@ -16,12 +17,6 @@ if TYPE_CHECKING:
     from recurra.core.predictor import Predictor
 
 DEFAULT_STORE = "models"
-
-
-class DeviceChoice(StrEnum):
-    auto = "auto"
-    cpu = "cpu"
-    cuda = "cuda"
 
 
 Name = Annotated[str, typer.Argument(metavar="NAME", help="A model: NAME or NAME@VERSION.")]
@@ -42,7 +37,21 @@ TlsKey = Annotated[Path | None, typer.Option(metavar="FILE", help="Its PEM key."
 AllowAnyone = Annotated[
     bool, typer.Option("--allow-anyone", help="Serve other machines with no token.")
 ]
-Device = Annotated[DeviceChoice, typer.Option(help="Where a model runs in this process.")]
+
+
+def _checked_device(name: str) -> str:
+    parse_device(name)
+    return name
+
+
+Device = Annotated[
+    str,
+    typer.Option(
+        metavar="auto|cpu|cuda[:N]",
+        callback=_checked_device,
+        help="Where a model runs in this process.",
+    ),
+]
 Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 Float = Annotated[bool, typer.Option("--float", help="Run in float even where int8 is allowed.")]
 Beam = Annotated[
@@ -90,14 +99,17 @@ def with_lists(
 
 @contextmanager
 def predictor(
-    store: str, server: str | None, device: DeviceChoice, float_only: bool = False
+    store: str, server: str | None, device: str, float_only: bool = False
 ) -> Iterator["Predictor"]:
     if server is None:
         from recurra.catalog.local import Local
 
-        yield Local(store, device=device, int8=not float_only)
+        local = Local(store, device=device, int8=not float_only)
+        if device == "auto" and local.device.worth_saying:
+            print(f"running on {local.device.name}: {local.device.reason}", file=sys.stderr)
+        yield local
         return
-    if float_only or device != DeviceChoice.auto:
+    if float_only or device != "auto":
         raise BadInput("with --server, the server chooses --device and --float")
     from recurra.client import Client
 

@@ -12,7 +12,7 @@ from recurra.core.limits import DEFAULT_ADDRESS, Limits
 def command(
     listen: options.Listen = DEFAULT_ADDRESS,
     store: options.Models = options.DEFAULT_STORE,
-    device: options.Device = options.DeviceChoice.auto,
+    device: options.Device = "auto",
     workers: Annotated[int, typer.Option(min=1, help="Processes that share the port.")] = 1,
     threads: Annotated[
         int, typer.Option(min=1, help="For each worker's graphs. Only large models gain.")

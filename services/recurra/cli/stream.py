@@ -24,7 +24,7 @@ def command(
     as_json: options.Json = False,
     store: options.Models = options.DEFAULT_STORE,
     server: options.Server = None,
-    device: options.Device = options.DeviceChoice.auto,
+    device: options.Device = "auto",
     float_only: options.Float = False,
     beam: options.Beam = 0,
     alternatives: options.Alternatives = 0,

@@ -41,7 +41,7 @@ def command(
     detach: Annotated[
         bool, typer.Option("--detach", help="With --server, print the job's number and return.")
     ] = False,
-    device: options.Device = options.DeviceChoice.auto,
+    device: options.Device = "auto",
 ) -> None:
     """Train a model, export it to ONNX and publish it. Run it again to resume."""
     from recurra import tasks
@@ -65,7 +65,7 @@ def command(
             raise BadInput("--detach needs --server")
         _here(spec, store, device)
         return
-    if device != options.DeviceChoice.auto:
+    if device != "auto":
         raise BadInput("with --server, the trainer chooses --device")
     from recurra.cli.jobs import follow
     from recurra.client.trainer import Trainer

@@ -22,7 +22,7 @@ def command(
     ] = None,
     jobs: Annotated[int, typer.Option(min=1, help="How many run at once.")] = 1,
     max_upload_gb: Annotated[float, typer.Option(min=0, max=1e6, help="Of one upload.")] = 20.0,
-    device: options.Device = options.DeviceChoice.auto,
+    device: options.Device = "auto",
     metrics: options.Metrics = None,
     tls_cert: options.TlsCert = None,
     tls_key: options.TlsKey = None,

@@ -9,8 +9,9 @@ from collections.abc import Sequence
 import numpy as np
 
 from recurra.engine.beam import Beam
-from recurra.engine.memory import SourceMemory
+from recurra.engine.memory import DeviceMemory, SourceMemory
 from recurra.engine.whole import WholeRunner
+from recurra.runtime.rows import Stored, all_finite, concatenate
 from recurra.runtime.session import Array, Graph
 
 MAX_SEARCHES = 128
@@ -31,10 +32,13 @@ class Search:
 class DecodeRunner:
     def __init__(self, encoder: Graph, decoder: Graph) -> None:
         self._decoder, keys = decoder, decoder.input_shapes.get("keys")
-        self._memory = SourceMemory(MAX_SEARCHES, keys[1], keys[2]) if keys else None
+        self._memory: SourceMemory | DeviceMemory | None = None
+        if keys:
+            bound = decoder.device.bound
+            self._memory = DeviceMemory() if bound else SourceMemory(MAX_SEARCHES, *keys[1:3])
         self._encoder = WholeRunner(encoder, ["keys", "values"] if keys else [], ["state"])
         self._searches: list[Search] = []  # by slot
-        self._state = np.zeros((0, decoder.input_shapes["state"][1]), np.float32)
+        self._state: Stored = np.zeros((0, decoder.input_shapes["state"][1]), np.float32)
 
     def room(self) -> tuple[int, int]:
         """How many more searches may join, and how many more hypotheses."""
@@ -44,16 +48,13 @@ class DecodeRunner:
     def join(self, searches: Sequence[Search], x: Array, lengths: list[int]) -> None:
         """Encode the sources, which `x` holds end to end. If that fails, none joins."""
         *seen, state = self._encoder.run(x, lengths)
-        at = 0
-        for row, (search, length) in enumerate(
-            zip(searches, lengths, strict=True), len(self._state)
-        ):
+        first, state = len(self._state), concatenate([self._state, state])
+        if self._memory:
+            self._memory.extend(seen[0], seen[1], lengths)
+        self._state = state
+        for row, search in enumerate(searches, first):
             search.slot, search.rows = len(self._searches), [row]
             self._searches.append(search)
-            if self._memory:
-                self._memory.append(seen[0][at : at + length], seen[1][at : at + length])
-            at += length
-        self._state = np.concatenate([self._state, state])
 
     def leave(self, search: Search) -> None:
         slot, search.slot = search.slot, None
@@ -83,7 +84,7 @@ class DecodeRunner:
         for search in [search for search in self._searches if not search.rows]:
             self.leave(search)
 
-    def _run(self, slots: slice) -> list[Array]:
+    def _run(self, slots: slice) -> list[Stored]:
         searches = self._searches[slots]
         ids, rows, firsts, lasts, collect = (list[int]() for _ in range(5))
         for slot, search in enumerate(searches):
@@ -96,11 +97,11 @@ class DecodeRunner:
         # Runtime has another kernel, which rounds otherwise, for a product with a single row.
         widest = 1 + max([search.beam.room for search in searches])
         spread = np.minimum(np.arange(widest)[:, None] + firsts, lasts)
-        feed = {"ids": np.array(ids), "state": self._state.take(rows, 0), "spread": spread}
+        feed = {"ids": np.array(ids), "state": self._state[np.array(rows)], "spread": spread}
         if self._memory:
             feed |= self._memory.feed(slots) | {"collect": np.array(collect)}
         outputs = self._decoder.run(_OUTPUTS, feed)
-        if not (np.isfinite(outputs[0]).all() and np.isfinite(outputs[2]).all()):
+        if not (all_finite(outputs[0]) and all_finite(outputs[2])):
             raise FloatingPointError("the decoder's scores or state are not finite")
         return outputs
 

@@ -77,11 +77,16 @@ class Engine:
             raise _wrong_kind(model)
         carry = model.pipeline.begin(config)
         call.permits.take()
+        try:
+            row = model.arena.allocate()
+        except ServerFull:
+            call.permits.give_back()
+            raise
         key = model, model.pipeline.guesses and not config.finals_only
         if key not in call.lanes:
             call.lanes[key] = Lane(call, *key)
         stream = call.streams[stream_id] = Stream(
-            stream_id, call.lanes[key], config, carry, self._clock()
+            stream_id, call.lanes[key], row, config, carry, self._clock()
         )
         if config.resumable:
             snapshot.set_next(stream)
@@ -297,10 +302,10 @@ def _with_news(reply: Reply) -> Reply:
 
 def _save(streams: list[Stream]) -> list[Checkpoint]:
     """One that is at work, or holds too much, is saved after a later turn."""
-    checkpoints = []
-    for stream in streams:
-        if not stream.working and len((made := snapshot.save(stream)).data) <= MAX_CHECKPOINT_BYTES:
-            checkpoints.append(made)
+    checkpoints, resting = [], [stream for stream in streams if not stream.working]
+    for stream, checkpoint in zip(resting, snapshot.save(resting), strict=True):
+        if len(checkpoint.data) <= MAX_CHECKPOINT_BYTES:
+            checkpoints.append(checkpoint)
             snapshot.set_next(stream)
     return checkpoints
 

@@ -9,6 +9,7 @@ brings, the engine drops what the client says it already has.
 import struct
 import zlib
 from functools import lru_cache
+from itertools import groupby
 from typing import NamedTuple
 
 import numpy as np
@@ -18,6 +19,7 @@ from recurra.core.config import StreamConfig
 from recurra.core.errors import BadInput, TooLarge
 from recurra.core.limits import MAX_CHECKPOINT_BYTES, STREAM_CREDIT
 from recurra.engine.streams import Checkpoint, Stream
+from recurra.runtime.rows import on_host
 
 # A checkpoint is due after this much output or input. A ready word costs 5 or more.
 _EVERY_ITEMS, _EVERY_TEXT_COST, _EVERY_AUDIO_S = 256, 1024, 5
@@ -44,9 +46,18 @@ def set_next(stream: Stream) -> None:
     stream.save_after = stream.delivered + _EVERY_ITEMS
 
 
-def save(stream: Stream) -> Checkpoint:
+def save(streams: list[Stream]) -> list[Checkpoint]:
+    """Each model's rows come from its device at once."""
+    checkpoints: list[Checkpoint] = []
+    for model, group in groupby(streams, lambda stream: stream.lane.model):
+        members = list(group)
+        states = on_host(model.arena.gather([stream.row for stream in members]))
+        checkpoints += map(_checkpoint, members, map(bytes, states.astype("<f4", copy=False)))
+    return checkpoints
+
+
+def _checkpoint(stream: Stream, state: bytes) -> Checkpoint:
     model, settings = stream.lane.model, _settings(stream.config)
-    state = model.arena.gather([stream.row]).astype("<f4", copy=False).tobytes()
     header = _FORMAT, model.digest, model.info.version, settings, stream.position, stream.delivered
     body = _HEADER.pack(*header) + state + model.pipeline.dump_carry(stream.carry)
     return Checkpoint(stream.id, stream.position, _CRC.pack(zlib.crc32(body)) + body)
@@ -78,7 +89,7 @@ def _take_up(stream: Stream, data: bytes) -> None:
         carry = model.pipeline.parse_carry(data[start + state.nbytes :], stream.carry)
         if max(header.position, header.delivered) >= 2**62:
             raise ValueError("too far")
-        model.arena.commit([stream.row], state[None])
+        model.arena.commit([stream.row], state[None].copy())
     except (ValueError, FloatingPointError):
         raise BadInput("the checkpoint holds values that no stream could have") from None
     stream.carry, stream.position, stream.delivered = carry, header.position, header.delivered

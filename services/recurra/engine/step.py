@@ -5,6 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from recurra.runtime.arena import State
+from recurra.runtime.rows import concatenate
 from recurra.runtime.session import Array, Graph
 
 
@@ -29,7 +30,7 @@ class StepRunner:
         starts = (np.cumsum(sizes) - sizes)[order]
         by_time = (starts + np.arange(len(alive))[:, None])[alive]
         counts = alive.sum(1).tolist()
-        x, last, state = x[by_time][None], np.empty_like(state), state[order]
+        x, ended, state = x[by_time][None], [], state[order]
         steps, at = [], 0
         for count, going_on in zip(counts, [*counts[1:], 0], strict=True):
             feed = {"x": x[:, at : at + count], "state": state[:count]}
@@ -37,6 +38,6 @@ class StepRunner:
             steps.append(ys)
             at += count
             if going_on < count:
-                last[order[going_on:count]] = state[going_on:]
-        by_sequence = np.argsort(by_time)
+                ended.append(state[going_on:])
+        by_sequence, last = np.argsort(by_time), concatenate(ended[::-1])[np.argsort(order)]
         return [np.concatenate(y, 1)[0, by_sequence] for y in zip(*steps, strict=True)], last

@@ -124,11 +124,11 @@ class Stream:
     )
 
     def __init__(
-        self, stream_id: int, lane: Lane, config: StreamConfig, carry: Any, now: float
+        self, stream_id: int, lane: Lane, row: int, config: StreamConfig, carry: Any, now: float
     ) -> None:
         self.id, self.lane, self.config = stream_id, lane, config
         self.active_at = now  # when it last had a turn, or began to wait for one
-        self.row = lane.model.arena.allocate()
+        self.row = row
         self.carry = carry
         self.inbox: list[Chunk] = []
         self.unanswered = 0  # the inbox's cost

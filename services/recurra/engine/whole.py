@@ -4,6 +4,7 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
+from recurra.runtime.rows import Stored, concatenate
 from recurra.runtime.session import Array, Graph
 
 # One run holds this many items at most, padding included, so that it works within the CPU's cache.
@@ -20,7 +21,7 @@ class WholeRunner:
     ) -> None:
         self._graph, self._outputs, self._items = graph, [*by_item, *by_sequence], len(by_item)
 
-    def run(self, x: Array, lengths: list[int]) -> list[Array]:
+    def run(self, x: Array, lengths: list[int]) -> list[Stored]:
         """`x` and the outputs by item hold the sequences end to end. None is empty."""
         sizes, count = np.array(lengths, np.int32), self._items
         if len(lengths) == 1:
@@ -38,7 +39,7 @@ class WholeRunner:
             places.append(items[real])
             sequences += rows
         by_item, by_sequence = np.argsort(np.concatenate(places)), np.argsort(sequences)
-        joined = [np.concatenate(y) for y in zip(*runs, strict=True)]
+        joined = [concatenate(y) for y in zip(*runs, strict=True)]
         return [y[by_item] for y in joined[:count]] + [y[by_sequence] for y in joined[count:]]
 
 

@@ -39,7 +39,11 @@ class Settings:
 def run(settings: Settings, on_ready: Callable[[], None], worker: int = 0) -> None:
     """Serve until SIGINT or SIGTERM."""
     store, int8 = Store(settings.store), settings.int8
-    catalog = Catalog(store, settings.device, settings.limits, int8=int8, serving=True)
+    device = settings.device.for_worker(worker)
+    _log.info(
+        "starting", extra={"device": device.name, "reason": device.reason or "it was asked for"}
+    )
+    catalog = Catalog(store, device, settings.limits, int8=int8, serving=True)
     catalog.refresh(settings.unload_after_s)
     # Results are many small containers with no cycles. Tracing them so often is wasted work.
     gc.freeze()

@@ -5,10 +5,18 @@ from collections.abc import Sequence
 import numpy as np
 from numpy.typing import NDArray
 
-State = NDArray[np.float32]  # [rows, state_size]
+from recurra.core.errors import ServerFull
+from recurra.runtime.device import Device
+from recurra.runtime.mover import mover_for
+from recurra.runtime.rows import Rows, Stored, all_finite
+
+State = Stored  # float32 [rows, state_size]
 
 START_ROW = 0
 """Always holds the state at the start of a sequence."""
+
+_FIRST_DEVICE_ROWS = 1024
+_WORKING_BYTES = 256 * 2**20  # left free on a device, for the batches of the streams that it has
 
 
 class Arena:
@@ -41,6 +49,51 @@ class Arena:
 
     def commit(self, rows: Sequence[int], state: State) -> None:
         """Store all of `state` or, if any of it is not finite, none."""
-        if not np.isfinite(state).all():
+        if not all_finite(state):
             raise FloatingPointError("the model's state is not finite")
+        self._store(rows, state)
+
+    def _store(self, rows: Sequence[int], state: State) -> None:
         self._rows[rows] = state
+
+
+class DeviceArena(Arena):
+    """A device has no free untouched pages, but copies quickly. So this one grows as it fills."""
+
+    def __init__(self, capacity: int, state_size: int, device: Device) -> None:
+        super().__init__(0, state_size)
+        self._mover, self._most = mover_for(device), 1 + capacity
+        # The row that holds each one's state: START_ROW until it is first written.
+        self._source = np.zeros(self._most, np.int64)
+        self._table, self._size = self._rows, 1
+        self._grow(_FIRST_DEVICE_ROWS)
+
+    def allocate(self) -> int:
+        if self._free:
+            row = self._free.pop()
+            self._source[row] = START_ROW
+            return row
+        if self._used + 1 == self._size:
+            try:
+                self._grow(self._size)
+            except ServerFull:
+                self._grow(_FIRST_DEVICE_ROWS)
+        return super().allocate()
+
+    def gather(self, rows: Sequence[int] | NDArray[np.int64]) -> State:
+        return Rows(self._mover, self._table, self._source[rows], np.ones(len(rows), bool))
+
+    def _store(self, rows: Sequence[int], state: State) -> None:
+        if rows:
+            self._mover.scatter(self._table, rows, state)
+            self._source[rows] = rows
+
+    def _grow(self, more: int) -> None:
+        size = min(self._size + more, self._most)
+        self._table = self._mover.grown(self._table, size, self.state_size, _WORKING_BYTES)
+        self._size = size
+
+
+def arena_on(device: Device, capacity: int, state_size: int) -> Arena:
+    bound = device.bound and state_size
+    return DeviceArena(capacity, state_size, device) if bound else Arena(capacity, state_size)

@@ -1,34 +1,79 @@
 """Where graphs run, and on how many threads."""
 
+import ctypes
 import os
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Literal
 
 import onnxruntime
 
+from recurra.core.devices import parse_device
 from recurra.core.errors import SetupError
 
 CUDA_PROVIDER = "CUDAExecutionProvider"
 _CGROUP = Path("/sys/fs/cgroup")
+_DEVICE_NODE = Path("/dev/nvidiactl")
+_NO_DEVICE, _STUB_LIBRARY = 100, 34  # from cuInit
 
 
 @dataclass(frozen=True)
 class Device:
     kind: Literal["cpu", "cuda"] = "cpu"
     threads: int = 1
+    index: int = 0
+    choices: int = 1  # how many GPUs workers may spread over, from `index` on
+    # Whether state stays in buffers that are bound to the graphs. CUDA needs that. A CPU can do
+    # it too, more slowly, which is how that code is tested with no GPU.
+    bound: bool = False
+    reason: str = ""  # why `auto` chose it
+
+    @property
+    def name(self) -> str:
+        return "cpu" if self.kind == "cpu" else f"cuda:{self.index}"
+
+    @property
+    def worth_saying(self) -> bool:
+        """Whether a user might have expected the other kind."""
+        return CUDA_PROVIDER in onnxruntime.get_available_providers() or _DEVICE_NODE.exists()
+
+    def for_worker(self, number: int) -> "Device":
+        return replace(self, index=self.index + number % self.choices, choices=1)
 
 
 def choose_device(wanted: str, threads: int = 1) -> Device:
-    """`wanted` is auto, cpu or cuda. Small models are fastest on one thread."""
-    built = CUDA_PROVIDER in onnxruntime.get_available_providers()
-    if wanted == "cuda" and not built:
-        raise SetupError("this ONNX Runtime has no CUDA; install the `gpu` extra in place of `cpu`")
-    present = any(Path(node).exists() for node in ("/dev/nvidiactl", "/dev/dxg"))
-    if wanted == "cuda" and not present:
-        raise SetupError("CUDA was asked for, but this machine has no NVIDIA device")
-    cuda = wanted != "cpu" and built and present
-    return Device("cuda" if cuda else "cpu", min(threads, usable_cpus()))
+    """`wanted` is auto, cpu, cuda or cuda:N. Small models are fastest on one thread."""
+    (kind, index), cpu = parse_device(wanted), Device("cpu", min(threads, usable_cpus()))
+    if kind == "cpu":
+        return cpu
+    if CUDA_PROVIDER not in onnxruntime.get_available_providers():
+        lack = "this ONNX Runtime has no CUDA; for that, install the `gpu` extra in place of `cpu`"
+    elif not (count := count_gpus()):
+        lack = "CUDA finds no NVIDIA device on this machine"
+    elif index is not None and index >= count:
+        raise SetupError(f"there is no {wanted}: CUDA finds {count}, numbered from 0")
+    else:
+        choices, reason = (count if index is None else 1), f"CUDA finds {count} to choose from"
+        return Device("cuda", cpu.threads, index or 0, choices, bound=True, reason=reason)
+    if kind == "cuda":
+        raise SetupError(f"CUDA was asked for, but {lack}")
+    return replace(cpu, reason=lack)
+
+
+def count_gpus() -> int:
+    """Those that the driver shows this process. One that is there but unusable is an error."""
+    advice = "mend the NVIDIA driver, or pass --device cpu"
+    try:
+        driver = ctypes.CDLL("libcuda.so.1")
+    except OSError as error:
+        if _DEVICE_NODE.exists():
+            raise SetupError(f"there is a GPU but no CUDA driver ({error}); {advice}") from None
+        return 0
+    count = ctypes.c_int()
+    code = driver.cuInit(0) or driver.cuDeviceGetCount(ctypes.byref(count))
+    if code and code != _NO_DEVICE and (code != _STUB_LIBRARY or _DEVICE_NODE.exists()):
+        raise SetupError(f"the CUDA driver fails with error {code}; {advice}")
+    return count.value
 
 
 def usable_cpus(cgroup: Path = _CGROUP) -> int:

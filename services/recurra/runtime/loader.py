@@ -2,6 +2,7 @@
 
 import onnx
 
+from recurra.runtime.bound import BoundGraph
 from recurra.runtime.builder import INT8_PRODUCT
 from recurra.runtime.device import Device
 from recurra.runtime.session import Graph
@@ -19,11 +20,11 @@ class Loader:
 
     def graph(self, name: str, *, one_step: bool) -> Graph:
         model = onnx.load_from_string(self.files[f"{name}.onnx"])
-        if self._device.kind == "cpu":
-            model = tune(model, one_step=one_step, int8=self._int8)
-            if _has_int8(model.graph):
-                self.precision = "int8"
-        return Graph(model, self._device)
+        device = self._device
+        model = tune(model, one_step=one_step, int8=self._int8 and not device.bound)
+        if _has_int8(model.graph):
+            self.precision = "int8"
+        return BoundGraph(model, device) if device.bound else Graph(model, device)
 
 
 def _has_int8(graph: onnx.GraphProto) -> bool:

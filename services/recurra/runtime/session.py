@@ -1,6 +1,9 @@
 """One loaded ONNX graph."""
 
+import contextlib
+import sys
 from collections.abc import Mapping, Sequence
+from functools import cache
 from typing import Any
 
 import onnx
@@ -12,6 +15,12 @@ from recurra.runtime.device import CUDA_PROVIDER, Device
 
 Array = NDArray[Any]
 
+# ONNX Runtime keeps arithmetic on shapes on the CPU by choice. Any other node there is a fall-back.
+_SHAPE_OPERATORS = frozenset(
+    {"Add", "Cast", "Concat", "Div", "Equal", "Expand", "Gather", "Identity", "Less", "Mul"}
+    | {"Range", "Reshape", "Shape", "Slice", "Squeeze", "Sub", "Unsqueeze", "Where"}
+)
+
 
 class Graph:
     def __init__(self, model: onnx.ModelProto, device: Device) -> None:
@@ -20,16 +29,38 @@ class Graph:
         options.add_session_config_entry("session.intra_op.allow_spinning", "0")
         options.enable_mem_pattern = False  # it would keep a plan for every batch shape
         options.log_severity_level = 4  # failures reach us as exceptions
-        provider = CUDA_PROVIDER if device.kind == "cuda" else "CPUExecutionProvider"
+        provider: Any = "CPUExecutionProvider"
+        if device.bound:
+            options.add_session_config_entry("session.record_ep_graph_assignment_info", "1")
         if device.kind == "cuda":
-            onnxruntime.preload_dlls()
+            _preload_cuda()
+            # TF32 keeps 10 bits of a product, and would not agree with the CPU.
+            provider = CUDA_PROVIDER, {"device_id": device.index, "use_tf32": 0}
+        self.device = device
         self._session = onnxruntime.InferenceSession(
             model.SerializeToString(), options, [provider], enable_fallback=0
         )
-        if self._session.get_providers()[0] != provider:
-            raise SetupError("ONNX Runtime could not start CUDA; check the driver and cuDNN")
         self.input_shapes = {value.name: value.shape for value in self._session.get_inputs()}
+        if device.kind == "cuda":
+            if self._session.get_providers()[0] != CUDA_PROVIDER:
+                raise SetupError("ONNX Runtime could not load its CUDA libraries")
+            if strays := {operator for operator, _ in self.cpu_nodes()} - _SHAPE_OPERATORS:
+                raise NotImplementedError(f"its {', '.join(sorted(strays))} would run on the CPU")
 
-    def run(self, outputs: Sequence[str], inputs: Mapping[str, Array]) -> list[Array]:
+    def run(self, outputs: Sequence[str], inputs: Mapping[str, Any]) -> list[Any]:
         values: list[Array] = self._session.run(outputs, inputs)
         return values
+
+    def cpu_nodes(self) -> list[tuple[str, str]]:
+        """The operator and name of each node that a bound device leaves to the CPU provider."""
+        parts = self._session.get_provider_graph_assignment_info()
+        nodes = (
+            node for part in parts if part.ep_name != CUDA_PROVIDER for node in part.get_nodes()
+        )
+        return [(node.op_type, node.name) for node in nodes]
+
+
+@cache
+def _preload_cuda() -> None:
+    with contextlib.redirect_stdout(sys.stderr):  # it prints what it cannot find
+        onnxruntime.preload_dlls()

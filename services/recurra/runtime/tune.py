@@ -1,4 +1,4 @@
-"""Tune a portable graph for the CPU when it is loaded, so that stored models gain from later work.
+"""Tune a portable graph when it is loaded, so that stored models gain from later work.
 
 Recurrent nodes are written out as matrix products, which may then be int8. A node that is not one
 of `CELLS` exactly is left as it is.

@@ -32,7 +32,7 @@ def resample_hops(samples: Samples, starts: NDArray[np.int64], hop: int, new_hop
     """[hops, new_hop], for two or more hops whose margins begin at `starts`."""
     windows = sliding_window_view(samples, hop + 2 * margin(hop, new_hop))[starts]
     (hops,) = _product().run(["y"], {"x": windows, "filters": _filters(hop, new_hop)})
-    return hops
+    return np.asarray(hops)
 
 
 def resample(samples: Samples, hop: int, new_hop: int) -> Samples:

@@ -6,8 +6,9 @@ undisturbed one.
 
 import math
 import time
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Protocol
+from typing import Any, Protocol
 
 import numpy as np
 import torch
@@ -20,6 +21,8 @@ from recurra.training.group import Group
 from recurra.training.optimizers import learning_rate, make_optimizers
 
 _CHECKPOINT_EVERY_S = 30.0
+# Under autocast, cuDNN's recurrent layers may run in float16, where small gradients would vanish.
+_CUDNN_SCALE = 1024
 
 
 class Watcher(Protocol):
@@ -84,16 +87,14 @@ def _train_epoch(
     mixed = recipe.mixed_precision and _has_bfloat16(device)
     saved_at = time.monotonic()
     while at.step < len(batches):
-        torch.manual_seed(int(seeds[at.step]) + group.rank)
-        network.zero_grad()
-        batch, loss = batches[at.step], torch.zeros((), device=device)
-        if len(share := batch[group.rank :: group.size]):
-            with torch.autocast(device.type, torch.bfloat16, enabled=mixed):
-                loss = trainable.loss(share, device) * (len(share) / len(batch))
-            torch.autograd.backward(loss)
-        loss = group.sum_gradients(network, loss)
-        norm = torch.nn.utils.clip_grad_norm_(network.parameters(), recipe.clip_norm)
-        if not math.isfinite(loss.item() + norm.item()):
+        # A step that overflows in mixed precision is taken again in float.
+        for narrow in [True, False] if mixed else [False]:
+            torch.manual_seed(int(seeds[at.step]) + group.rank)
+            loss = _gradients(trainable, batches[at.step], group, narrow)
+            norm = torch.nn.utils.clip_grad_norm_(network.parameters(), recipe.clip_norm)
+            if math.isfinite(loss + norm.item()):
+                break
+        else:
             raise TrainingFailed(
                 f"the loss stopped being finite in epoch {at.epoch + 1}; try a lower learning_rate"
             )
@@ -103,11 +104,30 @@ def _train_epoch(
                 settings["lr"] = rate
             optimizer.step()
         at.step += 1
-        at.loss_sum += loss.item()
+        at.loss_sum += loss
         if checkpoint and time.monotonic() - saved_at >= _CHECKPOINT_EVERY_S:
             state.save(checkpoint)
             saved_at = time.monotonic()
         watcher.advanced((at.epoch + at.step / len(batches)) / recipe.epochs, at.loss_sum / at.step)
+
+
+def _gradients(trainable: Trainable, batch: Sequence[Any], group: Group, mixed: bool) -> float:
+    """Leave the batch's gradients in the network, and return its loss."""
+    network, device = trainable.network, group.device
+    network.zero_grad()
+    loss, scale = (
+        torch.zeros((), device=device),
+        _CUDNN_SCALE if mixed and device.type == "cuda" else 1,
+    )
+    if len(share := batch[group.rank :: group.size]):
+        with torch.autocast(device.type, torch.bfloat16, enabled=mixed):
+            loss = trainable.loss(share, device) * (len(share) / len(batch))
+        torch.autograd.backward(loss * scale)
+    loss = group.sum_gradients(network, loss)
+    for parameter in network.parameters() if scale != 1 else ():
+        if parameter.grad is not None:
+            parameter.grad /= scale
+    return loss.item()
 
 
 def _has_bfloat16(device: torch.device) -> bool:

@@ -13,9 +13,10 @@ import safetensors.torch
 import torch
 
 from recurra import tasks
+from recurra.core.devices import parse_device
 from recurra.core.errors import BadInput, SetupError, TrainingFailed
 from recurra.core.results import ModelInfo
-from recurra.runtime.device import usable_cpus
+from recurra.runtime.device import count_gpus, usable_cpus
 from recurra.store.listing import describe
 from recurra.store.places import Folder
 from recurra.store.store import Store, check_name
@@ -48,10 +49,11 @@ def train(
     """Train and publish the next version of `name`. The same call resumes an interrupted run, from
     a checkpoint under `runs`. Under `torchrun`, all but the first process give None."""
     check_name(name)
-    with joined(_torch_device(device)) as group:
+    target, reason = _torch_device(device)
+    with joined(target) as group:
         watcher = watcher if group.leads else _Deaf()
         examples, dev = _read(task, recipe, train_source, dev_source)
-        where = f"{group.size} processes" if group.size > 1 else group.device
+        where = f"{group.size} processes" if group.size > 1 else f"{group.device}{reason}"
         watcher.say(
             f"training on {len(examples):,} examples, with {len(dev):,} for dev, on {where}"
         )
@@ -88,11 +90,25 @@ class _Deaf:
         pass
 
 
-def _torch_device(wanted: str) -> torch.device:
+def _torch_device(wanted: str) -> tuple[torch.device, str]:
+    """With the reason for it."""
     torch.set_num_threads(min(torch.get_num_threads(), usable_cpus()))
-    if wanted == "cuda" and not torch.cuda.is_available():
-        raise SetupError("CUDA was asked for, but PyTorch finds no usable CUDA device")
-    return torch.device("cuda" if wanted != "cpu" and torch.cuda.is_available() else "cpu")
+    kind, index = parse_device(wanted)
+    if kind == "cpu":
+        return torch.device("cpu"), ""
+    if not torch.backends.cuda.is_built():  # type: ignore[no-untyped-call]
+        lack = "this PyTorch has no CUDA"
+    elif not (count := count_gpus()):
+        lack = "CUDA finds no NVIDIA device"
+    elif not torch.cuda.is_available():
+        raise SetupError("there is a GPU, but PyTorch cannot use its driver; or pass --device cpu")
+    elif (index or 0) >= count:
+        raise SetupError(f"there is no {wanted}: CUDA finds {count}, numbered from 0")
+    else:
+        return torch.device("cuda", index or 0), ""
+    if kind == "cuda":
+        raise SetupError(f"CUDA was asked for, but {lack}")
+    return torch.device("cpu"), f" ({lack})"
 
 
 def _read(

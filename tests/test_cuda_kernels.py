@@ -1,0 +1,75 @@
+"""Every node that CUDA would be given has a kernel there, for its types."""
+
+import onnx.parser
+import pytest
+
+from cuda_forms import every_graph, typed_nodes
+
+FLOATS = {"float16", "float", "double"}
+INDEX = {"int32", "int64"}
+NUMBERS = FLOATS | INDEX
+ANY = NUMBERS | {"bool"}
+# The kernels that serve opset 18, for the operators and types that we might use. From the section
+# on CUDA of ONNX Runtime's docs/OperatorKernels.md, at commit 008eeb96a1e2. Look up there any
+# operator that is missing here.
+KERNELS = {
+    **{name: {"T": NUMBERS} for name in ("Add", "Sub", "Mul", "ReduceMax", "ReduceSum")},
+    **{name: {"T": FLOATS} for name in ("ArgMax", "Log", "LogSoftmax", "MatMul", "Relu", "Sigmoid", "Softmax", "Sum", "Tanh")},
+    **{name: {"T": ANY} for name in ("Concat", "Expand", "Flatten", "Reshape", "ReverseSequence", "ScatterND", "Split", "Squeeze", "Transpose", "Unsqueeze")},
+    **{name: {"T": ANY, "Tind": INDEX} for name in ("Gather", "GatherElements", "Slice")},
+    **{name: {"T": FLOATS, "T1": {"int32"}} for name in ("GRU", "LSTM", "RNN")},
+    "Cast": {"T1": ANY, "T2": ANY},
+    "ConstantOfShape": {"T1": {"int64"}, "T2": ANY},
+    "GatherND": {"T": ANY - {"int32"}},
+    "Identity": {"V": ANY},
+    "LayerNormalization": {"T": FLOATS, "U": {"float"}},
+    "Less": {"T": NUMBERS, "T1": {"bool"}},
+    "Pad": {"T": FLOATS | {"bool"}},
+    "Range": {"T": NUMBERS - {"float16"}},
+    "Scan": {"V": ANY},
+    "Shape": {"T": ANY, "T1": {"int64"}},
+    "TopK": {"T": NUMBERS, "I": {"int64"}},
+}  # fmt: skip
+
+
+def faults(model):
+    assert [one.version for one in model.opset_import if not one.domain] == [18]
+    for node, types in typed_nodes(model):
+        allowed = KERNELS.get(node.op_type, {})
+        if (
+            any(kind not in allowed.get(name, ()) for name, kind in types if "(" not in name)
+            or not allowed
+        ):
+            yield node.op_type
+        given = {one.name: one.i for one in node.attribute}
+        # With any other attribute, the provider hands a recurrent node to the CPU.
+        plain = given.keys() <= {"hidden_size", "direction", "linear_before_reset"}
+        if node.op_type in ("GRU", "LSTM", "RNN") and not (
+            plain and given.get("linear_before_reset", 0) == (node.op_type == "GRU")
+        ):
+            yield f"{node.op_type} with {sorted(given)}"
+
+
+def test_every_graph_has_its_kernels(store):
+    models = [model for model, _ in every_graph(store)]
+    assert len(models) > 35
+    assert [fault for model in models for fault in faults(model)] == []
+
+
+@pytest.mark.parametrize(
+    "inputs, node, fault",
+    [
+        ("int32[2] a, int64[1, 1] b", "y = GatherND(a, b)", "GatherND"),
+        ("float[1, 4, 1] a", "y = DFT(a)", "DFT"),
+        (
+            "float[1, 1, 1] a, float[1, 3, 1] b",
+            "y = GRU<hidden_size = 1>(a, b, b)",
+            "GRU with ['hidden_size']",
+        ),
+    ],
+)
+def test_the_check_finds_what_is_known_to_have_none(inputs, node, fault):
+    text = (
+        f'<ir_version: 9, opset_import: ["": 18]> g ({inputs}) => (z) {{ {node} z = Identity(y) }}'
+    )
+    assert list(faults(onnx.parser.parse_model(text))) == [fault]
