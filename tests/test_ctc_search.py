@@ -10,13 +10,14 @@ from hypothesis import strategies as st
 
 from recurra.core.decoding import Decoding
 from recurra.core.errors import BadInput
-from recurra.tasks.transcribe import search
+from recurra.tasks.transcribe import language, search
 from recurra.tasks.transcribe.codec import SpeechCodec
 from recurra.tasks.transcribe.lexicon import Lexicon, Phrases
 from recurra.tasks.transcribe.listener import Clock, Listener
 from recurra.tasks.transcribe.recipe import TranscribeRecipe
 
 CODEC = SpeechCodec.fit(["a", "b", "c", "six", "sixty", "to", "too"], 8000)
+NO_LANGUAGE = language.Language(language.count([["a"]]), 0)
 CLOCK = Clock(0, 0.04, math.inf)
 
 
@@ -28,9 +29,9 @@ def sure(text, start=0, every=2):
     return [(start + every * n, 0.0, [(1.0, unit)]) for n, unit in enumerate(spelled(text))]
 
 
-def heard(sounds, **decoding):
+def heard(sounds, grams=NO_LANGUAGE, **decoding):
     listener = Listener(
-        Decoding(**decoding), TranscribeRecipe(), CODEC, Lexicon(CODEC.words, CODEC)
+        Decoding(**decoding), TranscribeRecipe(), CODEC, Lexicon(CODEC.words, CODEC), grams
     )
     finals = []
     assert listener.listen(None, sounds, None, CLOCK, finals) is None
@@ -44,7 +45,7 @@ def test_a_wide_beam_sums_every_path(seed):
     for path in itertools.product(range(3), repeat=len(rows)):
         text = tuple(" ab"[unit] for unit, _ in itertools.groupby(path) if unit)
         wanted[text] = wanted.get(text, 0) + rows[range(len(rows)), path].prod()
-    searcher = search.Searcher(Lexicon("ab", CODEC), None, CODEC.word_starts, 1000)
+    searcher = search.Searcher(Lexicon("ab", CODEC), NO_LANGUAGE, None, CODEC.word_starts, 1000)
     beam, log_scale = search.START, 0
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(search, "_BEAM_RANGE", -math.inf)
@@ -88,6 +89,17 @@ def test_boosting_changes_the_order_and_not_the_probabilities():
     assert heard(sounds, phrases=["a c"], boost=1)[0].text == "a b"
     assert heard(sounds, phrases=["a c c"], boost=9)[0].text == "a b"  # it was never finished
     assert heard(sounds, vocabulary=["a", "c"])[0].text == "a c"
+
+
+def test_the_transcripts_settle_a_close_call_and_no_clear_one():
+    file = language.count([["a", "c"]] * 6, language.count([["b", "b"]] * 6))
+    grams, (b, c) = language.Language(file, 1), spelled("b c")
+    for context in [(".", "."), (".", "a"), ("a", "c"), ("c", "to")]:
+        assert sum(
+            math.exp(grams.score(*context, word) - grams._usual) for word in "abc."
+        ) == pytest.approx(1)
+    for chance, text in (0.7, "a c"), (0.9999, "a b"):
+        assert heard([*sure("a"), (2, 0.0, [(chance, b), (1 - chance, c)])], grams)[0].text == text
 
 
 def test_a_phrase_brings_its_words_if_they_can_be_spelled():

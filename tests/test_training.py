@@ -61,6 +61,16 @@ def test_training_stops_when_dev_stops_gaining(tmp_path):
     assert listener.said[-1].startswith("stopping early")
 
 
+def test_the_best_epoch_is_kept_unless_the_last_is_asked_for(tmp_path, monkeypatch):
+    def weights(name, scores, **values):
+        monkeypatch.setattr(TagTraining, "dev_score", lambda *_: scores.pop(0))
+        return fit(tmp_path / name, Listener(), **values)
+
+    last = weights("a", [1, 2, 3])
+    assert torch.equal(weights("b", [3, 2, 1], keep_best=False), last)
+    assert not torch.equal(weights("c", [3, 2, 1]), last)
+
+
 def test_divergence_and_a_damaged_checkpoint_are_explained(tmp_path):
     with pytest.raises(TrainingFailed, match="lower learning_rate"):
         fit(tmp_path / "a", Listener(), learning_rate=1e30)

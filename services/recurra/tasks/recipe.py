@@ -28,6 +28,7 @@ class Recipe(BaseModel):
     weight_decay: float = Field(0.05, ge=0)
     clip_norm: float = Field(1.0, gt=0)
     patience: int = Field(10, ge=1)
+    keep_best: bool = True
     dev_fraction: float = Field(0.1, gt=0, lt=1)
     mixed_precision: bool = True
     half_weights: bool = False

@@ -37,8 +37,7 @@ class Watcher(Protocol):
 def fit(
     trainable: Trainable, recipe: Recipe, group: Group, checkpoint: Path | None, watcher: Watcher
 ) -> None:
-    """Train, from `checkpoint` if it exists. The network ends with its best epoch's weights.
-    Only the group's leader has a checkpoint."""
+    """Train, from `checkpoint` if it exists. Only the group's leader has one."""
     network = trainable.network.to(group.device)
     state = RunState(network, make_optimizers(network, recipe), Position(), {})
     if saved := group.from_leader(
@@ -68,7 +67,8 @@ def fit(
         watcher.say(report)
     if at.epoch < recipe.epochs:
         watcher.say(f"stopping early: no gain in {recipe.patience} epochs")
-    network.load_state_dict(state.best_weights)
+    if recipe.keep_best:
+        network.load_state_dict(state.best_weights)
     network.cpu().eval()
 
 

@@ -11,6 +11,7 @@ from recurra.core.errors import BadInput
 from recurra.core.limits import MAX_BEAM
 from recurra.core.results import Alternative, Utterance, Word
 from recurra.tasks.transcribe.codec import STEP_S, SpeechCodec
+from recurra.tasks.transcribe.language import Language
 from recurra.tasks.transcribe.lexicon import Lexicon, Phrases
 from recurra.tasks.transcribe.recipe import TranscribeRecipe
 from recurra.tasks.transcribe.search import (
@@ -58,7 +59,12 @@ class Listener:
     """One way of decoding, shared by the streams that ask for it."""
 
     def __init__(
-        self, decoding: Decoding, recipe: TranscribeRecipe, codec: SpeechCodec, trained: Lexicon
+        self,
+        decoding: Decoding,
+        recipe: TranscribeRecipe,
+        codec: SpeechCodec,
+        trained: Lexicon,
+        language: Language,
     ) -> None:
         if decoding.max_tokens:
             raise BadInput("a speech model takes no max_tokens")
@@ -69,7 +75,9 @@ class Listener:
             lexicon = Lexicon((word for words in phrases for word in words), codec, lexicon)
             favoured = Phrases(phrases, decoding.boost or DEFAULT_BOOST, codec)
         self.likely = _LIKELY_IF_BOOSTED if phrases or decoding.vocabulary else _LIKELY
-        self._searcher = Searcher(lexicon, favoured, codec.word_starts, decoding.width(recipe.beam))
+        self._searcher = Searcher(
+            lexicon, language, favoured, codec.word_starts, decoding.width(recipe.beam)
+        )
         self._alternatives, self._pause = decoding.alternatives, round(recipe.pause_s / STEP_S)
 
     def listen(

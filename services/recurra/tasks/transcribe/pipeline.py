@@ -23,7 +23,7 @@ from recurra.engine.whole import WholeRunner
 from recurra.runtime.arena import START_ROW, Arena, State
 from recurra.runtime.loader import Loader
 from recurra.runtime.session import Array
-from recurra.tasks.transcribe import codec
+from recurra.tasks.transcribe import codec, language
 from recurra.tasks.transcribe.framing import Framing
 from recurra.tasks.transcribe.lexicon import Lexicon
 from recurra.tasks.transcribe.listener import Clock, Listener, Open, Sound
@@ -81,8 +81,11 @@ class _Recogniser(Pipeline):
         self._width = codec.STEP_HOPS * (recipe.mels + 1)
         self._lookahead = recipe.lookahead
         self._framing = lru_cache(64)(partial(Framing, model_hop=by.hop))
+        grams = language.Language(loader.files[language.FILE], recipe.language_weight)
         self._listener = lru_cache(16)(
-            partial(Listener, recipe=recipe, codec=by, trained=Lexicon(by.words, by))
+            partial(
+                Listener, recipe=recipe, codec=by, trained=Lexicon(by.words, by), language=grams
+            )
         )
 
     def begin(self, config: StreamConfig) -> Carry:

@@ -37,5 +37,6 @@ class TranscribeRecipe(Recipe):
     masking: float = Field(0.8, ge=0, le=4)
 
     beam: int = Field(8, ge=1, le=MAX_BEAM)
+    language_weight: float = Field(0.4, ge=0, le=4)
     pause_s: float = Field(0.8, ge=0.2, le=10)
     int8_max_loss: float = Field(0.3, ge=0)

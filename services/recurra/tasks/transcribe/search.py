@@ -10,6 +10,7 @@ from typing import Annotated, Any, NamedTuple
 
 from pydantic import Field
 
+from recurra.tasks.transcribe.language import EDGE, Language
 from recurra.tasks.transcribe.lexicon import Lexicon, Phrases
 
 MAX_UTTERANCE_STEPS = 750
@@ -28,7 +29,8 @@ Hypothesis = tuple[
     Share,  # and of those that end in its last unit
     Annotated[tuple[Heard, ...], Field(max_length=MAX_UTTERANCE_STEPS)],  # its finished words
     Heard,  # the open word, as a spelling
-    tuple[_Spelling, Share, Share],  # the phrase that it is in, the boost earned, and that lent
+    # The phrase that it is in, what its words and phrases have earned, and the boost that is lent.
+    tuple[_Spelling, Annotated[float, Field(ge=-1e6, le=1e6)], Share],
 ]
 START: tuple[Hypothesis, ...] = (("", 1.0, 0.0, (), ("", 0, 0, 1.0), ("", 0.0, 0.0)),)
 
@@ -40,9 +42,14 @@ class Ending(NamedTuple):
 
 class Searcher:
     def __init__(
-        self, lexicon: Lexicon, phrases: Phrases | None, word_starts: frozenset[str], width: int
+        self,
+        lexicon: Lexicon,
+        language: Language,
+        phrases: Phrases | None,
+        word_starts: frozenset[str],
+        width: int,
     ) -> None:
-        self.lexicon, self._phrases = lexicon, phrases
+        self.lexicon, self._language, self._phrases = lexicon, language, phrases
         self._word_starts, self._width = word_starts, width
 
     def advance(
@@ -90,9 +97,11 @@ class Searcher:
                 known = grown.get(spelling + unit)
                 if known is None:
                     now = boost
+                    if done is not words:
+                        now = boost[0], boost[1] + self._worth(words, done[-1][0]), boost[2]
                     if phrases:
                         match, earned, lent = phrases.follow(boost[0], unit)
-                        now = match, boost[1] + earned, lent
+                        now = match, now[1] + earned, lent
                     grown[spelling + unit] = [0.0, mass, done, opened, now]
                     continue
                 if mass > known[0] + known[1]:  # its times are those of its likeliest path
@@ -120,14 +129,16 @@ class Searcher:
         return (*words, self._finish(word)[1]) if word[0] else words
 
     def end(self, beam: tuple[Hypothesis, ...], log_scale: float) -> list[Ending]:
-        """The distinct transcripts, best first. Boosting moves their order, and not their
-        probabilities."""
+        """The distinct transcripts, best first. The language model and boosting move their order,
+        and not their probabilities."""
         found: dict[tuple[str, ...], tuple[float, tuple[Heard, ...], float]] = {}
         for _, ends_blank, ends_unit, words, word, (match, earned, _) in beam:
             mass = ends_blank + ends_unit
             if word[0]:
                 chance, finished = self._finish(word)
+                earned += self._worth(words, finished[0])
                 words, mass = (*words, finished), mass * chance
+                earned += self._worth(words, EDGE)
             if self._phrases:
                 earned += self._phrases.follow(match, "")[1]
             texts = tuple([one[0] for one in words])
@@ -136,6 +147,10 @@ class Searcher:
         ranked = sorted(found.values(), key=lambda one: -math.log(one[0] or 1e-300) - one[2])
         scale = math.exp(log_scale)
         return [Ending(words, min(1.0, mass * scale)) for mass, words, _ in ranked]
+
+    def _worth(self, before: tuple[Heard, ...], word: str) -> float:
+        far = before[-2][0] if before[1:] else EDGE
+        return self._language.score(far, before[-1][0] if before else EDGE, word)
 
     def _finish(self, word: Heard) -> tuple[float, Heard]:
         """The open word as a whole one, with the chance of any units that it lacks. Were a part

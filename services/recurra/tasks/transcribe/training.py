@@ -14,7 +14,7 @@ from torch.nn.utils.rnn import pad_sequence
 from recurra.core.errors import BadInput
 from recurra.export.spec import GraphSpec
 from recurra.nn.batching import length_buckets
-from recurra.tasks.transcribe import codec
+from recurra.tasks.transcribe import codec, language
 from recurra.tasks.transcribe.augment import Augmenter, Row, Said, lay_out
 from recurra.tasks.transcribe.clips import ClipAudio
 from recurra.tasks.transcribe.codec import FRAME_HOPS, STEP_HOPS, STEP_S, SpeechCodec
@@ -67,6 +67,7 @@ class TranscribeTraining:
             self.codec = by = SpeechCodec.from_bytes(base[codec.FILE]).with_words(words)
         else:
             self.codec = by = SpeechCodec.fit(words, rate)
+        self._language = language.count(self._words, base[language.FILE] if base else b"{}")
         self._classes = {word: n for n, word in enumerate(by.words[:_WORD_CLASSES], 2)}
         self._seconds = np.array([clip.seconds for clip in kept])
         self._augmenter = Augmenter(ClipAudio(kept, by.hop), self._words, by.hop, recipe)
@@ -161,7 +162,7 @@ class TranscribeTraining:
         return self.network.speech.graphs()
 
     def codec_files(self) -> dict[str, bytes]:
-        return {codec.FILE: self.codec.to_bytes()}
+        return {codec.FILE: self.codec.to_bytes(), language.FILE: self._language}
 
     def _frames(self, waves: Tensor) -> Tensor:
         return waves.unfold(1, FRAME_HOPS * self.codec.hop, self.codec.hop)

@@ -1,6 +1,7 @@
 # The starter en-speech. It is for AN4 and the Free Spoken Digit Dataset, whose credit it carries.
 epochs: 170
 patience: 170
+keep_best: false
 half_weights: true
 keep_weights: false
 credit: >-
