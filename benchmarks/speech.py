@@ -186,6 +186,6 @@ def speed(options):
             cost = 1000 * (cpu_seconds(pid) - cpu) / sum(clip.seconds for clip in examples)
             return {"cpu ms a second of audio": cost, "wer": scores["wer"]}
 
-        sides = {f"Recurra, {n:,} live streams": partial(live, n) for n in (200, 1000)}
+        sides = {f"Recurra, {n:,} live streams": partial(live, n) for n in (200, 750)}
         sides |= {"Recurra, FLAC files": bulk, "PocketSphinx": partial(sphinx.run, waves, texts)}
         return {"Speech, one core": medians(options.rounds, sides)}

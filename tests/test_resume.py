@@ -231,7 +231,8 @@ def test_a_bad_checkpoint_fails_its_own_stream(server):
 )
 def test_the_replay_is_exactly_the_input_past_the_checkpoint(chunks, data):
     replay, pieces = Replay(), [piece for chunk in chunks for piece in split(chunk, 7)]
-    replay.chunks, replay.sent = chunks[:], sum(map(cost, chunks))
+    for chunk in chunks:
+        replay.add(chunk, cost(chunk))
     for covered in sorted(data.draw(st.lists(st.integers(0, len(pieces)), max_size=3))):
         replay.advance(sum(map(cost, pieces[:covered])), b"")
         assert [x for chunk in replay.chunks for x in chunk] == [

@@ -57,6 +57,7 @@ class Mux:
                 stream.model = group.config.model
                 stream._wake()
         finals, guesses = read_finals(response), read_guesses(response) or repeat(None)
+        size_of: Callable[[Any], int] = output_size if response.HasField("passages") else len
         answered, news = map(find, response.streams[:]), False
         for known, credit, final, new in zip(
             answered, response.credits[:], finals, guesses, strict=False
@@ -68,8 +69,7 @@ class Mux:
                 known._replaying, credit = known._replaying - again, credit - again
                 if not (credit or final):
                     continue
-            if final:
-                known._replay.delivered += output_size(final)
+            known._replay.delivered += size_of(final)
             known._guess = guess = standing_guess(known._guess, final, new)
             known._updates.append((tuple.__new__(Update, (final, guess)), credit))
             known._wake()
@@ -153,8 +153,7 @@ class BaseStream:
         if type(chunk) is bytes and self._config.settings.audio is None:
             raise BadInput("bytes are audio, and the stream was opened with no audio format")
         if size <= MAX_WORD_CHARS:
-            # A copy, since it is kept, and the caller may use the list again.
-            return ((chunk[:] if type(chunk) is list else chunk, size),)
+            return ((chunk, size),)
         return [(piece, cost(piece)) for piece in split(chunk, _PIECE_COST)]
 
     def _try_send(self, chunk: Chunk, size: int) -> bool:
@@ -164,8 +163,7 @@ class BaseStream:
             return False
         self.pending += size
         if self._mux.resumes:
-            self._replay.chunks.append(chunk)
-            self._replay.sent += size
+            self._replay.add(chunk, size)
         self._put(self._id, chunk, size)
         return True
 

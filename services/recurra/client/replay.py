@@ -1,5 +1,7 @@
 """What a client keeps so that a stream can go on at another server."""
 
+from typing import Any
+
 from recurra.core.chunks import Chunk, after, cost
 
 
@@ -11,6 +13,16 @@ class Replay:
         self.chunks: list[Chunk] = []  # the input past `position`
         self.sent = 0  # the cost of all the input
         self.delivered = 0  # the `output_size` of all the finals
+
+    def add(self, chunk: Chunk, size: int) -> None:
+        """Text is joined to the chunk before, which costs the same. Thousands of small lists would
+        keep the garbage collector busy, and be slower to replay."""
+        chunks: list[Any] = self.chunks
+        self.sent += size
+        if chunks and type(chunk) is type(chunks[-1]) in (list, str) and chunk and chunks[-1]:
+            chunks[-1] += chunk
+        else:
+            chunks.append(chunk[:] if type(chunk) is list else chunk)
 
     def advance(self, position: int, checkpoint: bytes) -> None:
         self.checkpoint, self.position = checkpoint, position

@@ -11,6 +11,8 @@ from recurra.core.errors import BadInput
 from recurra.core.results import Columns
 from recurra.runtime.arena import Arena, State
 
+_to_json = json.JSONEncoder(ensure_ascii=False, check_circular=False, separators=(",", ":")).encode
+
 
 class Advance(NamedTuple):
     """What a batch of input would do. None of it has happened until the engine applies it."""
@@ -59,7 +61,7 @@ class Pipeline(ABC):
 
     def dump_carry(self, carry: Any) -> bytes:
         """What `parse_carry` needs. The parts that `begin` makes may be left out."""
-        return json.dumps(carry, ensure_ascii=False, separators=(",", ":")).encode()
+        return _to_json(carry).encode()
 
     @abstractmethod
     def parse_carry(self, data: bytes, fresh: Any) -> Any:

@@ -22,7 +22,7 @@ from recurra.engine.streams import Checkpoint, Stream
 from recurra.runtime.rows import on_host
 
 # A checkpoint is due after this much output or input. A ready word costs 5 or more.
-_EVERY_ITEMS, _EVERY_TEXT_COST, _EVERY_AUDIO_S = 256, 1024, 5
+_EVERY_ITEMS, _EVERY_TEXT_COST, _EVERY_AUDIO_S = 256, 1280, 5
 _FORMAT = 1
 _CRC = struct.Struct("<I")
 _HEADER = struct.Struct("<B32sIIQQ")
@@ -52,7 +52,7 @@ def save(streams: list[Stream]) -> list[Checkpoint]:
     for model, group in groupby(streams, lambda stream: stream.lane.model):
         members = list(group)
         states = on_host(model.arena.gather([stream.row for stream in members]))
-        checkpoints += map(_checkpoint, members, map(bytes, states.astype("<f4", copy=False)))
+        checkpoints += map(_checkpoint, members, map(np.ndarray.tobytes, states.astype("<f4", copy=False)))
     return checkpoints
 
 
