@@ -14,7 +14,7 @@ ewt = $(or $(firstword $(wildcard $(EWT)/en_ewt-ud-$(1).conllu*)),$(error set EW
 COMPOSE := docker compose -f deploy/compose.yaml
 
 .PHONY: install demo test lint test-wheel up down deploy-tools test-deploy soak-proxy format proto
-.PHONY: up-gpu test-gpu bench-gpu test-gpu-image taggers translator recogniser left-out-speaker bench
+.PHONY: deploy-images up-gpu test-gpu bench-gpu test-gpu-image taggers translator recogniser left-out-speaker bench
 
 install: $(VENV)/installed
 
@@ -71,9 +71,14 @@ deploy/wheelhouse/filled: $(VENV)/installed
 	$(BIN)/pip download -q -c constraints.txt -d deploy/wheelhouse '.[cpu,s3,train]' hatchling
 	touch $@
 
+# The tests build these too. Doing so beforehand only fills Docker's cache.
+deploy-images: deploy-tools
+	PYTHONPATH=tests $(BIN)/python tests/deploy/stack.py
+
 # Compose in a real Docker engine, a real S3 server, and a real Kubernetes API server.
 test-deploy: deploy-tools
-	$(BIN)/pytest -q -rP tests/deploy/bucket.py tests/deploy/kubernetes.py tests/deploy/compose.py
+	$(BIN)/pytest -q -rP --show-capture=stdout \
+		tests/deploy/bucket.py tests/deploy/kubernetes.py tests/deploy/compose.py
 
 soak-proxy: deploy-tools
 	$(BIN)/pytest -q tests/deploy/soak.py

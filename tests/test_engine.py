@@ -155,3 +155,17 @@ def test_only_idle_streams_expire(rig):
     rig.send(3, "1")
     rig.engine.expire()
     assert rig.step({2: "1"}) == {1: StreamExpired, 2: ["3"], 3: ["2"]}
+
+
+@pytest.mark.parametrize("seconds_a_word, words_between", [(0.001, 256), (0.2, 64)])
+def test_checkpoints_bound_the_replay_and_come_sooner_at_a_persons_pace(
+    rig, seconds_a_word, words_between
+):
+    rig.model = Model(ModelInfo("sum", 1), bytes(32), RunningTotal(), rig.model.arena)
+    stream, saved = rig.engine.open(rig.call, 0, rig.model, StreamConfig(resumable=True)), []
+    for words in range(1, 700):
+        rig.now += seconds_a_word
+        rig.engine.feed(stream, ["1"])
+        rig.engine.turn()
+        saved += [words] * len(rig.engine.collect(rig.call).checkpoints)
+    assert saved == list(range(64, 700, words_between))

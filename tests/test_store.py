@@ -41,7 +41,7 @@ def test_publishers_never_share_a_version(store):
 def test_a_failed_publish_leaves_nothing(store):
     with pytest.raises((TypeError, Unavailable)):
         store.publish("m", Bundle(bundle().manifest, {"a.bin": b"fine", "b.bin": None}))
-    assert sorted(store.place.list("m")) == ["1", "live"]
+    assert (store.versions("m"), store.live("m"), store.place.list("m/2")) == ([1], 1, [])
 
 
 def test_a_version_is_unseen_until_whole_and_a_publisher_that_returns_finishes_it(store):

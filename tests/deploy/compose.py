@@ -186,6 +186,10 @@ async def test_streams_lose_nothing_while_replicas_are_killed(stack):
     print(
         f"{words:,} results; pauses: median {median * 1000:.0f} ms, longest {worst * 1000:.0f} ms"
     )
+    print(
+        "medians by kill:",
+        [round(1000 * statistics.median(pauses[n::KILLS])) for n in range(KILLS)],
+    )
 
 
 def test_a_stopped_replica_exits_cleanly_and_a_frozen_one_is_left(stack):

@@ -41,6 +41,21 @@ class Stack:
         assert done.returncode == 0, done.stdout[-3000:] + done.stderr[-3000:]
         return done.stdout
 
+    def build(self):
+        base = ["--build-arg", "RECURRA_BASE_IMAGE"] * ("RECURRA_BASE_IMAGE" in os.environ)
+        self.run(
+            "docker",
+            "build",
+            "-q",
+            *base,
+            "-t",
+            "recurra-test-tools",
+            "-f",
+            "tests/deploy/Dockerfile.tools",
+            TOOLS / "proxy",
+        )
+        self.run("docker", "compose", "-f", "deploy/compose.yaml", "build")
+
     def containers(self, service):
         labels = [
             f"com.docker.compose.project={self.project}",
@@ -72,18 +87,7 @@ class Stack:
 @contextlib.contextmanager
 def running_stack():
     stack = Stack()
-    base = ["--build-arg", "RECURRA_BASE_IMAGE"] * ("RECURRA_BASE_IMAGE" in os.environ)
-    stack.run(
-        "docker",
-        "build",
-        "-q",
-        *base,
-        "-t",
-        "recurra-test-tools",
-        "-f",
-        "tests/deploy/Dockerfile.tools",
-        TOOLS / "proxy",
-    )
+    stack.build()
     try:
         stack.run("make", "up")
         yield stack
@@ -103,3 +107,7 @@ def tool(name, *arguments, log):
     finally:
         process.kill()
         process.wait()
+
+
+if __name__ == "__main__":
+    Stack().build()

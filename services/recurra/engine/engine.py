@@ -89,7 +89,7 @@ class Engine:
             stream_id, call.lanes[key], row, config, carry, self._clock()
         )
         if config.resumable:
-            snapshot.set_next(stream)
+            snapshot.set_next(stream, first=True)
         return stream
 
     def resume(
@@ -108,7 +108,7 @@ class Engine:
             self.drop(stream)
             raise
         if config.resumable:
-            snapshot.set_next(stream)
+            snapshot.set_next(stream, first=True)
         if self.observer:
             self.observer.resumed()
         return stream

@@ -23,6 +23,9 @@ from recurra.runtime.rows import on_host
 
 # A checkpoint is due after this much output or input. A ready word costs 5 or more.
 _EVERY_ITEMS, _EVERY_TEXT_COST, _EVERY_AUDIO_S = 256, 1280, 5
+# Text at a person's pace is saved sooner. A server holds thousands of such streams, and the time to
+# replay them all is their pause when it dies.
+_SLOW_S, _SLOW_SHARE = 2.0, 4
 _FORMAT = 1
 _CRC = struct.Struct("<I")
 _HEADER = struct.Struct("<B32sIIQQ")
@@ -37,9 +40,11 @@ class _Header(NamedTuple):
     delivered: int
 
 
-def set_next(stream: Stream) -> None:
+def set_next(stream: Stream, *, first: bool = False) -> None:
     """Say when the stream's next checkpoint is due."""
-    audio, every = stream.config.audio, _EVERY_TEXT_COST
+    slow = first or stream.active_at - stream.saved_when > _SLOW_S
+    audio, every = stream.config.audio, _EVERY_TEXT_COST // (_SLOW_SHARE if slow else 1)
+    stream.saved_when = stream.active_at
     if audio:
         every = min(audio_cost(_EVERY_AUDIO_S * audio.rate * audio.frame_bytes), STREAM_CREDIT // 2)
     stream.saved_at, stream.save_at = stream.position, stream.position + every
@@ -52,7 +57,9 @@ def save(streams: list[Stream]) -> list[Checkpoint]:
     for model, group in groupby(streams, lambda stream: stream.lane.model):
         members = list(group)
         states = on_host(model.arena.gather([stream.row for stream in members]))
-        checkpoints += map(_checkpoint, members, map(np.ndarray.tobytes, states.astype("<f4", copy=False)))
+        checkpoints += map(
+            _checkpoint, members, map(np.ndarray.tobytes, states.astype("<f4", copy=False))
+        )
     return checkpoints
 
 

@@ -119,6 +119,7 @@ class Stream:
         "save_after",
         "save_at",
         "saved_at",
+        "saved_when",
         "unanswered",
         "working",
     )
@@ -140,4 +141,5 @@ class Stream:
         self.delivered = 0  # the `output_size` of all the finals made
         self.repeats = 0  # how much of the coming output its client had before it resumed
         self.saved_at = 0  # the position of its last checkpoint
+        self.saved_when = now
         self.save_at = self.save_after = _NEVER  # the position and output that make one due
