@@ -17,10 +17,12 @@ class Replay:
     def add(self, chunk: Chunk, size: int) -> None:
         """Text is joined to the chunk before, which costs the same. Thousands of small lists would
         keep the garbage collector busy, and be slower to replay."""
-        chunks: list[Any] = self.chunks
+        chunks, kind = self.chunks, type(chunk)
+        last: Any = chunks[-1] if chunks else None
         self.sent += size
-        if chunks and type(chunk) is type(chunks[-1]) in (list, str) and chunk and chunks[-1]:
-            chunks[-1] += chunk
+        if chunk and last and type(last) is kind and kind in (list, str):
+            last += chunk
+            chunks[-1] = last
         else:
             chunks.append(chunk[:] if type(chunk) is list else chunk)
 
