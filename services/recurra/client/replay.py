@@ -1,7 +1,5 @@
 """What a client keeps so that a stream can go on at another server."""
 
-from typing import Any
-
 from recurra.core.chunks import Chunk, after, cost
 
 
@@ -17,12 +15,13 @@ class Replay:
     def add(self, chunk: Chunk, size: int) -> None:
         """Text is joined to the chunk before, which costs the same. Thousands of small lists would
         keep the garbage collector busy, and be slower to replay."""
-        chunks, kind = self.chunks, type(chunk)
-        last: Any = chunks[-1] if chunks else None
+        chunks = self.chunks
+        last = chunks[-1] if chunk and chunks else None
         self.sent += size
-        if chunk and last and type(last) is kind and kind in (list, str):
+        if last and isinstance(last, list) and isinstance(chunk, list):
             last += chunk
-            chunks[-1] = last
+        elif last and isinstance(last, str) and isinstance(chunk, str):
+            chunks[-1] = last + chunk
         else:
             chunks.append(chunk[:] if type(chunk) is list else chunk)
 
