@@ -166,6 +166,7 @@ async def test_streams_lose_nothing_while_replicas_are_killed(stack):
             running = False
         streams = await everyone
         assert (await client.model("en-pos-live")).version == 2
+    assert b"no live upstreams" not in stack.containers("proxy")[0].logs()
 
     calm, pauses = Local(ROOT / "models"), []
     for model, sent, got, trips in streams:
