@@ -9,6 +9,8 @@ TATOEBA ?= ../shared/data/tatoeba-en-zh/cmn.txt.gz
 # AN4 and the Free Spoken Digit Dataset, laid out as benchmarks/speech_data.py says.
 AN4 ?= ../shared/data/an4
 FSDD ?= ../shared/data/fsdd
+# The sets for entities, classes and language models, laid out as benchmarks/text.py says.
+CORPORA ?= ../shared/data
 ewt = $(or $(firstword $(wildcard $(EWT)/en_ewt-ud-$(1).conllu*)),$(error set EWT to the treebank's folder))
 
 COMPOSE := docker compose -f deploy/compose.yaml
@@ -143,7 +145,8 @@ $(VENV)/bench-installed: $(VENV)/installed
 
 # For options, such as a Triton that is already running: make bench BENCH=--help
 bench: $(VENV)/bench-installed $(PEERS)/installed build/speech/train.csv
-	$(BIN)/python -m benchmarks --peers $(PEERS) --ewt $(call ewt,test) --an4 $(AN4) $(BENCH)
+	$(BIN)/python -m benchmarks --peers $(PEERS) --ewt $(call ewt,test) --an4 $(AN4) \
+		--corpora $(CORPORA) $(BENCH)
 
 $(PEERS)/installed: benchmarks/install_peers.sh
 	$< $(PEERS)

@@ -4,13 +4,16 @@ import argparse
 import json
 from pathlib import Path
 
-from benchmarks import footprint, report, speech, streams, tagging, translation
+from benchmarks import footprint, report, speech, streams, tagging, text, translation
 from benchmarks.processes import CLIENT_CORE, pin
 
 PARTS = {
     "streams": streams.run,
     "accuracy": lambda options: {"EWT test, UPOS": tagging.accuracy(options)},
     "spacy": lambda options: {"Raw text, words a second": tagging.speed(options)},
+    "entities": text.entities,
+    "text": text.accuracy,
+    "pytorch": text.speed,
     "joey": translation.run,
     "speech": speech.accuracy,
     "sphinx": speech.speed,
@@ -19,8 +22,8 @@ PARTS = {
 }
 
 
-def absolute(text):
-    return Path(text).resolve()
+def absolute(path):
+    return Path(path).resolve()
 
 
 parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
@@ -32,6 +35,7 @@ parser.add_argument("--ewt", help="UD English EWT's test file")
 parser.add_argument(
     "--an4", type=absolute, help="the folder of AN4's dictionary and language model"
 )
+parser.add_argument("--corpora", type=absolute, help="the folder of the sets that text.py names")
 parser.add_argument("--speech", type=absolute, default="build/speech", help="made by speech_data")
 parser.add_argument("--work", type=absolute, default="build/bench", help="for models and results")
 parser.add_argument("--seconds", type=float, default=3, help="of each timing of streams")

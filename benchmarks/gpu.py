@@ -33,7 +33,7 @@ from recurra.nn.attention import Memory
 from recurra.runtime.device import Device, choose_device
 from recurra.runtime.loader import Loader
 from recurra.runtime.session import Graph
-from recurra.tasks.translate.codec import END
+from recurra.tasks.pieces import END
 from recurra.training.bundle import export_bundle
 
 LIMITS = Limits()

@@ -4,11 +4,12 @@ from array import array
 from contextlib import AsyncExitStack, ExitStack
 from functools import partial
 
+from recurra.tasks.tag.codec import FILE, WordCodec
+
 from benchmarks import reference, triton
 from benchmarks.processes import cpu_seconds, recurra_server
 from benchmarks.rounds import medians, run_async
 from recurra.client import Client, load
-from recurra.tasks.tag.codec import FILE, TagCodec
 
 CURVE = (1, 4, 16, 64, 256, 1024)
 
@@ -47,7 +48,7 @@ def run(options):
     store, repository = options.work / "models", options.work / "triton"
     bundle = reference.publish(store)
     triton.write_repository(repository, bundle)
-    codec, words = TagCodec.from_bytes(bundle.files[FILE]), [reference.text()]
+    codec, words = WordCodec.from_bytes(bundle.files[FILE]), [reference.text()]
     single, mixed = load.cut(words, 1, 1, False), load.cut(words, 1, 15, False)
 
     with ExitStack() as stack:

@@ -6,6 +6,7 @@ import statistics
 import subprocess
 import sys
 import time
+from functools import partial
 from pathlib import Path
 
 from benchmarks.processes import CLIENT_CORE, SERVER_CORE, on_core, pin, recurra_server
@@ -22,17 +23,16 @@ def accuracy(options):
     sentences, report = data.read_examples(options.ewt, data.RECIPE()), {}
     for name in ("en-pos", "en-pos-live"):
         served, full = (
-            Local(STARTERS, int8=int8).predict_many(name, [s.words for s in sentences])
-            for int8 in (True, False)
+            partial(Local(STARTERS, int8=on).predict_many, name) for on in (True, False)
         )
+        words = [sentence.words for sentence in sentences]
         changed = [
             a.label != b.label
-            for one, other in zip(served, full, strict=True)
+            for one, other in zip(served(words), full(words), strict=True)
             for a, b in zip(one.tokens, other.tokens, strict=True)
         ]
-        report[name] = {
-            "served": data.evaluate(sentences, lambda _, results=served: results)["accuracy"],
-            "float": data.evaluate(sentences, lambda _, results=full: results)["accuracy"],
+        report[name] = data.evaluate(sentences, served) | {
+            "accuracy in float": data.evaluate(sentences, full)["accuracy"],
             "changed by int8, %": 100 * statistics.mean(changed),
         }
     return report

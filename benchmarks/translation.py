@@ -20,7 +20,7 @@ from benchmarks.processes import CLIENT_CORE, SERVER_CORE, on_core, pin, recurra
 from benchmarks.rounds import medians, run_async
 from recurra.client import AsyncClient, Decoding, load
 from recurra.store.store import Store
-from recurra.tasks.translate.codec import END
+from recurra.tasks.pieces import END
 from recurra.tasks.translate.data import Pair
 from recurra.tasks.translate.recipe import TranslateRecipe
 from recurra.tasks.translate.training import TranslateTraining

@@ -11,15 +11,21 @@ from recurra.core.errors import SetupError
 from recurra.runtime.mover import mover_for
 from recurra.store.store import Store
 from support import (
+    CLASSIFIERS,
     MODELS,
     ON_CUDA,
     RECOGNISERS,
+    SPLITTERS,
     TRANSLATORS,
+    WRITERS,
     Server,
     bound_device,
+    make_classifier,
     make_model,
     make_recogniser,
+    make_splitter,
     make_translator,
+    make_writer,
 )
 
 for variable in ("INFERENCE_TOKEN", "TRAINING_TOKEN", "TLS_CA", "MODELS"):
@@ -54,6 +60,7 @@ def store(tmp_path_factory, trainables):
     """A small untrained model of every kind, exported for real."""
     made = Store(tmp_path_factory.mktemp("store"))
     makers = [(make_model, MODELS), (make_translator, TRANSLATORS), (make_recogniser, RECOGNISERS)]
+    makers += [(make_splitter, SPLITTERS), (make_classifier, CLASSIFIERS), (make_writer, WRITERS)]
     for make, recipes in makers:
         for name, recipe in recipes.items():
             trainables[name], bundle = make(**recipe)

@@ -33,6 +33,22 @@ RECOGNISERS = {
     "hear-gru": {"cell": "gru", "sample_rate": 16_000, "lookahead": 0},
     "hear-both": {"bidirectional": True},
 }
+SPLITTERS = {  # they learn to split text, and find entities
+    "raw-bi": {"gap": " ", "prefixes": "BIIB"},
+    "raw-ahead": {"gap": "", "prefixes": "BILU", "bidirectional": False, "lookahead": 1, "one_hot": True},
+}  # fmt: skip
+CLASSIFIERS = {
+    "class-max": {"pooling": "max"},
+    "class-mean": {"pooling": "mean", "cell": "gru"},
+    "class-last": {"pooling": "last", "layers": 2},
+    "class-now-max": {"pooling": "max", "bidirectional": False},
+    "class-now-mean": {"pooling": "mean", "bidirectional": False, "cell": "rnn"},
+}
+WRITERS = {
+    "write-words": {"units": "words"},
+    "write-pieces": {"units": "subwords", "cell": "gru", "layers": 1, "one_hot": True},
+}
+EVERY_MODEL = MODELS | TRANSLATORS | RECOGNISERS | SPLITTERS | CLASSIFIERS | WRITERS
 NOTES = {"do": (400, 700), "re": (1000, 1000), "mi": (2400, 1500), "a": (3000, 3000)}
 MAX_SENTENCE = 12
 TEXT = "The old dog barked at a cat. Dr. Zoë didn't see 3.5 of them!\nThey walked home"
@@ -80,6 +96,64 @@ def make_model(**values):
     return trainable, export_bundle("tag", trainable, recipe).with_manifest(int8=True)
 
 
+def entity_text(count, seed=0, gap=" ", prefixes="BIIB"):
+    """A column file with raw sentences. An entity is a noun with its adjectives, of the kind WHO
+    before the verb and WHAT after it."""
+    lines = []
+    for words, labels in sentences(count, seed):
+        lines.append(f"# text = {gap.join(words[:-1])}.")
+        for at, (word, label) in enumerate(zip(words, labels, strict=True)):
+            first = labels[at - 1] == "DET"
+            prefix = prefixes[(label == "NOUN") * 2 + (first == (label == "NOUN"))]
+            kind = "WHAT" if "VERB" in labels[:at] else "WHO"
+            lines.append(f"{word}\t{f'{prefix}-{kind}' if label in ('ADJ', 'NOUN') else 'O'}")
+        lines.append("")
+    return "\n".join(lines)
+
+
+def labelled_texts(count, seed=0):
+    """(text, class), where the class is the first word."""
+    return [(" ".join(words), words[0]) for words, _ in sentences(count, seed)]
+
+
+def _untrained(task, data, spread, **values):
+    import torch
+
+    from recurra import tasks
+    from recurra.training.bundle import export_bundle
+
+    torch.manual_seed(0)
+    recipe = tasks.data_side(task).RECIPE(**{"hidden": 20, "embedding": 16, **values})
+    trainable = tasks.training_side(task).prepare(recipe, data, data, None)
+    for parameter in trainable.network.parameters():
+        torch.nn.init.normal_(parameter, std=spread)
+    trainable.network.eval()
+    return trainable, export_bundle(task, trainable, recipe).with_manifest(int8=True)
+
+
+def make_splitter(gap, prefixes, **values):
+    """It splits anywhere, and left to itself would give invalid sequences."""
+    from recurra.tasks.tag import data
+
+    with tempfile.NamedTemporaryFile("w") as file:
+        print(entity_text(50, gap=gap, prefixes=prefixes), file=file, flush=True)
+        examples = data.read_examples(file.name, data.RECIPE())
+    sizes = {"segmenter_hidden": 20, "layers": 1, "max_sentence_tokens": MAX_SENTENCE}
+    return _untrained("tag", examples, 0.5, **sizes, **values)
+
+
+def make_classifier(**values):
+    from recurra.tasks.classify.data import Example
+
+    data = [Example(*pair) for pair in labelled_texts(50)]
+    return _untrained("classify", data, 0.25, window_words=MAX_SENTENCE, **values)
+
+
+def make_writer(**values):
+    text = "".join(f"{text}\n" for text, _ in labelled_texts(50))
+    return _untrained("generate", [text], 0.4, pieces=330, max_tokens=9, **values)
+
+
 def pairs(count, seed=0):
     """A language whose words are English ones spelled backwards, with the verb last."""
     for words, labels in sentences(count, seed):
@@ -92,7 +166,7 @@ def make_translator(**values):
     """An untrained translator. It writes any bytes, and some of its outputs never end."""
     import torch
 
-    from recurra.tasks.translate.codec import END
+    from recurra.tasks.pieces import END
     from recurra.tasks.translate.data import Pair
     from recurra.tasks.translate.recipe import TranslateRecipe
     from recurra.tasks.translate.training import TranslateTraining

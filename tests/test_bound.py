@@ -21,7 +21,16 @@ from recurra.runtime import arena, device, mover
 from recurra.runtime.device import Device, choose_device
 from recurra.runtime.rows import on_host
 from recurra.store.store import Store
-from support import MODELS, ON_CUDA, RECOGNISERS, ROOT, TEXT, TRANSLATORS, Near, bound_device, whole
+from support import (
+    EVERY_MODEL,
+    MODELS,
+    ON_CUDA,
+    ROOT,
+    TEXT,
+    Near,
+    bound_device,
+    whole,
+)
 from test_promise import alone, babble, config_for, settle
 
 
@@ -33,7 +42,7 @@ def sample(model):
     return babble(AudioFormat(8000), 2, 1) if model.pipeline.hears else TEXT
 
 
-@pytest.mark.parametrize("name", MODELS | TRANSLATORS | RECOGNISERS)
+@pytest.mark.parametrize("name", EVERY_MODEL)
 def test_it_agrees_with_the_cpu_and_takes_up_its_checkpoints_and_back(store, name):
     plain, bound = both(store, name)
     one = sample(plain)

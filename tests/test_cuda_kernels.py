@@ -13,13 +13,14 @@ ANY = NUMBERS | {"bool"}
 # on CUDA of ONNX Runtime's docs/OperatorKernels.md, at commit 008eeb96a1e2. Look up there any
 # operator that is missing here.
 KERNELS = {
-    **{name: {"T": NUMBERS} for name in ("Add", "Sub", "Mul", "ReduceMax", "ReduceSum")},
-    **{name: {"T": FLOATS} for name in ("ArgMax", "Log", "LogSoftmax", "MatMul", "Relu", "Sigmoid", "Softmax", "Sum", "Tanh")},
+    **{name: {"T": NUMBERS} for name in ("Add", "Sub", "Mul", "Div", "Max", "Min", "ReduceMax", "ReduceSum")},
+    **{name: {"T": FLOATS} for name in ("ArgMax", "Gemm", "Log", "LogSoftmax", "MatMul", "Relu", "Sigmoid", "Softmax", "Sum", "Tanh")},
     **{name: {"T": ANY} for name in ("Concat", "Expand", "Flatten", "Reshape", "ReverseSequence", "ScatterND", "Split", "Squeeze", "Transpose", "Unsqueeze")},
-    **{name: {"T": ANY, "Tind": INDEX} for name in ("Gather", "GatherElements", "Slice")},
+    **{name: {"T": ANY, "Tind": INDEX} for name in ("Gather", "GatherElements", "ScatterElements", "Slice")},
     **{name: {"T": FLOATS, "T1": {"int32"}} for name in ("GRU", "LSTM", "RNN")},
     "Cast": {"T1": ANY, "T2": ANY},
     "ConstantOfShape": {"T1": {"int64"}, "T2": ANY},
+    "CumSum": {"T": NUMBERS, "T2": INDEX},
     "GatherND": {"T": ANY - {"int32"}},
     "Identity": {"V": ANY},
     "LayerNormalization": {"T": FLOATS, "U": {"float"}},

@@ -19,7 +19,7 @@ from recurra.engine.beam import Beam
 from recurra.engine.engine import Engine
 from recurra.engine.streams import Failure
 from recurra.runtime.rows import Rows, on_host
-from recurra.tasks.translate.codec import END
+from recurra.tasks.pieces import END
 from support import TEXT, TRANSLATORS, pairs, whole
 from test_promise import FORMS, alone, load_twice, settle
 

@@ -24,12 +24,12 @@ from recurra.engine.streams import Failure
 from recurra.runtime import tune
 from recurra.runtime.device import Device
 from support import (
+    EVERY_MODEL,
     MAX_SENTENCE,
     MODELS,
     ON_CUDA,
     RECOGNISERS,
     TEXT,
-    TRANSLATORS,
     Near,
     bound_device,
     raw_audio,
@@ -80,7 +80,7 @@ def forms(names):
     return {"params": [(n, p) for n in names for p in FORMS], "ids": "-".join}
 
 
-@pytest.fixture(scope="module", **forms(MODELS | TRANSLATORS | RECOGNISERS))
+@pytest.fixture(scope="module", **forms(EVERY_MODEL))
 def twins(request, store):
     return load_twice(store, *request.param)
 
@@ -174,6 +174,7 @@ def test_a_stream_can_move_to_another_engine_between_any_chunks(twins, data):
 
 def test_a_full_batch_equals_each_alone(twins):
     inputs = [words[: 1 + n % 9] for n, (words, _) in enumerate(sentences(300))] + [TEXT * 80]
+    inputs[::3] = map(" ".join, inputs[::3])
     decoding = MODELS_CHOICE
     if twins[0].pipeline.hears:
         rates, decoding = [8000, 16_000, 22_050], HEARING

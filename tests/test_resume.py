@@ -27,6 +27,7 @@ from test_service import Duplex, connect, refusal
 PHONE = AudioFormat(8000, "mulaw")
 SONG = raw_audio(sung(["do", "re", "mi", "a"] * 12), PHONE)
 NAMES = ["lstm-ahead", "gru-bi", "to-lstm", "hear-lstm", "hear-both"]
+NAMES += ["raw-bi", "raw-ahead", "class-max", "class-now-mean", "write-pieces"]
 
 
 @pytest.fixture
@@ -48,8 +49,11 @@ def script(name, seed):
     lines = [
         rng.choice([words, " ".join(words) + " ", "", FLUSH]) for words, _ in sentences(40, seed)
     ]
-    lines[7] = lines[27] = "the old dog. " * (40 if name == "to-lstm" else 400)
-    return lines, {"decoding": Decoding(2, 0, 12)} if name == "to-lstm" else {}
+    lines[7] = lines[27] = "the old dog. " * (40 if name in ("to-lstm", "write-pieces") else 400)
+    decodings = {"to-lstm": Decoding(2, 0, 12), "write-pieces": Decoding(max_tokens=300, seed=seed)}
+    if name == "write-pieces" and not seed:
+        return lines, {"decoding": Decoding(score_only=True)}
+    return lines, {"decoding": decodings[name]} if name in decodings else {}
 
 
 @pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGTERM], ids=["killed", "drained"])

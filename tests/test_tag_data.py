@@ -63,12 +63,21 @@ def test_column_files_as_people_save_them(read, text):
     assert read(text) == EXPECTED
 
 
+@pytest.mark.parametrize("encoding", ["latin-1", "UTF-16", "gb18030", "utf8"])
+def test_another_encoding_is_an_option(read, encoding):
+    assert read(CLEAN.encode(encoding), encoding=encoding) == EXPECTED
+
+
+def test_a_word_may_be_any_run_of_quotes(read):
+    assert read('"""\tA\n"a\tB\n') == [(['"""', '"a'], ["A", "B"])]
+
+
 def test_training_cuts_long_sentences_and_reads_helper_columns(tmp_path):
     (tmp_path / "a").write_text("a X P\nb Y Q\nc Z R\n")
     recipe = TagRecipe(helper_columns="2", max_sentence_tokens=2)
     assert read_examples(str(tmp_path / "a"), recipe, training=True) == [
-        (["a", "b"], ["P", "Q"], (["X", "Y"],)),
-        (["c"], ["R"], (["Z"],)),
+        (["a", "b"], ["P", "Q"], (["X", "Y"],), None),
+        (["c"], ["R"], (["Z"],), None),
     ]
 
 
@@ -103,7 +112,9 @@ def test_conllu_words_leave_out_ranges_and_empty_nodes(read, text):
         (CONLLU.replace("3\tn't", "5\tn't"), {}, r"\.txt:6: word id 5 where 3 is due"),
         (CONLLU.replace("AUX", "_"), {}, r"\.txt:4: the word has no upos"),
         (CLEAN.encode("latin-1"), {}, r"\.txt:6: not UTF-8"),
-        (CLEAN.encode("utf-16"), {}, r"\.txt:1: not UTF-8"),
+        (CLEAN.encode("utf-16"), {}, r"\.txt:1: not UTF-8; .* --encoding"),
+        (CLEAN.encode(), {"encoding": "utf-16"}, r"\.txt:1: not UTF-16"),
+        (CLEAN, {"encoding": "rot13"}, "unknown encoding 'rot13'"),
         ("\n\n", {}, "no labelled words"),
         (CLEAN, {"label_column": "3"}, "no column '3'; its columns are: 1 to 2"),
         (CONLLU, {"label_column": "ner"}, "its columns are: id, form"),

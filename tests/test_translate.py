@@ -13,8 +13,8 @@ from recurra.client import FLUSH, AsyncClient, Client, Decoding, errors
 from recurra.nn.layers import Dropout
 from recurra.nn.losses import head_loss
 from recurra.tasks import sentences
+from recurra.tasks.pieces import UNKNOWN, Vocabulary
 from recurra.tasks.translate import data
-from recurra.tasks.translate.codec import UNKNOWN, Vocabulary
 from recurra.v1 import inference_pb2 as pb
 from recurra.v1.inference_pb2_grpc import InferenceStub
 from recurra.wire.results import read_passages
@@ -46,9 +46,12 @@ def read(tmp_path):
         "My pairs\n\nSource\tTarget\tNote\n" + TSV,
         "en\tzh\n" + TSV,
         TSV.replace('"Go," I said.', '"""Go,"" I said."'),
+        'source,target\nHi.,嗨。\n"""Go,"" I said.",“走”\n"""Yes.""",是\n',
+        'EN;ZH\nHi.;嗨。\n;\n"""Go,"" I said.";“走”\n"""Yes.""";是\n',
+        "".join(json.dumps({"tgt": b, "src": a}) + "\n" for a, b in EXPECTED),
     ],
 )
-def test_tab_separated_files_as_people_save_them(read, text):
+def test_tables_as_people_save_them(read, text):
     assert read(text) == EXPECTED
 
 
@@ -63,8 +66,10 @@ def test_aligned_files_and_other_columns(read):
     assert read("id\ttarget\tsource\n7\tA\ta\n") == [("a", "A")]
     with pytest.raises(errors.BadInput, match=r"side0 has 3 lines and .*side1 has 2"):
         read("a\nb\nc\n", "A\nB\n")
-    with pytest.raises(errors.BadInput, match="side0:2: expected 2 tab-separated columns, found 1"):
-        read("a\tA\nb,B\n")
+    with pytest.raises(errors.BadInput, match="side0:2: expected 2 columns, found 1"):
+        read("a\tA\nb,B\nc\tC\n")
+    with pytest.raises(errors.BadInput, match="one column; give two aligned files"):
+        read("a\nb, c\nd\n")
 
 
 def test_scores_use_the_tokeniser_of_the_language():

@@ -16,3 +16,10 @@ class GraphSpec:
     outputs: Sequence[str]
     # (time, batch) -> random valid inputs
     sample: Callable[[int, int], tuple[torch.Tensor, ...]]
+
+
+def sample_lengths(time: int, batch: int) -> torch.Tensor:
+    """For a padded batch. One row is full."""
+    lengths = torch.randint(1, time + 1, (batch,), dtype=torch.int32)
+    lengths[batch // 2] = time
+    return lengths

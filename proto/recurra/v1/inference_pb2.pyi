@@ -164,6 +164,99 @@ class Token(_message.Message):
 Global___Token: _TypeAlias = Token  # noqa: Y015
 
 @_typing.final
+class Span(_message.Message):
+    """An entity: the tokens of one name. They all come in the same message as it does."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    TEXT_FIELD_NUMBER: _builtins.int
+    START_FIELD_NUMBER: _builtins.int
+    END_FIELD_NUMBER: _builtins.int
+    LABEL_FIELD_NUMBER: _builtins.int
+    SCORE_FIELD_NUMBER: _builtins.int
+    text: _builtins.str
+    """With one space wherever the input had any."""
+    start: _builtins.int
+    end: _builtins.int
+    label: _builtins.str
+    """Its type."""
+    score: _builtins.float
+    """The least among its tokens."""
+    def __init__(
+        self,
+        *,
+        text: _builtins.str = ...,
+        start: _builtins.int = ...,
+        end: _builtins.int = ...,
+        label: _builtins.str = ...,
+        score: _builtins.float = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["end", b"end", "label", b"label", "score", b"score", "start", b"start", "text", b"text"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Span: _TypeAlias = Span  # noqa: Y015
+
+@_typing.final
+class Verdict(_message.Message):
+    """The class of a text: all that came between two flushes. One with no words gets none."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    @_typing.final
+    class ProbabilitiesEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.str
+        value: _builtins.float
+        def __init__(
+            self,
+            *,
+            key: _builtins.str = ...,
+            value: _builtins.float = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+    LABEL_FIELD_NUMBER: _builtins.int
+    SCORE_FIELD_NUMBER: _builtins.int
+    START_FIELD_NUMBER: _builtins.int
+    END_FIELD_NUMBER: _builtins.int
+    PROBABILITIES_FIELD_NUMBER: _builtins.int
+    label: _builtins.str
+    score: _builtins.float
+    """Its probability."""
+    start: _builtins.int
+    end: _builtins.int
+    @_builtins.property
+    def probabilities(self) -> _containers.ScalarMap[_builtins.str, _builtins.float]:
+        """Of every class."""
+
+    def __init__(
+        self,
+        *,
+        label: _builtins.str = ...,
+        score: _builtins.float = ...,
+        start: _builtins.int = ...,
+        end: _builtins.int = ...,
+        probabilities: _abc.Mapping[_builtins.str, _builtins.float] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["end", b"end", "label", b"label", "probabilities", b"probabilities", "score", b"score", "start", b"start"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Verdict: _TypeAlias = Verdict  # noqa: Y015
+
+@_typing.final
 class Alternative(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -187,8 +280,8 @@ Global___Alternative: _TypeAlias = Alternative  # noqa: Y015
 
 @_typing.final
 class Passage(_message.Message):
-    """Text that a model wrote for one source sentence, or the next stretch of that text. Joined as
-    they come, the passages' texts are the output.
+    """Text that a model wrote for one source sentence or prompt, or the next stretch of that text.
+    Joined as they come, the passages' texts are the output. With `score_only`, a line of the input.
     """
 
     DESCRIPTOR: _descriptor.Descriptor
@@ -201,6 +294,7 @@ class Passage(_message.Message):
     SCORE_FIELD_NUMBER: _builtins.int
     CUT_SHORT_FIELD_NUMBER: _builtins.int
     ALTERNATIVES_FIELD_NUMBER: _builtins.int
+    TOKENS_FIELD_NUMBER: _builtins.int
     text: _builtins.str
     """A sentence's first passage starts with the space or line breaks that go before it."""
     start: _builtins.int
@@ -211,12 +305,18 @@ class Passage(_message.Message):
     done: _builtins.bool
     """The sentence ends here, and the fields below are set."""
     score: _builtins.float
-    """Log-probability, normalised for length."""
+    """Log-probability. A translator normalises it for length."""
     cut_short: _builtins.bool
     """It reached the limit on length."""
     @_builtins.property
     def alternatives(self) -> _containers.RepeatedCompositeFieldContainer[Global___Alternative]:
         """Whole sentences, best first, if they were asked for."""
+
+    @_builtins.property
+    def tokens(self) -> _containers.RepeatedCompositeFieldContainer[Global___Token]:
+        """With `score_only`. Each has its entry in the vocabulary as `label`, and its log-probability as
+        `score`. The last is the end of the line.
+        """
 
     def __init__(
         self,
@@ -229,10 +329,11 @@ class Passage(_message.Message):
         score: _builtins.float = ...,
         cut_short: _builtins.bool = ...,
         alternatives: _abc.Iterable[Global___Alternative] | None = ...,
+        tokens: _abc.Iterable[Global___Token] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["alternatives", b"alternatives", "boundary", b"boundary", "cut_short", b"cut_short", "done", b"done", "end", b"end", "score", b"score", "start", b"start", "text", b"text"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["alternatives", b"alternatives", "boundary", b"boundary", "cut_short", b"cut_short", "done", b"done", "end", b"end", "score", b"score", "start", b"start", "text", b"text", "tokens", b"tokens"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -371,7 +472,7 @@ Global___Audio: _TypeAlias = Audio  # noqa: Y015
 
 @_typing.final
 class Decoding(_message.Message):
-    """For models that write text. 0 leaves a setting to the model."""
+    """For models that write text. One that is unset is the model's to choose."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -381,14 +482,30 @@ class Decoding(_message.Message):
     PHRASES_FIELD_NUMBER: _builtins.int
     BOOST_FIELD_NUMBER: _builtins.int
     VOCABULARY_FIELD_NUMBER: _builtins.int
+    TEMPERATURE_FIELD_NUMBER: _builtins.int
+    TOP_K_FIELD_NUMBER: _builtins.int
+    TOP_P_FIELD_NUMBER: _builtins.int
+    STOP_FIELD_NUMBER: _builtins.int
+    SEED_FIELD_NUMBER: _builtins.int
+    SCORE_ONLY_FIELD_NUMBER: _builtins.int
     beam: _builtins.int
     """1 is greedy search. At most 16."""
     alternatives: _builtins.int
     """How many of the best answers to list. At most the beam."""
     max_tokens: _builtins.int
-    """For each sentence of a translation. At most 1,024."""
+    """For each sentence of a translation, at most 1,024. After each prompt, at most 8,192."""
     boost: _builtins.float
     """The log-probability that each word of a phrase gains. At most 10."""
+    temperature: _builtins.float
+    """The rest are for a language model. From 0, which takes the likeliest token, to 100; 1 if unset."""
+    top_k: _builtins.int
+    """Sample from this many of the likeliest tokens."""
+    top_p: _builtins.float
+    """And of those, from the fewest that have this share of the probability."""
+    seed: _builtins.int
+    """The same prompt, settings and seed give the same text."""
+    score_only: _builtins.bool
+    """Score the input, and write nothing."""
     @_builtins.property
     def phrases(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """Speech to favour: at most 1,000 phrases. Their words join the vocabulary."""
@@ -396,6 +513,10 @@ class Decoding(_message.Message):
     @_builtins.property
     def vocabulary(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """The only words that speech may hold, in place of the training words. At most 10,000."""
+
+    @_builtins.property
+    def stop(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """End the text before any of these. At most 16."""
 
     def __init__(
         self,
@@ -406,12 +527,25 @@ class Decoding(_message.Message):
         phrases: _abc.Iterable[_builtins.str] | None = ...,
         boost: _builtins.float = ...,
         vocabulary: _abc.Iterable[_builtins.str] | None = ...,
+        temperature: _builtins.float | None = ...,
+        top_k: _builtins.int = ...,
+        top_p: _builtins.float | None = ...,
+        stop: _abc.Iterable[_builtins.str] | None = ...,
+        seed: _builtins.int = ...,
+        score_only: _builtins.bool = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_temperature", b"_temperature", "_top_p", b"_top_p", "temperature", b"temperature", "top_p", b"top_p"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["alternatives", b"alternatives", "beam", b"beam", "boost", b"boost", "max_tokens", b"max_tokens", "phrases", b"phrases", "vocabulary", b"vocabulary"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_temperature", b"_temperature", "_top_p", b"_top_p", "alternatives", b"alternatives", "beam", b"beam", "boost", b"boost", "max_tokens", b"max_tokens", "phrases", b"phrases", "score_only", b"score_only", "seed", b"seed", "stop", b"stop", "temperature", b"temperature", "top_k", b"top_k", "top_p", b"top_p", "vocabulary", b"vocabulary"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    def WhichOneof(self, oneof_group: _Never) -> None: ...
+    _WhichOneofReturnType__temperature: _TypeAlias = _typing.Literal["temperature"]  # noqa: Y015
+    _WhichOneofArgType__temperature: _TypeAlias = _typing.Literal["_temperature", b"_temperature"]  # noqa: Y015
+    _WhichOneofReturnType__top_p: _TypeAlias = _typing.Literal["top_p"]  # noqa: Y015
+    _WhichOneofArgType__top_p: _TypeAlias = _typing.Literal["_top_p", b"_top_p"]  # noqa: Y015
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__temperature) -> _WhichOneofReturnType__temperature | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__top_p) -> _WhichOneofReturnType__top_p | None: ...
 
 Global___Decoding: _TypeAlias = Decoding  # noqa: Y015
 
@@ -448,13 +582,15 @@ Global___Input: _TypeAlias = Input  # noqa: Y015
 
 @_typing.final
 class Result(_message.Message):
-    """A model answers with tokens, passages or utterances."""
+    """A model answers with tokens, passages, utterances or a verdict."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
     TOKENS_FIELD_NUMBER: _builtins.int
     PASSAGES_FIELD_NUMBER: _builtins.int
     UTTERANCES_FIELD_NUMBER: _builtins.int
+    VERDICTS_FIELD_NUMBER: _builtins.int
+    SPANS_FIELD_NUMBER: _builtins.int
     @_builtins.property
     def tokens(self) -> _containers.RepeatedCompositeFieldContainer[Global___Token]: ...
     @_builtins.property
@@ -463,16 +599,24 @@ class Result(_message.Message):
 
     @_builtins.property
     def utterances(self) -> _containers.RepeatedCompositeFieldContainer[Global___Utterance]: ...
+    @_builtins.property
+    def verdicts(self) -> _containers.RepeatedCompositeFieldContainer[Global___Verdict]: ...
+    @_builtins.property
+    def spans(self) -> _containers.RepeatedCompositeFieldContainer[Global___Span]:
+        """Beside the tokens, from a model that finds entities."""
+
     def __init__(
         self,
         *,
         tokens: _abc.Iterable[Global___Token] | None = ...,
         passages: _abc.Iterable[Global___Passage] | None = ...,
         utterances: _abc.Iterable[Global___Utterance] | None = ...,
+        verdicts: _abc.Iterable[Global___Verdict] | None = ...,
+        spans: _abc.Iterable[Global___Span] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["passages", b"passages", "tokens", b"tokens", "utterances", b"utterances"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["passages", b"passages", "spans", b"spans", "tokens", b"tokens", "utterances", b"utterances", "verdicts", b"verdicts"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -611,7 +755,7 @@ class Resume(_message.Message):
     checkpoint: _builtins.bytes
     """The last checkpoint's data, or nothing if none has come."""
     delivered: _builtins.int
-    """How many final tokens or utterances the client has had since the start of the stream. For
+    """How many final tokens, utterances or verdicts the client has had since the start. For
     passages: their code points, and 1 for each that is `done`. None of these is sent again.
     """
     def __init__(
@@ -686,6 +830,9 @@ class StreamTextResponse(_message.Message):
     MODEL_FIELD_NUMBER: _builtins.int
     PASSAGES_FIELD_NUMBER: _builtins.int
     CHECKPOINT_FIELD_NUMBER: _builtins.int
+    SPANS_FIELD_NUMBER: _builtins.int
+    VERDICTS_FIELD_NUMBER: _builtins.int
+    RUNNING_FIELD_NUMBER: _builtins.int
     keep_provisional: _builtins.bool
     """The server was busy and made no new guess, so the last one stands. Never set with finals."""
     model: _builtins.str
@@ -704,6 +851,16 @@ class StreamTextResponse(_message.Message):
 
     @_builtins.property
     def checkpoint(self) -> Global___Checkpoint: ...
+    @_builtins.property
+    def spans(self) -> _containers.RepeatedCompositeFieldContainer[Global___Span]:
+        """The entities among `final`."""
+
+    @_builtins.property
+    def verdicts(self) -> _containers.RepeatedCompositeFieldContainer[Global___Verdict]:
+        """In place of `final` and `provisional`, from a classifier."""
+
+    @_builtins.property
+    def running(self) -> Global___Verdict: ...
     def __init__(
         self,
         *,
@@ -713,10 +870,13 @@ class StreamTextResponse(_message.Message):
         model: _builtins.str = ...,
         passages: _abc.Iterable[Global___Passage] | None = ...,
         checkpoint: Global___Checkpoint | None = ...,
+        spans: _abc.Iterable[Global___Span] | None = ...,
+        verdicts: _abc.Iterable[Global___Verdict] | None = ...,
+        running: Global___Verdict | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["checkpoint", b"checkpoint"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["checkpoint", b"checkpoint", "running", b"running"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["checkpoint", b"checkpoint", "final", b"final", "keep_provisional", b"keep_provisional", "model", b"model", "passages", b"passages", "provisional", b"provisional"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["checkpoint", b"checkpoint", "final", b"final", "keep_provisional", b"keep_provisional", "model", b"model", "passages", b"passages", "provisional", b"provisional", "running", b"running", "spans", b"spans", "verdicts", b"verdicts"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -932,6 +1092,82 @@ class TokenColumns(_message.Message):
 Global___TokenColumns: _TypeAlias = TokenColumns  # noqa: Y015
 
 @_typing.final
+class VerdictColumns(_message.Message):
+    """Verdicts, a column for each field."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    COUNTS_FIELD_NUMBER: _builtins.int
+    LABEL_FIELD_NUMBER: _builtins.int
+    SCORE_FIELD_NUMBER: _builtins.int
+    START_FIELD_NUMBER: _builtins.int
+    END_FIELD_NUMBER: _builtins.int
+    CLASSES_FIELD_NUMBER: _builtins.int
+    PROBABILITIES_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def counts(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """How many belong to each entry of the response's `streams`."""
+
+    @_builtins.property
+    def label(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]: ...
+    @_builtins.property
+    def score(self) -> _containers.RepeatedScalarFieldContainer[_builtins.float]: ...
+    @_builtins.property
+    def start(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
+    @_builtins.property
+    def end(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
+    @_builtins.property
+    def classes(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """Each verdict has a probability for each of `classes`, in that order."""
+
+    @_builtins.property
+    def probabilities(self) -> _containers.RepeatedScalarFieldContainer[_builtins.float]: ...
+    def __init__(
+        self,
+        *,
+        counts: _abc.Iterable[_builtins.int] | None = ...,
+        label: _abc.Iterable[_builtins.str] | None = ...,
+        score: _abc.Iterable[_builtins.float] | None = ...,
+        start: _abc.Iterable[_builtins.int] | None = ...,
+        end: _abc.Iterable[_builtins.int] | None = ...,
+        classes: _abc.Iterable[_builtins.str] | None = ...,
+        probabilities: _abc.Iterable[_builtins.float] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["classes", b"classes", "counts", b"counts", "end", b"end", "label", b"label", "probabilities", b"probabilities", "score", b"score", "start", b"start"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___VerdictColumns: _TypeAlias = VerdictColumns  # noqa: Y015
+
+@_typing.final
+class Spans(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    COUNTS_FIELD_NUMBER: _builtins.int
+    SPANS_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def counts(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """How many belong to each entry of the response's `streams`."""
+
+    @_builtins.property
+    def spans(self) -> _containers.RepeatedCompositeFieldContainer[Global___Span]: ...
+    def __init__(
+        self,
+        *,
+        counts: _abc.Iterable[_builtins.int] | None = ...,
+        spans: _abc.Iterable[Global___Span] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["counts", b"counts", "spans", b"spans"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Spans: _TypeAlias = Spans  # noqa: Y015
+
+@_typing.final
 class Passages(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -1028,6 +1264,9 @@ class MultiplexResponse(_message.Message):
     UTTERANCES_FIELD_NUMBER: _builtins.int
     INTERIM_FIELD_NUMBER: _builtins.int
     CHECKPOINTS_FIELD_NUMBER: _builtins.int
+    SPANS_FIELD_NUMBER: _builtins.int
+    VERDICTS_FIELD_NUMBER: _builtins.int
+    RUNNING_FIELD_NUMBER: _builtins.int
     @_builtins.property
     def opened(self) -> _containers.RepeatedCompositeFieldContainer[Global___OpenStreams]:
         """The streams admitted, with their model as NAME@VERSION."""
@@ -1066,6 +1305,16 @@ class MultiplexResponse(_message.Message):
     def interim(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]: ...
     @_builtins.property
     def checkpoints(self) -> _containers.RepeatedCompositeFieldContainer[Global___Checkpoint]: ...
+    @_builtins.property
+    def spans(self) -> Global___Spans:
+        """The entities among `final`, from a model that finds them."""
+
+    @_builtins.property
+    def verdicts(self) -> Global___VerdictColumns:
+        """In place of `final` and `provisional`, from a classifier."""
+
+    @_builtins.property
+    def running(self) -> Global___VerdictColumns: ...
     def __init__(
         self,
         *,
@@ -1080,10 +1329,13 @@ class MultiplexResponse(_message.Message):
         utterances: Global___Utterances | None = ...,
         interim: _abc.Iterable[_builtins.str] | None = ...,
         checkpoints: _abc.Iterable[Global___Checkpoint] | None = ...,
+        spans: Global___Spans | None = ...,
+        verdicts: Global___VerdictColumns | None = ...,
+        running: Global___VerdictColumns | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["final", b"final", "passages", b"passages", "provisional", b"provisional", "utterances", b"utterances"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["final", b"final", "passages", b"passages", "provisional", b"provisional", "running", b"running", "spans", b"spans", "utterances", b"utterances", "verdicts", b"verdicts"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["checkpoints", b"checkpoints", "closed", b"closed", "credits", b"credits", "failures", b"failures", "final", b"final", "interim", b"interim", "opened", b"opened", "passages", b"passages", "provisional", b"provisional", "streams", b"streams", "utterances", b"utterances"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["checkpoints", b"checkpoints", "closed", b"closed", "credits", b"credits", "failures", b"failures", "final", b"final", "interim", b"interim", "opened", b"opened", "passages", b"passages", "provisional", b"provisional", "running", b"running", "spans", b"spans", "streams", b"streams", "utterances", b"utterances", "verdicts", b"verdicts"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

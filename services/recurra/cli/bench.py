@@ -14,6 +14,7 @@ from recurra.cli import options
 from recurra.core.audio import Audio, AudioFormat
 from recurra.core.chunks import Data
 from recurra.core.errors import BadInput
+from recurra.core.files import UTF_8
 from recurra.core.recording import Allowance, Recording
 
 _MAX_INPUTS = 100_000
@@ -37,6 +38,7 @@ def command(
         Way, typer.Option(help="The client's streams, a streaming call each, or Predict calls.")
     ] = Way.multiplex,
     flush: Annotated[bool, typer.Option(help="End the sentence after each input.")] = True,
+    encoding: options.Encoding = UTF_8,
     as_json: options.Json = False,
     store: options.Models = options.DEFAULT_STORE,
     server: options.Server = None,
@@ -60,7 +62,8 @@ def command(
         with Client(address) as client:
             info = client.model(name)
         data = tasks.data_side(info.task)
-        inputs = islice(data.read_inputs(file, check_recipe(data.RECIPE, info.recipe)), _MAX_INPUTS)
+        recipe = check_recipe(data.RECIPE, {**info.recipe, "encoding": encoding})
+        inputs = islice(data.read_inputs(file, recipe), _MAX_INPUTS)
         sentences, audio = _sendable([item.load() for item in inputs])
         unit = audio.rate // 10 * audio.frame_bytes if audio else 1
         pieces = load.cut(sentences, int(sizes[1]) * unit, int(sizes[2] or sizes[1]) * unit, flush)

@@ -7,6 +7,7 @@ import typer
 
 from recurra.cli import options
 from recurra.core.decoding import Decoding
+from recurra.core.files import UTF_8
 
 
 def command(
@@ -23,6 +24,7 @@ def command(
     phrase_file: options.PhraseFile = None,
     boost: options.Boost = 0.0,
     vocabulary: options.Vocabulary = None,
+    encoding: options.Encoding = UTF_8,
 ) -> None:
     """Score a model on a labelled file, exactly as it is served."""
     from recurra import tasks
@@ -33,7 +35,8 @@ def command(
     with options.predictor(store, server, device, float_only) as predictor:
         info = predictor.model(name)
         data = tasks.data_side(info.task)
-        examples = data.read_examples(file, check_recipe(data.RECIPE, info.recipe, overrides or ()))
+        recipe = check_recipe(data.RECIPE, {**info.recipe, "encoding": encoding}, overrides or ())
+        examples = data.read_examples(file, recipe)
         scores = data.evaluate(
             examples, partial(predictor.predict_many, info.reference, decoding=decoding)
         )

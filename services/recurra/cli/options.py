@@ -61,8 +61,27 @@ Alternatives = Annotated[
     int, typer.Option(metavar="N", show_default=False, help="List the N best, with --json.")
 ]
 MaxTokens = Annotated[
-    int, typer.Option(metavar="N", show_default=False, help="The longest output for a sentence.")
+    int,
+    typer.Option(
+        metavar="N", show_default=False, help="The longest output for a sentence or prompt."
+    ),
 ]
+Temperature = Annotated[float, typer.Option(metavar="X", help="0 takes the likeliest token.")]
+TopK = Annotated[
+    int, typer.Option(metavar="N", show_default=False, help="Sample from the N likeliest tokens.")
+]
+TopP = Annotated[
+    float, typer.Option(metavar="X", help="Sample from the likeliest that have this share.")
+]
+Stops = Annotated[
+    list[str] | None,
+    typer.Option(
+        "--stop", metavar="TEXT", help="Stop writing here; \\n is a line break. Repeatable."
+    ),
+]
+Seed = Annotated[int, typer.Option(metavar="N", help="Another seed gives another text.")]
+Score = Annotated[bool, typer.Option("--score", help="Score the text, and write none.")]
+Encoding = Annotated[str, typer.Option(metavar="NAME", help="Of the text files, such as latin-1.")]
 Phrases = Annotated[
     list[str] | None, typer.Option("--phrase", metavar="TEXT", help="Speech to favour. Repeatable.")
 ]
@@ -95,6 +114,21 @@ def with_lists(
 
     favoured = [*(phrases or ()), *entries(phrase_file)]
     return decoding._replace(phrases=favoured, vocabulary=entries(vocabulary)).checked()
+
+
+def with_sampling(
+    decoding: Decoding,
+    temperature: float,
+    top_k: int,
+    top_p: float,
+    stops: list[str] | None,
+    seed: int,
+    score: bool,
+) -> Decoding:
+    stop = [one.replace("\\n", "\n") for one in stops or ()]
+    return decoding._replace(
+        temperature=temperature, top_k=top_k, top_p=top_p, stop=stop, seed=seed, score_only=score
+    )
 
 
 @contextmanager

@@ -2,22 +2,36 @@
 
 import json
 import sys
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any
 
-from recurra.core.results import Boundary, Passage, Result, Token, Utterance
+from recurra.core.entities import OUTSIDE
+from recurra.core.results import Boundary, Passage, Result, Token, Utterance, Verdict
 
 json_line = json.JSONEncoder(ensure_ascii=False, check_circular=False).encode
 _BOUNDARY_NAMES = {boundary.value: boundary.name.lower() for boundary in Boundary}
 
 
-def as_object(result: Result, kind: type[Any]) -> dict[str, Any]:
+def as_object(result: Result, kind: type[Any], labels: Sequence[str]) -> dict[str, Any]:
+    """`labels` are the model's."""
     if kind is Token:
-        return {"tokens": _token_objects(result.tokens)}
+        spans = {"spans": list(map(_rounded, result.spans))} if OUTSIDE in labels else {}
+        return {"tokens": _token_objects(result.tokens), **spans}
+    if kind is Verdict:
+        shares = result.verdicts[0].probabilities.items() if result.verdicts else ()
+        score = round(result.score, 4) if shares else None
+        rounded = {label: round(share, 4) for label, share in shares}
+        return {"label": result.label, "score": score, "probabilities": rounded}
     if kind is Utterance:
         utterances = list(map(_rounded, result.utterances))
         score = round(result.score, 4) if utterances else None
         return {"text": result.text, "score": score, "utterances": utterances}
+    if scored := [token for passage in result.passages for token in passage.tokens]:
+        return {
+            "text": result.text,
+            "score": round(result.score, 4),
+            "tokens": _token_objects(scored),
+        }
     ended = Result.of([passage for passage in result.passages if passage.done])
     score = round(ended.score, 4) if ended.passages else None
     return {"text": result.text, "score": score, "passages": _passage_objects(result.passages)}
@@ -30,7 +44,7 @@ def warn_of_cuts(passages: Iterable[Passage], where: str) -> None:
             print(
                 f"warning: {where}: the output reached its limit and is cut short", file=sys.stderr
             )
-        if passage.boundary == Boundary.FORCED:
+        if passage.boundary == Boundary.FORCED and not passage.tokens:
             print(f"warning: {where}: a long sentence was translated in parts", file=sys.stderr)
 
 
@@ -43,9 +57,10 @@ def _rounded(value: Any) -> Any:
 
 
 def _passage_objects(passages: Iterable[Passage]) -> list[dict[str, Any]]:
-    return [
-        _rounded(passage) | {"boundary": _BOUNDARY_NAMES[passage.boundary]} for passage in passages
-    ]
+    objects = [_rounded(one) | {"boundary": _BOUNDARY_NAMES[one.boundary]} for one in passages]
+    for one in objects:
+        del one["tokens"]
+    return objects
 
 
 def _token_objects(tokens: Iterable[Token]) -> list[dict[str, Any]]:

@@ -14,6 +14,7 @@ import typer
 from recurra.cli import options
 from recurra.core.decoding import Decoding
 from recurra.core.errors import BadInput, TooLarge
+from recurra.core.files import UTF_8
 
 if TYPE_CHECKING:
     from recurra.core.results import Result
@@ -45,6 +46,13 @@ def command(
     phrase_file: options.PhraseFile = None,
     boost: options.Boost = 0.0,
     vocabulary: options.Vocabulary = None,
+    temperature: options.Temperature = 1.0,
+    top_k: options.TopK = 0,
+    top_p: options.TopP = 1.0,
+    stops: options.Stops = None,
+    seed: options.Seed = 0,
+    score: options.Score = False,
+    encoding: options.Encoding = UTF_8,
     subtitles: Annotated[
         Subtitles | None, typer.Option("--format", help="Write one recording's subtitles.")
     ] = None,
@@ -56,13 +64,14 @@ def command(
     from recurra.tasks.recipe import check_recipe
 
     numbers = Decoding(beam, alternatives, max_tokens, boost=boost)
+    numbers = options.with_sampling(numbers, temperature, top_k, top_p, stops, seed, score)
     decoding = options.with_lists(numbers, phrases, phrase_file, vocabulary)
     with options.predictor(store, server, device, float_only) as predictor:
         info = predictor.model(name)
         data = tasks.data_side(info.task)
         if subtitles and (as_json or len(files or ()) > 1 or data.ANSWER is not Utterance):
             raise BadInput("--format takes a speech model and one recording, and no --json")
-        recipe = check_recipe(data.RECIPE, info.recipe)
+        recipe = check_recipe(data.RECIPE, {**info.recipe, "encoding": encoding})
         inputs = (item for file in files or ["-"] for item in data.read_inputs(file, recipe))
         predict, place = (
             partial(predictor.predict_many, info.reference, decoding=decoding),
@@ -74,7 +83,7 @@ def command(
 
                 lines = [(srt if subtitles == "srt" else vtt)(r.utterances) for r in results]
             elif as_json:
-                lines = [json_line(as_object(r, data.ANSWER)) + "\n" for r in results]
+                lines = [json_line(as_object(r, data.ANSWER, info.labels)) + "\n" for r in results]
             else:
                 lines = [item.render(result) for item, result in zip(batch, results, strict=True)]
                 for result, number in zip(results, place, strict=False):

@@ -1,14 +1,16 @@
 """`recurra stream`."""
 
+import re
 import shutil
 import sys
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator, Sequence
 from functools import partial
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
 from recurra.cli import options
+from recurra.core.chunks import FLUSH, Chunk
 from recurra.core.decoding import Decoding
 from recurra.core.errors import BadInput
 
@@ -33,11 +35,21 @@ def command(
     phrase_file: options.PhraseFile = None,
     boost: options.Boost = 0.0,
     vocabulary: options.Vocabulary = None,
+    temperature: options.Temperature = 1.0,
+    top_k: options.TopK = 0,
+    top_p: options.TopP = 1.0,
+    stops: options.Stops = None,
+    seed: options.Seed = 0,
+    score: options.Score = False,
     rate: Annotated[
         int | None, typer.Option(metavar="HZ", help="The input is raw audio at this rate.")
     ] = None,
     encoding: Annotated[
-        str | None, typer.Option(metavar="pcm16|float32|mulaw|alaw", help="Of raw audio.")
+        str | None,
+        typer.Option(
+            metavar="NAME",
+            help="Of text: utf-8 unless given. Of raw audio: pcm16, float32, mulaw or alaw.",
+        ),
     ] = None,
     channels: Annotated[int | None, typer.Option(metavar="N", help="Of raw audio.")] = None,
     fast: Annotated[
@@ -50,27 +62,59 @@ def command(
     """
     from recurra import tasks
     from recurra.cli.listen import audio_chunks
-    from recurra.core.audio import AudioFormat
-    from recurra.core.files import read_as_it_comes
+    from recurra.core.audio import SAMPLE_BYTES, AudioFormat
+    from recurra.core.files import UTF_8, read_as_it_comes
     from recurra.core.results import Passage, Utterance
 
-    if rate is None and (encoding or channels):
+    if rate is None and (encoding in SAMPLE_BYTES or channels):
         raise BadInput("raw audio needs its --rate too")
     raw = None if rate is None else AudioFormat(rate, encoding or "pcm16", channels or 1)
     numbers = Decoding(beam, alternatives, max_tokens, boost=boost)
+    numbers = options.with_sampling(numbers, temperature, top_k, top_p, stops, seed, score)
     decoding = options.with_lists(numbers, phrases, phrase_file, vocabulary)
     with options.predictor(store, server, device, float_only) as predictor:
         info = predictor.model(name)
-        kind = tasks.data_side(info.task).ANSWER
+        data = tasks.data_side(info.task)
+        kind = data.ANSWER
         stream = partial(predictor.stream, info.reference, decoding=decoding)
         if kind is Utterance:
+            if encoding and not raw:
+                raise BadInput("--encoding is for text, or for raw audio with its --rate")
             audio, chunks = audio_chunks(file, raw, paced=not fast)
             (_print_json if as_json else _print_speech)(stream(chunks, audio=audio))
             return
         # Plain output has no use for provisional labels, but shows a translation as it grows.
         finals_only = not as_json and kind is not Passage
-        updates = stream(read_as_it_comes(file), finals_only=finals_only, audio=raw)
-        (_print_json if as_json else _print_plain)(updates)
+        text = read_as_it_comes(file, UTF_8 if raw else encoding or UTF_8)
+        updates = stream(
+            _flushed_lines(text) if data.FLUSHES_LINES else text, finals_only=finals_only, audio=raw
+        )
+        if as_json:
+            _print_json(updates, info.labels)
+        else:
+            (_print_lines if data.FLUSHES_LINES else _print_plain)(updates)
+
+
+def _flushed_lines(pieces: Iterable[str]) -> Iterator[Chunk]:
+    """A line is an input, as it is for `predict`."""
+    for piece in pieces:
+        for part in filter(None, re.split("(\n)", piece)):
+            yield FLUSH if part == "\n" else part
+
+
+def _print_lines(updates: Iterable["Update"]) -> None:
+    """Each input's answer ends with a line break."""
+    from recurra.core.results import Verdict
+
+    for update in updates:
+        for item in update.final:
+            if isinstance(item, Verdict):
+                print(f"{item.label}\t{item.score:.4f}")
+            elif item.tokens:
+                print(f"{item.score:.4f}\t{item.text}")
+            else:
+                print(item.text, end="\n" * item.done)
+        sys.stdout.flush()
 
 
 def _print_speech(updates: Iterable["Update"]) -> None:
@@ -83,20 +127,26 @@ def _print_speech(updates: Iterable["Update"]) -> None:
         print("".join(parts), end="", flush=True)
 
 
-def _print_json(updates: Iterable["Update"]) -> None:
+def _print_json(updates: Iterable["Update"], labels: Sequence[str] = ()) -> None:
     from recurra.cli.output import as_object, json_line
     from recurra.core.results import Result
 
     shown = None
     for final, provisional in updates:
         for items, is_final in (final, True), (provisional if provisional != shown else [], False):
-            if items:
-                shape = as_object(Result.of(items), type(items[0]))
+            for part in _answers(items):
+                shape = as_object(Result.of(part), type(part[0]), labels)
                 if "utterances" in shape and not is_final:
                     shape = {"text": shape["text"], "score": None}
                 print(json_line(shape | {"final": is_final}))
         shown = provisional
         sys.stdout.flush()
+
+
+def _answers(items: list[Any]) -> list[list[Any]]:
+    """Verdicts and scored lines are an object each."""
+    apart = any(hasattr(one, "probabilities") or getattr(one, "tokens", ()) for one in items[:1])
+    return [[item] for item in items] if apart else [items] * bool(items)
 
 
 def _print_plain(updates: Iterable["Update"]) -> None:

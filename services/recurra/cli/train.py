@@ -1,6 +1,6 @@
 """`recurra train`."""
 
-from collections.abc import Iterator
+import re
 from typing import TYPE_CHECKING, Annotated
 
 import typer
@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from recurra.core.jobs import JobSpec
 
 _ON_THE_TRAINER = "data:"
+_READING = re.compile(r"\s*(\w+_columns?|encoding)\s*=")
 
 
 def command(
@@ -26,6 +27,9 @@ def command(
         str | None, typer.Option(metavar="NAME|FILE", help="A shipped recipe or a YAML file.")
     ] = None,
     overrides: options.Overrides = None,
+    encoding: Annotated[
+        str | None, typer.Option(metavar="NAME", help="Of --train and --dev, such as latin-1.")
+    ] = None,
     base: Annotated[
         str | None, typer.Option("--from", metavar="NAME", help="Fine-tune this model.")
     ] = None,
@@ -56,7 +60,7 @@ def command(
         dev or "",
         "",
         recipe or "",
-        overrides or [],
+        [*(overrides or []), *([f"encoding={encoding}"] if encoding else [])],
         base or "",
         not promote,
     )
@@ -113,20 +117,23 @@ def _sent(spec: "JobSpec", trainer: "Trainer") -> "JobSpec":
     overrides = [*(f"{key}={value}" for key, value in values.items()), *spec.overrides]
     spec, data = spec._replace(recipe="", overrides=overrides), tasks.data_side(spec.task)
     # Only the trainer knows a base's recipe. What matters here is how the files are read.
-    reading = [one for one in overrides if not spec.base or "_column" in one.partition("=")[0]]
+    reading = [one for one in overrides if not spec.base or _READING.match(one)]
     recipe = check_recipe(data.RECIPE, {}, reading)
-    sources = {"train": spec.train} | ({"dev": spec.dev} if spec.dev else {})
+    sources = {"train": spec.train} | ({"dev": spec.dev} if spec.dev else {}) | recipe.files
     there = [source.startswith(_ON_THE_TRAINER) for source in sources.values()]
     if all(there):
-        train, dev = (s.removeprefix(_ON_THE_TRAINER) for s in (spec.train, spec.dev))
-        return spec._replace(train=train, dev=dev)
-    if any(there):
-        raise BadInput("--train and --dev must both be on the trainer, or both be uploaded")
-    packs = {part: data.pack(source, recipe, part) for part, source in sources.items()}
-
-    def files() -> Iterator[tuple[str, str | bytes]]:
-        for pack in packs.values():
-            yield from pack.files
-
-    dev = packs["dev"].source if spec.dev else ""
-    return spec._replace(upload=trainer.upload(files()), train=packs["train"].source, dev=dev)
+        names = {key: source.removeprefix(_ON_THE_TRAINER) for key, source in sources.items()}
+    elif any(there):
+        raise BadInput("a job's files must all be on the trainer, or all be uploaded")
+    else:
+        packs = {
+            key: tasks.Pack.of([source], key)
+            if key in recipe.files
+            else data.pack(source, recipe, key)
+            for key, source in sources.items()
+        }
+        names = {key: pack.source for key, pack in packs.items()}
+        overrides += packs["train"].overrides
+        spec = spec._replace(upload=trainer.upload(f for p in packs.values() for f in p.files))
+    overrides += [f"{key}={names[key]}" for key in recipe.files]
+    return spec._replace(train=names["train"], dev=names.get("dev", ""), overrides=overrides)

@@ -15,9 +15,11 @@ from recurra.core.results import (
     ModelInfo,
     Passage,
     Result,
+    Span,
     Token,
     Update,
     Utterance,
+    Verdict,
     Word,
 )
 
@@ -38,11 +40,13 @@ __all__ = [
     "Passage",
     "RecurraError",
     "Result",
+    "Span",
     "Stream",
     "Token",
     "Trainer",
     "Update",
     "Utterance",
+    "Verdict",
     "Word",
     "errors",
 ]

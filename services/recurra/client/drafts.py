@@ -54,7 +54,7 @@ class Drafts:
             # A message's opens come first, but the cancelled stream's place must be free by then.
             self._queue.append(_Draft())
         decoding = config.settings.decoding
-        size = cost([config.model, *decoding.phrases, *decoding.vocabulary])
+        size = cost([config.model, *decoding.phrases, *decoding.vocabulary, *decoding.stop])
         size += resume.ByteSize() // AUDIO_BYTES_A_SIZE if resume else 0
         self._last(size).opens.setdefault((config, resume is not None), {})[stream_id] = resume
 

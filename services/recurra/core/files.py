@@ -12,6 +12,9 @@ from typing import BinaryIO
 
 from recurra.core.errors import BadInput, TooLarge
 
+UTF_8 = "utf-8"
+Line = tuple[int, str]
+
 _confined_to: Path | None = None
 
 
@@ -67,25 +70,44 @@ def read_bytes(source: str, limit: int) -> bytes:
     return data.getvalue()
 
 
-def read_lines(source: str) -> Iterator[tuple[int, str]]:
-    """Each line of a UTF-8 file with its number, without its line ending."""
+def read_lines(source: str, encoding: str | None = None) -> Iterator[Line]:
+    """Each line with its number, without its line ending. With no `encoding` to choose, the file
+    must be UTF-8."""
     with open_bytes(source) as file:
-        text = io.TextIOWrapper(file, encoding="utf-8-sig", errors="surrogateescape")
-        for number, line in enumerate(text, 1):
-            try:
+        text, number = io.TextIOWrapper(file, _codec(encoding), "surrogateescape"), 1
+        try:
+            for line in text:
                 line.encode()
-            except UnicodeEncodeError:
-                raise BadInput(f"{source}:{number}: not UTF-8; save the file as UTF-8") from None
-            yield number, line.removesuffix("\n")
+                yield number, line.removesuffix("\n")
+                number += 1
+        except UnicodeError:
+            raise _undecodable(f"{source}:{number}", encoding) from None
 
 
-def read_as_it_comes(source: str) -> Iterator[str]:
-    """The text of a UTF-8 file or pipe, in whatever pieces it arrives."""
-    decoder = io.IncrementalNewlineDecoder(codecs.getincrementaldecoder("utf-8-sig")(), True)
+def read_as_it_comes(source: str, encoding: str = UTF_8) -> Iterator[str]:
+    """The text of a file or pipe, in whatever pieces it arrives."""
+    decoder = io.IncrementalNewlineDecoder(codecs.getincrementaldecoder(_codec(encoding))(), True)
     with open_bytes(source) as file:
         try:
             while data := file.read(16_384):
                 yield decoder.decode(data)
             yield decoder.decode(b"", final=True)
-        except UnicodeDecodeError:
-            raise BadInput(f"{source}: not UTF-8; save the file as UTF-8") from None
+        except UnicodeError:
+            raise _undecodable(source, encoding) from None
+
+
+def _codec(encoding: str | None) -> str:
+    try:
+        "".encode(encoding := encoding or UTF_8)
+    except (LookupError, ValueError):
+        raise BadInput(f"unknown encoding {encoding!r:.40}; try latin-1 or utf-16") from None
+    return "utf-8-sig" if codecs.lookup(encoding).name == UTF_8 else encoding
+
+
+def _undecodable(place: str, encoding: str | None) -> BadInput:
+    if encoding is None:
+        return BadInput(f"{place}: not UTF-8; save the file as UTF-8")
+    return BadInput(
+        f"{place}: not {encoding.upper()}; name the file's encoding with --encoding, such as "
+        "latin-1, cp1252, gb18030 or utf-16"
+    )

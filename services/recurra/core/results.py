@@ -6,6 +6,8 @@ from enum import IntEnum
 from itertools import accumulate, chain, pairwise, repeat
 from typing import Any, NamedTuple
 
+from recurra.core.entities import find_entities
+
 
 class Boundary(IntEnum):
     """What lies between a token and the one before it."""
@@ -24,22 +26,44 @@ class Token(NamedTuple):
     boundary: int  # a Boundary
 
 
+class Span(NamedTuple):
+    """An entity: the tokens of one name."""
+
+    text: str  # with one space wherever the input had any
+    start: int
+    end: int
+    label: str  # its type
+    score: float  # the least among its tokens
+
+
+class Verdict(NamedTuple):
+    """The class of a text: all that came between two flushes."""
+
+    label: str
+    score: float  # its probability
+    start: int
+    end: int
+    probabilities: Mapping[str, float]  # of every class
+
+
 class Alternative(NamedTuple):
     text: str
     score: float
 
 
 class Passage(NamedTuple):
-    """Text that a model wrote for one source sentence, or the next stretch of that text."""
+    """Text that a model wrote for one source sentence or prompt, or the next stretch of that text.
+    Or a line that a language model scored."""
 
     text: str  # a sentence's first starts with the space or line breaks that go before it
     start: int  # of the source sentence
     end: int
     boundary: int  # a Boundary; NONE where it continues the passage before
     done: bool = False  # the sentence ends here, and the fields below are set
-    score: float = 0.0  # log-probability, normalised for length
+    score: float = 0.0  # log-probability; a translator normalises it for length
     cut_short: bool = False  # it reached the limit on length
     alternatives: tuple[Alternative, ...] = ()  # whole sentences, best first
+    tokens: tuple[Token, ...] = ()  # of a scored line, each with its own log-probability
 
 
 class Word(NamedTuple):
@@ -67,17 +91,28 @@ class Result(NamedTuple):
     tokens: list[Token]
     passages: list[Passage]
     utterances: list[Utterance]
+    verdicts: list[Verdict]
 
     @classmethod
     def of(cls, items: list[Any]) -> "Result":
         kind = type(items[0]) if items else Token
-        if kind is Token:
-            return cls(items, [], [])
-        return cls([], items, []) if kind is Passage else cls([], [], items)
+        lists: list[Any] = [[], [], [], []]
+        lists[_PLACES[kind]] = items
+        return tuple.__new__(cls, lists)
 
     @property
     def items(self) -> list[Any]:
-        return self.tokens or self.passages or self.utterances
+        return self.tokens or self.passages or self.utterances or self.verdicts
+
+    @property
+    def spans(self) -> list[Span]:
+        """The entities that the tokens' labels mark."""
+        return spans_in(self.tokens)
+
+    @property
+    def label(self) -> str | None:
+        """The class, or None if the text had no words."""
+        return self.verdicts[-1].label if self.verdicts else None
 
     @property
     def text(self) -> str:
@@ -87,13 +122,21 @@ class Result(NamedTuple):
 
     @property
     def score(self) -> float:
-        """The mean of the passages' scores, or of the utterances' confidences."""
+        """The class's probability, the scored lines' total, or else the mean of the passages'
+        scores or of the utterances' confidences."""
+        if self.verdicts:
+            return self.verdicts[-1].score
+        if self.passages and self.passages[0].tokens:
+            return sum([passage.score for passage in self.passages])
         scores = [p.score for p in self.passages] or [u.confidence for u in self.utterances]
         return sum(scores) / max(1, len(scores))
 
 
+_PLACES = {Token: 0, Passage: 1, Utterance: 2, Verdict: 3}  # in a Result
+
+
 class Update(NamedTuple):
-    """A stream's news, as tokens, passages or utterances."""
+    """A stream's news, as tokens, passages, utterances or verdicts."""
 
     final: list[Any]  # these follow the earlier finals, and never change
     provisional: list[Any]  # the whole current guess at what follows the finals
@@ -102,6 +145,11 @@ class Update(NamedTuple):
     def text(self) -> str:
         """What the finals add to the output."""
         return Result.of(self.final).text
+
+    @property
+    def spans(self) -> list[Span]:
+        """The entities among the finals. One update holds the whole of each."""
+        return Result.of(self.final).spans
 
 
 class Columns(NamedTuple):
@@ -112,8 +160,9 @@ class Columns(NamedTuple):
     kind: type[tuple[Any, ...]] = Token
 
     @classmethod
-    def of(cls, kind: type[tuple[Any, ...]], rows: Sequence[Sequence[Any]]) -> "Columns":
-        return cls(list(map(len, rows)), list(zip(*chain.from_iterable(rows), strict=True)), kind)
+    def of(cls, kind: Any, rows: Sequence[Sequence[Any]]) -> "Columns":
+        fields: list[Any] = list(zip(*chain.from_iterable(rows), strict=True))
+        return cls(list(map(len, rows)), fields or [()] * len(kind._fields), kind)
 
     def split(self, sizes: Sequence[int]) -> Iterator["Columns"]:
         """The columns of consecutive groups of streams, `sizes` streams in each."""
@@ -140,6 +189,17 @@ class Columns(NamedTuple):
 def make_all(kind: type[tuple[Any, ...]], values: Iterable[tuple[Any, ...]]) -> list[Any]:
     # kind(*value) would cost a Python call an item.
     return list(map(tuple.__new__, repeat(kind), values))
+
+
+def spans_in(tokens: Sequence[Token]) -> list[Span]:
+    spans = []
+    for first, last, label in find_entities([token.label for token in tokens]):
+        inside = tokens[first:last]
+        gaps = ["", *(" " * (a.end < b.start) for a, b in pairwise(inside))]
+        text = "".join([gap + token.text for gap, token in zip(gaps, inside, strict=True)])
+        score = min([token.score for token in inside])
+        spans.append(Span(text, inside[0].start, inside[-1].end, label, score))
+    return spans
 
 
 def output_size(finals: Sequence[Any]) -> int:

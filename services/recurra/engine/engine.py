@@ -273,7 +273,8 @@ class Engine:
                     self._scheduler.guess_later(stream)
             costs = batch.costs[at : at + len(ids)]
             at += len(ids)
-            reply = Reply(ids, costs, final, guesses.get(lane), closed, _save(due) if due else ())
+            saved, spans = _save(due) if due else (), lane.model.pipeline.marks_spans
+            reply = Reply(ids, costs, final, guesses.get(lane), closed, saved, spans)
             reply = _with_news(reply) if advance.working else reply
             if reply.ids:
                 lane.call.post(reply)
@@ -316,8 +317,7 @@ def _without_repeats(streams: list[Stream], output: Columns) -> Columns:
         if repeats := stream.repeats:
             stream.repeats = max(0, repeats - output_size(rows[index]))
             rows[index] = without_first(rows[index], repeats)
-    kept = Columns.of(output.kind, rows)
-    return kept if kept.fields else kept._replace(fields=[[] for _ in output.fields])
+    return Columns.of(output.kind, rows)
 
 
 def _guess(

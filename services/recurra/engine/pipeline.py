@@ -1,5 +1,6 @@
 """What the engine asks of a task."""
 
+import base64
 import json
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
@@ -7,11 +8,15 @@ from typing import Any, NamedTuple
 
 from recurra.core.chunks import Chunk
 from recurra.core.config import StreamConfig
-from recurra.core.errors import BadInput
 from recurra.core.results import Columns
 from recurra.runtime.arena import Arena, State
 
-_to_json = json.JSONEncoder(ensure_ascii=False, check_circular=False, separators=(",", ":")).encode
+_to_json = json.JSONEncoder(
+    ensure_ascii=False,
+    check_circular=False,
+    separators=(",", ":"),
+    default=lambda data: base64.urlsafe_b64encode(data).decode(),
+).encode
 
 
 class Advance(NamedTuple):
@@ -37,13 +42,13 @@ class Pipeline(ABC):
     start: Any = None  # what `begin` gives, unless it is overridden
     labels: Sequence[str] = ()
     hears: bool = False  # whether its chunks are bytes of audio, and not text
+    marks_spans: bool = False  # whether its labels are those of entities
     guesses: bool = False  # whether `guess` has anything to say
     guesses_cheaply: bool = False  # so that it need never be skipped
 
     def begin(self, config: StreamConfig) -> Any:
         """A new stream's carry."""
-        if any(config.decoding):
-            raise BadInput("this model does not search, so it takes no decoding settings")
+        config.decoding.only("this model writes no text, so it")
         return self.start
 
     def release(self, row: int) -> None:  # noqa: B027

@@ -6,16 +6,18 @@ It covers the input that has been answered. The rest must be fed again, and of t
 brings, the engine drops what the client says it already has.
 """
 
+import json
 import struct
 import zlib
 from functools import lru_cache
 from itertools import groupby
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from recurra.core.chunks import audio_cost
 from recurra.core.config import StreamConfig
+from recurra.core.decoding import MODELS_CHOICE, Decoding
 from recurra.core.errors import BadInput, TooLarge
 from recurra.core.limits import MAX_CHECKPOINT_BYTES, STREAM_CREDIT
 from recurra.engine.streams import Checkpoint, Stream
@@ -118,8 +120,11 @@ def _header(data: bytes) -> _Header:
 
 @lru_cache(64)
 def _settings(config: StreamConfig) -> int:
-    beam, alternatives, max_tokens, phrases, boost, vocabulary = config.decoding
-    numbers = beam, alternatives, max_tokens, float(boost)
-    return zlib.crc32(
-        ascii((*numbers, [*phrases], [*vocabulary], [*(config.audio or ())])).encode()
-    )
+    """Only those that were set count, so that a new setting spoils no checkpoint."""
+    values: tuple[Any, ...] = config.decoding
+    given = {
+        name: float(value) if isinstance(usual, float) else value
+        for name, value, usual in zip(Decoding._fields, values, MODELS_CHOICE, strict=True)
+        if value != usual
+    }
+    return zlib.crc32(json.dumps([given, config.audio], sort_keys=True).encode())

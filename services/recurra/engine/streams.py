@@ -46,6 +46,7 @@ class Reply(NamedTuple):
     provisional: Columns | None  # None where no guess was made
     closed: list[int]
     checkpoints: Sequence[Checkpoint] = ()
+    spans: bool = False  # whether the finals' labels mark entities
 
 
 NO_NEWS = Reply([], [], Columns([], [[]] * len(Token._fields)), None, [])

@@ -14,27 +14,31 @@ _RUN_PADDING = 32
 
 
 class WholeRunner:
-    """The graph gives `by_item` as [time, batch, ...], and `by_sequence` as [batch, ...]."""
+    """The graph gives `by_item` as [time, batch, ...], and `by_sequence` as [batch, ...]. One whose
+    items are several times lighter than words may `scale` its runs up."""
 
     def __init__(
-        self, graph: Graph, by_item: Sequence[str], by_sequence: Sequence[str] = ()
+        self, graph: Graph, by_item: Sequence[str], by_sequence: Sequence[str] = (), scale: int = 1
     ) -> None:
+        self._scale = scale
         self._graph, self._outputs, self._items = graph, [*by_item, *by_sequence], len(by_item)
 
-    def run(self, x: Array, lengths: list[int]) -> list[Stored]:
-        """`x` and the outputs by item hold the sequences end to end. None is empty."""
+    def run(self, x: Array, lengths: list[int], **more: Array) -> list[Stored]:
+        """`x` and the outputs by item hold the sequences end to end. None is empty. Any `more`
+        inputs have a row for each."""
         sizes, count = np.array(lengths, np.int32), self._items
         if len(lengths) == 1:
-            ys = self._graph.run(self._outputs, {"x": x[:, None], "lengths": sizes})
+            ys = self._graph.run(self._outputs, {"x": x[:, None], "lengths": sizes, **more})
             return [y[:, 0] for y in ys[:count]] + ys[count:]
 
         starts = np.cumsum(sizes) - sizes
         runs, places, sequences = [], [], []
-        for rows in _alike(lengths):
+        for rows in _alike(lengths, self._scale):
             time = np.arange(lengths[rows[0]])[:, None]
             real = time < sizes[rows]  # [time, batch]
             items = starts[rows] + time * real  # padding repeats a row's first item
-            ys = self._graph.run(self._outputs, {"x": x[items], "lengths": sizes[rows]})
+            feed = {name: values[rows] for name, values in more.items()}
+            ys = self._graph.run(self._outputs, {"x": x[items], "lengths": sizes[rows], **feed})
             runs.append([y[real] for y in ys[:count]] + ys[count:])
             places.append(items[real])
             sequences += rows
@@ -43,7 +47,7 @@ class WholeRunner:
         return [y[by_item] for y in joined[:count]] + [y[by_sequence] for y in joined[count:]]
 
 
-def _alike(lengths: list[int]) -> Iterator[list[int]]:
+def _alike(lengths: list[int], scale: int) -> Iterator[list[int]]:
     """Groups of sequences that are about equally long, each with its longest first."""
     rows: list[int] = []
     padding = 0
@@ -51,7 +55,7 @@ def _alike(lengths: list[int]) -> Iterator[list[int]]:
         if rows:
             longest = lengths[rows[0]]
             padding += longest - lengths[row]
-            if padding > _RUN_PADDING or longest * (len(rows) + 1) > _RUN_ITEMS:
+            if padding > scale * _RUN_PADDING or longest * (len(rows) + 1) > scale * _RUN_ITEMS:
                 yield rows
                 rows, padding = [], 0
         rows.append(row)

@@ -95,7 +95,7 @@ class MultiplexLink(Link):
         if isinstance(message, Reply):
             response.streams.extend(message.ids)
             response.credits.extend(message.costs)
-            write_finals(message.final, response)
+            write_finals(message.final, response, message.spans)
             if message.provisional is not None:
                 write_guesses(message.provisional, response)
             if message.closed:

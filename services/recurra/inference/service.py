@@ -32,7 +32,7 @@ async def _predict(driver: Driver, request: pb.PredictRequest) -> pb.PredictResp
             await news.wait()
     response = pb.PredictResponse(model=model.info.reference)
     for result in prediction.results():
-        write_result(result, response.results.add())
+        write_result(result, response.results.add(), model.pipeline.marks_spans)
     return response
 
 

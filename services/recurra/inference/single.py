@@ -4,12 +4,18 @@ from typing import Any
 
 from recurra.core.chunks import FLUSH, Chunk
 from recurra.core.errors import BadInput
-from recurra.core.results import Token
+from recurra.core.results import Token, Verdict
 from recurra.engine.streams import Failure, Opened, Reply, Stream
 from recurra.inference.link import Link
 from recurra.v1 import inference_pb2 as pb
 from recurra.wire.messages import read_config
-from recurra.wire.results import write_passages, write_tokens, write_utterances
+from recurra.wire.results import (
+    write_passages,
+    write_spans,
+    write_tokens,
+    write_utterances,
+    write_verdict,
+)
 
 
 class _SingleLink(Link):
@@ -61,14 +67,22 @@ class TextLink(_SingleLink):
     def _results(self, reply: Reply) -> pb.StreamTextResponse:
         assert self._stream is not None
         response = pb.StreamTextResponse()
-        if reply.final.kind is Token:
-            write_tokens(zip(*reply.final.fields, strict=True), response.final)
+        final, guess = reply.final, reply.provisional
+        if final.kind is Token:
+            write_tokens(zip(*final.fields, strict=True), response.final)
+            if reply.spans:
+                write_spans(final.rows()[0], response.spans)
+        elif final.kind is Verdict:
+            for verdict in zip(*final.fields, strict=True):
+                write_verdict(verdict, response.verdicts.add())
         else:
-            write_passages(zip(*reply.final.fields, strict=True), response.passages)
-        if reply.provisional is not None:
-            write_tokens(zip(*reply.provisional.fields, strict=True), response.provisional)
-        elif self._stream.lane.guesses and not response.final:
-            response.keep_provisional = True
+            write_passages(zip(*final.fields, strict=True), response.passages)
+        if guess is None:
+            response.keep_provisional = self._stream.lane.guesses and not any(final.counts)
+        elif guess.kind is Token:
+            write_tokens(zip(*guess.fields, strict=True), response.provisional)
+        elif guess.counts[0]:
+            write_verdict(guess.rows()[0][0], response.running)
         return response
 
 

@@ -3,14 +3,14 @@
 import numpy as np
 from numpy.typing import NDArray
 
-_FEWEST_BATCHES = 24  # a small file gets smaller batches, or it would barely train
+FEWEST_BATCHES = 24  # a small file gets smaller batches, or it would barely train
 
 
 def length_buckets(
     lengths: NDArray[np.int64], batch_items: int, rng: np.random.Generator
 ) -> list[NDArray[np.int64]]:
     """Indexes of each batch, in random order. A padded batch holds about `batch_items` items."""
-    batch_items = min(batch_items, int(lengths.sum()) // _FEWEST_BATCHES)
+    batch_items = min(batch_items, int(lengths.sum()) // FEWEST_BATCHES)
     # The jitter gives an example other batch mates in each epoch.
     order = np.argsort(lengths * rng.uniform(0.9, 1.1, len(lengths)))
     cuts, start, longest = [], 0, 0

@@ -12,10 +12,12 @@ class ScaledEmbedding(nn.Module):
     """A table whose rows suit an output layer, brought to the size and width of an input.
 
     That size is about a recurrent layer's output, so that neither drowns the other in their sum.
+    A one-hot input times a matrix is a row of that matrix, so it is a table of the full width.
     """
 
-    def __init__(self, size: int, embedding: int, width: int) -> None:
+    def __init__(self, size: int, embedding: int, width: int, one_hot: bool = False) -> None:
         super().__init__()
+        embedding = width if one_hot else embedding
         self.table = nn.Embedding(size, embedding)
         nn.init.normal_(self.table.weight, std=embedding**-0.5)
         self.widen = nn.Identity() if embedding == width else Hidden(embedding, width, bias=False)
@@ -74,10 +76,11 @@ class Decoder(nn.Module):
         heads: int,
         dropout: float,
         tied: bool,
+        one_hot: bool = False,
     ) -> None:
         super().__init__()
         self.heads, self.width = heads, width
-        self.embedding = ScaledEmbedding(size, embedding, width)
+        self.embedding = ScaledEmbedding(size, embedding, width, one_hot)
         self.dropout = Dropout(dropout)
         blocks = [_Block(cell, width, heads > 0, dropout) for _ in range(layers)]
         self.blocks = nn.ModuleList(blocks)
@@ -87,15 +90,21 @@ class Decoder(nn.Module):
         self.finish = nn.Sequential(
             BoundedNorm(width), Hidden(width, embedding), BoundedNorm(embedding)
         )
+        tied = tied and not one_hot
         self.head = _Head(
             self.embedding.table if tied else ScaledEmbedding(size, embedding, embedding).table
         )
 
     def forward(self, ids: Tensor, state: Tensor, memory: Memory | None) -> tuple[Tensor, Tensor]:
         """What `head` turns into the next ids' logits. ids: [time, batch]; state: [batch, size]"""
+        x, state = self.read(ids, state, memory)
+        return self.finish(x), state
+
+    def read(self, ids: Tensor, state: Tensor, memory: Memory | None) -> tuple[Tensor, Tensor]:
+        """`forward`, short of `finish`."""
         x, after = self.dropout(self.embedding(ids)), []
         parts = torch.split(state, self.state_size // len(self.blocks), 1)
         for block, part in zip(self.blocks, parts, strict=True):
             x, part = block(x, part, memory)
             after.append(part)
-        return self.finish(x), torch.cat(after, 1)
+        return x, torch.cat(after, 1)

@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
 
 # Later opsets may miss the CUDA kernels of the recurrent nodes.
 OPSET = 18
@@ -44,13 +45,17 @@ class _Layer(nn.Module):
                 if "bias" in name:
                     bias.data[hidden : 2 * hidden] = forget_bias if "_ih_" in name else 0
 
-    def step(self, x: Tensor, state: list[Tensor]) -> tuple[Tensor, list[Tensor]]:
+    def step(
+        self, x: Tensor, state: list[Tensor], lengths: Tensor | None
+    ) -> tuple[Tensor, list[Tensor]]:
         # x: [time, batch, inputs]; each part of the state: [1, batch, hidden]
         if torch.onnx.is_in_onnx_export():
-            y, *state = self._node(x, None, state)
+            y, *state = self._node(x, lengths, state)
             return y.squeeze(1), state
         parts = [part.contiguous() for part in state]
-        y, last = self.directions[0](x, tuple(parts) if len(parts) > 1 else parts[0])
+        given = x if lengths is None else pack_padded_sequence(x, lengths, enforce_sorted=False)
+        y, last = self.directions[0](given, tuple(parts) if len(parts) > 1 else parts[0])
+        y = y if lengths is None else pad_packed_sequence(y, total_length=len(x))[0]
         return y, list(last) if isinstance(last, tuple) else [last]
 
     def whole(self, x: Tensor, lengths: Tensor) -> Tensor:
@@ -119,13 +124,16 @@ class RecurrentStack(nn.Module):
             for depth in range(layers)
         )
 
-    def step(self, x: Tensor, state: Tensor) -> tuple[Tensor, Tensor]:
-        """Carry a one-way stack on from `state`: [batch, state_size], zeros at the start."""
+    def step(
+        self, x: Tensor, state: Tensor, lengths: Tensor | None = None
+    ) -> tuple[Tensor, Tensor]:
+        """Carry a one-way stack on from `state`: [batch, state_size], zeros at the start. With
+        `lengths`, each row stops at its own."""
         parts, count = list(torch.split(state[None], self._hidden, -1)), self._cell.state_parts
         after: list[Tensor] = []
         for depth, layer in enumerate(self.layers):
             own = parts[depth * count : (depth + 1) * count]
-            x, own = layer.step(self.dropout(x) if depth else x, own)
+            x, own = layer.step(self.dropout(x) if depth else x, own, lengths)
             after += own
         return x, torch.cat(after, -1).squeeze(0)
 

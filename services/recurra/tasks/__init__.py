@@ -11,8 +11,9 @@ from pathlib import PurePath
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, cast
 
 from recurra.core.chunks import Data
+from recurra.core.decoding import Decoding
 from recurra.core.errors import BadInput
-from recurra.core.results import Passage, Result, Token, Utterance
+from recurra.core.results import Passage, Result, Token, Utterance, Verdict
 
 if TYPE_CHECKING:
     from recurra.engine.pipeline import Pipeline
@@ -23,7 +24,10 @@ if TYPE_CHECKING:
 _COMPRESSED = re.compile(r"(\.(gz|bz2|xz|lzma|zip|zst|lz4))+$", re.IGNORECASE)
 
 Scores = dict[str, float | str]
-Predict = Callable[[Iterable[Data]], list[Result]]
+
+
+class Predict(Protocol):
+    def __call__(self, inputs: Iterable[Data], /, *, decoding: Decoding = ...) -> list[Result]: ...
 
 
 class Input(NamedTuple):
@@ -41,6 +45,7 @@ class Pack(NamedTuple):
 
     source: str  # as the trainer is to read it
     files: Iterable[tuple[str, str | bytes]]  # each one's name there, and its source here or bytes
+    overrides: Sequence[str] = ()  # of the recipe, for files that were written anew
 
     @classmethod
     def of(cls, sources: Sequence[str], folder: str) -> "Pack":
@@ -54,9 +59,9 @@ class DataSide(Protocol):
     """`data.py`: a user's files. It needs only the base install."""
 
     RECIPE: type["Recipe"]
-    ANSWER: type[Token] | type[Passage] | type[Utterance]
-    METRIC: str  # the score that decides whether int8 holds
-    HIGHER_IS_BETTER: bool
+    ANSWER: type[Token | Passage | Utterance | Verdict]
+    FLUSHES_LINES: bool  # whether `recurra stream` must, for a line to be an input
+    HIGHER_IS_BETTER: bool  # for the first score of `evaluate`, which decides whether int8 holds
 
     def read_examples(
         self, source: str, recipe: Any, *, training: bool = False

@@ -3,14 +3,14 @@
 from collections.abc import Mapping, Sequence
 from importlib import resources
 from importlib.resources.abc import Traversable
-from pathlib import Path
-from typing import Any, Literal, TypeVar
+from pathlib import Path, PurePath
+from typing import Any, Literal, Self, TypeVar
 
 import yaml
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from recurra.core.errors import BadInput
-from recurra.core.files import read_lines
+from recurra.core.files import UTF_8, read_lines
 
 
 class Recipe(BaseModel):
@@ -37,6 +37,21 @@ class Recipe(BaseModel):
     int8_max_loss: float = Field(0.1, ge=0)
     credit: str = ""
     license: str = ""
+    encoding: str = UTF_8
+
+    @property
+    def files(self) -> dict[str, str]:
+        """The files that the recipe names, by key. Only training from nothing reads them."""
+        return {}
+
+    def settled(self) -> Self:
+        """With the values that those files decide."""
+        return self
+
+    def stored(self) -> dict[str, Any]:
+        """As a model keeps it. The encoding and the folders were those of one run's files."""
+        values = self.model_dump(exclude={"credit", "license", "encoding"})
+        return values | {key: PurePath(source).name for key, source in self.files.items()}
 
 
 R = TypeVar("R", bound=Recipe)

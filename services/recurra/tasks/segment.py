@@ -44,6 +44,12 @@ _TOKEN = regex.compile(f"(?! )(?:{'|'.join(_PATTERNS)})", regex.VERSION1)
 _LAST_BARRIER = regex.compile(rf"(?r)(?P<space>[{_SPACE}])|[{_IDEOGRAPH}]")
 
 
+def words_of(text: str) -> list[str]:
+    words: list[str] = []
+    scan(text, 0, True, words, [], [])
+    return words
+
+
 def scan(
     text: str, offset: int, ended: bool, words: list[str], starts: list[int], ends: list[int]
 ) -> str:

@@ -12,6 +12,8 @@ from recurra.export.spec import GraphSpec
 class Trainable(Protocol):
     """A network joined to its data. A task's `training.prepare` makes one."""
 
+    higher_is_better: bool  # for `dev_score`
+
     @property
     def network(self) -> torch.nn.Module: ...
 
@@ -27,7 +29,7 @@ class Trainable(Protocol):
         """The mean loss of one of those batches."""
 
     def dev_score(self, device: torch.device) -> float:
-        """The score on the held-out examples. Higher is better."""
+        """The score on the held-out examples."""
 
     def graphs(self) -> dict[str, GraphSpec]:
         """The graphs to export, by name."""

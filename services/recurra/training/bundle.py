@@ -32,7 +32,7 @@ def export_bundle(task: str, trainable: Trainable, recipe: Recipe) -> Bundle:
         files[WEIGHTS_FILE] = safetensors.torch.save(weights)
     manifest = Manifest(
         task=task,
-        recipe=recipe.model_dump(exclude={"credit", "license"}),
+        recipe=recipe.stored(),
         credit=recipe.credit,
         license=recipe.license,
         files={name: checksum(data) for name, data in files.items()},
@@ -52,12 +52,13 @@ def score_bundle(bundle: Bundle, recipe: Recipe, dev: Sequence[Any], watcher: Wa
         return {name: value for name, value in scores.items() if not isinstance(value, str)}
 
     scores = score(load(False))
-    report = f"dev {data.METRIC}: {scores[data.METRIC]:.2f} in float"
+    metric = next(iter(scores))
+    report = f"dev {metric}: {scores[metric]:.2f} in float"
     holds = False
     if recipe.int8 and (small := load(True)).info.precision == "int8":
         small_scores = score(small)
-        report += f", {small_scores[data.METRIC]:.2f} in int8"
-        fall = scores[data.METRIC] - small_scores[data.METRIC]
+        report += f", {small_scores[metric]:.2f} in int8"
+        fall = scores[metric] - small_scores[metric]
         holds = (fall if data.HIGHER_IS_BETTER else -fall) <= recipe.int8_max_loss
         scores = small_scores if holds else scores
     watcher.say(f"{report}; serving {'int8' if holds else 'float'}")

@@ -42,7 +42,7 @@ class Group:
         """Gives the summed loss."""
         if self.size == 1:
             return loss
-        parameters = list(network.parameters())
+        parameters = [p for p in network.parameters() if p.requires_grad]
         gradients = [torch.zeros_like(p) if p.grad is None else p.grad for p in parameters]
         flat = torch.cat([*(gradient.flatten() for gradient in gradients), loss.detach()[None]])
         with _in_touch():

@@ -5,6 +5,7 @@ undisturbed one.
 """
 
 import math
+import operator
 import time
 from collections.abc import Sequence
 from pathlib import Path
@@ -55,7 +56,8 @@ def fit(
         with torch.no_grad():
             score = trainable.dev_score(group.device) if group.leads else 0.0
         score = float(group.from_leader(repr(float(score)).encode()))
-        gained = at.best_score is None or score > at.best_score
+        better = operator.gt if trainable.higher_is_better else operator.lt
+        gained = at.best_score is None or better(score, at.best_score)
         at.epochs_since_gain = 0 if gained else at.epochs_since_gain + 1
         if gained or score == at.best_score:  # of equals, the longer trained
             at.best_score = score

@@ -40,4 +40,8 @@ def choose_recipe(
         values = {**inherited, **(values or {})}
     elif values is None:
         values = shipped_values(task, "default")
-    return check_recipe(tasks.data_side(task).RECIPE, values, overrides)
+    recipe = check_recipe(tasks.data_side(task).RECIPE, values, overrides)
+    for key, source in recipe.files.items():
+        if base and source != base.bundle.manifest.recipe.get(key):
+            raise BadInput(f"fine-tuning starts from the model's own weights, so it takes no {key}")
+    return recipe

@@ -52,6 +52,7 @@ def train(
     target, reason = _torch_device(device)
     with joined(target) as group:
         watcher = watcher if group.leads else _Deaf()
+        recipe = recipe if base else recipe.settled()
         examples, dev = _read(task, recipe, train_source, dev_source)
         where = f"{group.size} processes" if group.size > 1 else f"{group.device}{reason}"
         watcher.say(

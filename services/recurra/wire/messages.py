@@ -50,15 +50,17 @@ def _read_format(message: pb.AudioFormat) -> AudioFormat:
 
 
 def write_decoding(decoding: Decoding) -> pb.Decoding | None:
-    return pb.Decoding(**decoding.checked()._asdict()) if any(decoding) else None
+    return None if decoding == MODELS_CHOICE else pb.Decoding(**decoding.checked()._asdict())
 
 
 def read_decoding(holder: pb.PredictRequest | pb.StreamConfig) -> Decoding:
     if not holder.HasField("decoding"):
         return MODELS_CHOICE
-    given = holder.decoding
-    numbers = given.beam, given.alternatives, given.max_tokens
-    return Decoding(*numbers, tuple(given.phrases), given.boost, tuple(given.vocabulary))
+    given: dict[str, Any] = {
+        field.name: tuple(value) if field.is_repeated else value
+        for field, value in holder.decoding.ListFields()
+    }
+    return Decoding(**given)
 
 
 def write_config(model: str, config: StreamConfig) -> pb.StreamConfig:

@@ -1,7 +1,7 @@
 """Between results and protobuf messages, in both directions."""
 
-from collections.abc import Iterable
-from itertools import islice
+from collections.abc import Iterable, Sequence
+from itertools import chain, islice
 from operator import attrgetter
 from typing import Any
 
@@ -12,14 +12,17 @@ from recurra.core.results import (
     Result,
     Token,
     Utterance,
+    Verdict,
     Word,
     make_all,
+    spans_in,
 )
 from recurra.v1 import inference_pb2 as pb
 
 _token_fields = attrgetter(*Token._fields)
 _word_fields = attrgetter(*Word._fields)
-_passage_scalars = attrgetter(*Passage._fields[:-1])
+_passage_scalars = attrgetter(*Passage._fields[:-2])
+_verdict_scalars = attrgetter(*Verdict._fields[:-1])
 _utterance_scalars = attrgetter(*Utterance._fields[:-2])
 
 
@@ -34,13 +37,39 @@ def read_tokens(field: Iterable[pb.Token]) -> list[Token]:
 
 
 def write_passages(passages: Iterable[tuple[Any, ...]], field: Any) -> None:
-    for *scalars, alternatives in passages:
-        message = field.add(**dict(zip(Passage._fields, scalars, strict=False)))
-        _write_alternatives(alternatives, message)
+    for text, start, end, boundary, done, score, cut_short, alternatives, tokens in passages:
+        message = field.add(text=text, start=start, end=end, boundary=boundary)
+        if done:
+            message.done, message.score, message.cut_short = done, score, cut_short
+            _write_alternatives(alternatives, message)
+            write_tokens(tokens, message.tokens)
 
 
 def read_passages(field: Iterable[pb.Passage]) -> list[Passage]:
-    return [Passage._make((*_passage_scalars(one), _read_alternatives(one))) for one in field]
+    def more(one: pb.Passage) -> tuple[Any, Any]:
+        return (_read_alternatives(one), tuple(read_tokens(one.tokens))) if one.done else ((), ())
+
+    return make_all(Passage, [_passage_scalars(one) + more(one) for one in field])
+
+
+def write_spans(tokens: Sequence[Token], field: Any) -> int:
+    """Those that `tokens` mark. Gives their number."""
+    spans = spans_in(tokens)
+    for span in spans:
+        field.add(**span._asdict())
+    return len(spans)
+
+
+def write_verdict(verdict: tuple[Any, ...], message: pb.Verdict) -> None:
+    message.label, message.score, message.start, message.end, probabilities = verdict
+    message.probabilities.update(probabilities)
+
+
+def read_verdicts(field: Iterable[pb.Verdict]) -> list[Verdict]:
+    # A map comes in any order, and a model's classes are sorted.
+    return [
+        Verdict._make((*_verdict_scalars(v), dict(sorted(v.probabilities.items())))) for v in field
+    ]
 
 
 def write_utterances(utterances: Iterable[tuple[Any, ...]], field: Any) -> None:
@@ -68,9 +97,13 @@ def _read_alternatives(message: pb.Passage | pb.Utterance) -> tuple[Alternative,
     return tuple(Alternative(one.text, one.score) for one in message.alternatives)
 
 
-def write_result(result: Result, message: pb.Result) -> None:
+def write_result(result: Result, message: pb.Result, spans: bool) -> None:
     if result.tokens:
         write_tokens(result.tokens, message.tokens)
+        if spans:
+            write_spans(result.tokens, message.spans)
+    elif result.verdicts:
+        write_verdict(result.verdicts[0], message.verdicts.add())
     else:
         write_passages(result.passages, message.passages)
         write_utterances(result.utterances, message.utterances)
@@ -81,12 +114,18 @@ def read_result(message: pb.Result) -> Result:
         read_tokens(message.tokens)
         or read_passages(message.passages)
         or read_utterances(message.utterances)
+        or read_verdicts(message.verdicts)
     )
 
 
-def write_finals(final: Columns, response: pb.MultiplexResponse) -> None:
+def write_finals(final: Columns, response: pb.MultiplexResponse, spans: bool) -> None:
     if final.kind is Token:
         _write_columns(final, response.final)
+        if spans:
+            found = response.spans
+            found.counts.extend([write_spans(tokens, found.spans) for tokens in final.rows()])
+    elif final.kind is Verdict:
+        _write_verdicts(final, response.verdicts)
     elif final.kind is Passage:
         response.passages.counts.extend(final.counts)
         write_passages(zip(*final.fields, strict=True), response.passages.passages)
@@ -100,20 +139,26 @@ def read_finals(response: pb.MultiplexResponse) -> list[list[Any]]:
         return _dealt(read_passages(response.passages.passages), response.passages.counts)
     if response.HasField("utterances"):
         return _dealt(read_utterances(response.utterances.utterances), response.utterances.counts)
+    if response.HasField("verdicts"):
+        return _read_verdicts(response.verdicts)
     return _read_columns(response.final).rows()
 
 
 def write_guesses(guesses: Columns, response: pb.MultiplexResponse) -> None:
     if guesses.kind is Token:
         _write_columns(guesses, response.provisional)
+    elif guesses.kind is Verdict:
+        _write_verdicts(guesses, response.running)
     else:
-        texts = iter(guesses.fields[0] if guesses.fields else ())
+        texts = iter(guesses.fields[0])
         response.interim.extend([next(texts) if count else "" for count in guesses.counts])
 
 
 def read_guesses(response: pb.MultiplexResponse) -> list[list[Any]] | None:
     if response.interim:
         return [[Utterance(text)] if text else [] for text in response.interim]
+    if response.HasField("running"):
+        return _read_verdicts(response.running)
     return _read_columns(response.provisional).rows() if response.HasField("provisional") else None
 
 
@@ -131,3 +176,19 @@ def _write_columns(columns: Columns, message: pb.TokenColumns) -> None:
 def _read_columns(message: pb.TokenColumns) -> Columns:
     # Slicing a repeated field is the fastest way to make it a list.
     return Columns(message.counts[:], [field[:] for field in _token_fields(message)])
+
+
+def _write_verdicts(columns: Columns, message: pb.VerdictColumns) -> None:
+    message.counts.extend(columns.counts)
+    for field, values in zip(_verdict_scalars(message), columns.fields, strict=False):
+        field.extend(values)
+    if shares := columns.fields[-1]:
+        message.classes.extend(shares[0])
+        message.probabilities.extend(list(chain.from_iterable(map(dict.values, shares))))
+
+
+def _read_verdicts(message: pb.VerdictColumns) -> list[list[Any]]:
+    fields = [field[:] for field in _verdict_scalars(message)]
+    classes, values = message.classes[:], iter(message.probabilities[:])
+    shares = [dict(zip(classes, values, strict=False)) for _ in fields[0]]
+    return Columns(message.counts[:], [*fields, shares], Verdict).rows()

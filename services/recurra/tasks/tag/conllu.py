@@ -8,7 +8,7 @@ from recurra.core.errors import BadInput
 
 COLUMNS = ("id", "form", "lemma", "upos", "xpos", "feats", "head", "deprel", "deps", "misc")
 
-_ID = re.compile(r"\d+([-.]\d+)?")
+_ID = re.compile(r"\d{1,9}([-.]\d{1,9})?")
 
 
 @dataclass
@@ -18,6 +18,16 @@ class Block:
     rows: list[list[str]] = field(default_factory=list)
     words: list[list[str]] = field(default_factory=list)
     numbers: list[int] = field(default_factory=list)  # the line of each word
+
+    def comments(self) -> list[str]:
+        return [row[0] for row in self.rows if len(row) == 1]
+
+    def tokens(self) -> dict[int, tuple[str, int]]:
+        """Each multiword token's form and its number of words, by the index of its first."""
+        ranges = (
+            (*row[0].split("-"), row[1]) for row in self.rows if len(row) > 1 and "-" in row[0]
+        )
+        return {int(a) - 1: (form, max(1, int(b) - int(a) + 1)) for a, b, form in ranges}
 
     def relabelled(self, column: int, labels: Sequence[str]) -> str:
         for row, label in zip(self.words, labels, strict=True):

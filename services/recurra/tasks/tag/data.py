@@ -3,28 +3,24 @@
 from collections.abc import Iterator, Sequence
 from functools import partial
 from itertools import chain, tee
-from typing import NamedTuple
+from operator import eq
 
 from recurra.core.errors import BadInput
-from recurra.core.files import read_lines
+from recurra.core.files import Line, read_lines
 from recurra.core.results import Result, Token
 from recurra.tasks import Input, Pack, Predict, Scores
-from recurra.tasks.tag import columns, conllu
+from recurra.tasks.tag import columns, conllu, scheme, scores
 from recurra.tasks.tag.recipe import TagRecipe
+from recurra.tasks.tag.sentence import Rows, Sentence, find_raw
 
 RECIPE = TagRecipe
 ANSWER = Token
-METRIC, HIGHER_IS_BETTER = "accuracy", True
-
-
-class Sentence(NamedTuple):
-    words: list[str]
-    labels: list[str]
-    helpers: tuple[list[str], ...] = ()  # more labels, which are learned but never served
+FLUSHES_LINES = False
+HIGHER_IS_BETTER = True
 
 
 def read_examples(source: str, recipe: TagRecipe, *, training: bool = False) -> list[Sentence]:
-    lines = list(read_lines(source))
+    lines = list(read_lines(source, recipe.encoding))
     is_conllu = conllu.looks_like(source, (line for _, line in lines))
     read = _from_conllu if is_conllu else columns.read_sentences
     names = [recipe.label_column]
@@ -33,9 +29,11 @@ def read_examples(source: str, recipe: TagRecipe, *, training: bool = False) -> 
     by_column = [list(read(source, lines, recipe.word_column, name)) for name in names]
     if not by_column[0]:
         raise BadInput(f"{source} has no labelled words")
+    if recipe.entities:
+        scheme.check(source, by_column[0])
     sentences = [
-        Sentence(words, labels, tuple(more for _, more in helpers))
-        for (words, labels), *helpers in zip(*by_column, strict=True)
+        Sentence(rows.words, rows.labels, tuple(more.labels for more in helpers), find_raw(rows))
+        for rows, *helpers in zip(*by_column, strict=True)
     ]
     return cut(sentences, recipe.max_sentence_tokens) if training else sentences
 
@@ -43,15 +41,15 @@ def read_examples(source: str, recipe: TagRecipe, *, training: bool = False) -> 
 def cut(sentences: Sequence[Sentence], longest: int) -> list[Sentence]:
     """The sentences in parts of at most `longest` words. A file may be one long sentence."""
     return [
-        Sentence(words[part], labels[part], tuple(more[part] for more in helpers))
-        for words, labels, helpers in sentences
-        for part in (slice(start, start + longest) for start in range(0, len(words), longest))
+        sentence.part(slice(start, start + longest))
+        for sentence in sentences
+        for start in range(0, len(sentence.words), longest)
     ]
 
 
 def _from_conllu(
-    source: str, lines: Sequence[tuple[int, str]], word_column: str, label_column: str
-) -> Iterator[tuple[list[str], list[str]]]:
+    source: str, lines: Sequence[Line], word_column: str, label_column: str
+) -> Iterator[Rows]:
     word = conllu.column_index(word_column, "form")
     label = conllu.column_index(label_column, "upos")
     for block in conllu.read_blocks(source, lines):
@@ -60,7 +58,8 @@ def _from_conllu(
             if not row[label] or (row[label] == "_" and conllu.COLUMNS[label] in ("upos", "xpos")):
                 raise BadInput(f"{source}:{number}: the word has no {conllu.COLUMNS[label]}")
         if block.words:
-            yield [row[word] for row in block.words], [row[label] for row in block.words]
+            words, labels = ([row[column] for row in block.words] for column in (word, label))
+            yield Rows(words, labels, block.numbers, block.comments(), block.tokens())
 
 
 def pack(source: str, recipe: TagRecipe, folder: str) -> Pack:
@@ -69,7 +68,7 @@ def pack(source: str, recipe: TagRecipe, folder: str) -> Pack:
 
 def read_inputs(source: str, recipe: TagRecipe) -> Iterator[Input]:
     """Each sentence of a CoNLL-U file, or each line of any other."""
-    lines, peek = tee(read_lines(source))
+    lines, peek = tee(read_lines(source, recipe.encoding))
     is_conllu = conllu.looks_like(source, (line for _, line in peek))
     del peek  # or `tee` would keep every line for it
     if not is_conllu:
@@ -92,9 +91,15 @@ def _as_conllu(block: conllu.Block, column: int, result: Result) -> str:
 
 
 def evaluate(examples: Sequence[Sentence], predict: Predict) -> Scores:
-    """Accuracy on the file's own words and sentences."""
+    """On the file's own words and sentences, and from its raw text if it has any."""
     results = predict([sentence.words for sentence in examples])
-    got = (token.label for result in results for token in result.tokens)
-    wanted = list(chain.from_iterable(sentence.labels for sentence in examples))
-    right = sum(label == gold for label, gold in zip(got, wanted, strict=True))
-    return {METRIC: 100 * right / len(wanted), "words": len(wanted)}
+    got = [[token.label for token in result.tokens] for result in results]
+    wanted = [sentence.labels for sentence in examples]
+    labels = list(chain.from_iterable(wanted))
+    entities = bool(scheme.find_prefixes(labels))
+    found = scores.entity_scores(got, wanted) if entities else {}
+    found["accuracy"] = 100 * sum(map(eq, chain.from_iterable(got), labels)) / len(labels)
+    texts, tokens = scores.paragraphs(examples)
+    if texts:
+        found |= scores.raw_scores([result.tokens for result in predict(texts)], tokens, entities)
+    return found | {"words": len(labels)}

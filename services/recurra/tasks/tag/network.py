@@ -3,11 +3,10 @@
 import torch
 from torch import Tensor, nn
 
-from recurra.export.spec import GraphSpec
-from recurra.nn.embedding import SummedEmbedding
+from recurra.export.spec import GraphSpec, sample_lengths
 from recurra.nn.stack import RecurrentStack
-from recurra.tasks.tag.codec import TagCodec
 from recurra.tasks.tag.recipe import TagRecipe
+from recurra.tasks.word_input import WordInput
 
 _OUTPUTS = ["logits", "label", "score"]
 
@@ -18,15 +17,15 @@ class TagNetwork(nn.Module):
     With a look-ahead of k, the output at step t + k is the label of word t.
     """
 
-    def __init__(self, recipe: TagRecipe, codec: TagCodec) -> None:
+    def __init__(self, recipe: TagRecipe, words: WordInput) -> None:
         super().__init__()
+        codec = words.codec
         self.bidirectional, self.width = recipe.bidirectional, codec.width
-        self.embedding = SummedEmbedding(codec.size, recipe.embedding)
-        nn.init.normal_(self.embedding.weight, std=0.2)
+        self.embedding = words.embedding
         self.dropout = nn.Dropout(recipe.dropout)
         self.stack = RecurrentStack(
             recipe.cell,
-            recipe.embedding,
+            self.embedding.embedding_dim,
             recipe.hidden,
             recipe.layers,
             bidirectional=recipe.bidirectional,
@@ -48,9 +47,7 @@ class TagNetwork(nn.Module):
             return torch.randint(self.embedding.num_embeddings, shape, dtype=torch.int32)
 
         def padded(time: int, batch: int) -> tuple[Tensor, Tensor]:
-            lengths = torch.randint(1, time + 1, (batch,), dtype=torch.int32)
-            lengths[batch // 2] = time
-            return features(time, batch), lengths
+            return features(time, batch), sample_lengths(time, batch)
 
         def with_state(time: int, batch: int) -> tuple[Tensor, Tensor]:
             return features(time, batch), torch.rand(batch, self.stack.state_size) * 2 - 1

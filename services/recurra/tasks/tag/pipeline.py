@@ -8,98 +8,65 @@ from operator import add
 from typing import Annotated, Any
 
 import numpy as np
-from pydantic import Field, TypeAdapter
+from pydantic import ConfigDict, Field, TypeAdapter
 
 from recurra.core.chunks import FLUSH, Chunk
-from recurra.core.limits import MAX_WORD_CHARS
-from recurra.core.results import Boundary, Columns
+from recurra.core.results import Columns, Token
 from recurra.engine.pipeline import Advance, Pipeline
 from recurra.engine.step import StepRunner
 from recurra.engine.whole import WholeRunner
-from recurra.runtime.arena import START_ROW, Arena
+from recurra.runtime.arena import START_ROW, Arena, State
 from recurra.runtime.loader import Loader
 from recurra.runtime.session import Array
-from recurra.tasks import segment
-from recurra.tasks.tag import codec
+from recurra.tasks.sentences import Offset
+from recurra.tasks.tag import letters
+from recurra.tasks.tag.constraints import Constraints
+from recurra.tasks.tag.reading import FORCED, NONE, SENTENCE, Carry, Edge, Text, Words
 from recurra.tasks.tag.recipe import TagRecipe
+from recurra.tasks.tag.segmenter import Held, Segmenter
+from recurra.tasks.words import FILE, WordCodec
 
-_NONE, _SENTENCE, _FORCED = map(int, Boundary)
-_OUTPUTS = ("label", "score")
-
-_Offset = Annotated[int, Field(ge=0, lt=2**62)]
-Carry = tuple[
-    _Offset,  # how much input has come
-    Annotated[str, Field(max_length=segment.WINDOW)],  # text that is not yet a settled word
-    list[Annotated[str, Field(max_length=MAX_WORD_CHARS)]],  # words that wait for their label
-    list[_Offset],  # and where each starts
-    Annotated[int, Field(ge=_NONE, le=_FORCED)],  # the boundary before the next word to go out
-]
-_CARRY: TypeAdapter[Carry] = TypeAdapter(Carry)
-
-
-class _Words:
-    """A batch's words in columns, stream after stream."""
-
-    __slots__ = ("boundaries", "counts", "starts", "texts")
-
-    def __init__(self) -> None:
-        self.texts: list[str] = []
-        self.starts: list[int] = []
-        self.boundaries: dict[int, int] = {}  # by a word's index, where there is one
-        self.counts: list[int] = []
-
-    def read(self, carry: Carry, chunks: list[Chunk], ends: list[int]) -> tuple[int, str]:
-        """Add one stream's waiting and new words, and to `ends` the index after each sentence.
-        Returns the first two parts of its next carry."""
-        position, held, waiting, waiting_starts, _ = carry
-        texts, starts = self.texts, self.starts
-        texts += waiting
-        starts += waiting_starts
-        for after, chunk in enumerate(chunks, 1):
-            if isinstance(chunk, str):
-                ended = after < len(chunks) and chunks[after] is FLUSH  # spares a second scan
-                held = segment.scan(held + chunk, position - len(held), ended, texts, starts, ends)
-                position += len(chunk)
-                continue
-            if held and chunk:
-                held = segment.scan(held, position - len(held), True, texts, starts, ends)
-            if chunk is FLUSH:
-                ends.append(len(texts))
-                continue
-            assert isinstance(chunk, list)
-            texts += chunk
-            for word in chunk:
-                starts.append(position)
-                position += len(word) + 1
-        return position, held
-
-    def hold_back(self, first: int) -> tuple[list[str], list[int]]:
-        """Take out the words from `first` on."""
-        held = self.texts[first:], self.starts[first:]
-        del self.texts[first:], self.starts[first:]
-        return held
+# A word of an entity that has not ended: its text, start, label, score and boundary.
+_Open = tuple[Text, Offset, Annotated[int, Field(ge=0)], Annotated[float, Field(ge=0, le=1)], Edge]
+_JSON = ConfigDict(val_json_bytes="base64")
+_CARRY: TypeAdapter[Carry] = TypeAdapter(Carry, config=_JSON)
+_WITH_OPEN: TypeAdapter[tuple[Carry, list[_Open]]] = TypeAdapter(
+    tuple[Carry, list[_Open]], config=_JSON
+)
 
 
 class _Tagger(Pipeline):
-    start: Carry = (0, "", [], [], _SENTENCE)
+    start: Any = (0, "", [], [], SENTENCE)
     _max_waiting: int
 
-    def __init__(self, loader: Loader) -> None:
-        self._codec = codec.TagCodec.from_bytes(loader.files[codec.FILE])
-        self.labels = self._codec.labels
+    def __init__(self, loader: Loader, codec: WordCodec) -> None:
+        self._codec, self.labels = codec, list(dict.fromkeys(codec.answers))
+        self.marks_spans = bool(codec.prefixes)
+        self._outputs = ["label", "score", *["logits"] * self.marks_spans]
+        self._segmenter = None
+        if letters.FILE in loader.files:
+            alphabet = letters.Letters.from_bytes(loader.files[letters.FILE])
+            self._segmenter = Segmenter(alphabet, loader.graph("segmenter", one_step=False))
 
-    def parse_carry(self, data: bytes, fresh: Carry) -> Carry:
-        carry = _CARRY.validate_json(data)
+    def parse_carry(self, data: bytes, fresh: Any) -> Any:
+        return self._checked(_CARRY.validate_json(data))
+
+    def _checked(self, carry: Carry) -> Carry:
         position, held, waiting, starts, _ = carry
+        if held and isinstance(held, Held) != bool(self._segmenter):
+            raise ValueError("the unsettled text does not fit the model")
+        if self._segmenter and isinstance(held, Held):
+            self._segmenter.check(held)
+            held = held.text
         if position < len(held) or not len(starts) == len(waiting) <= self._max_waiting:
             raise ValueError("the waiting words do not fit the model")
         return carry
 
-    def _labelled(self, words: _Words, outputs: list[Array]) -> Columns:
+    def _labelled(self, words: Words, outputs: list[Array]) -> Columns:
         texts, starts = words.texts, words.starts
         if not texts:
             return Columns(words.counts, [[]] * 6)
-        boundaries = [_NONE] * len(texts)
+        boundaries = [NONE] * len(texts)
         for index, boundary in words.boundaries.items():
             boundaries[index] = boundary
         ends = list(map(add, starts, map(len, texts)))
@@ -110,16 +77,24 @@ class _Tagger(Pipeline):
 class OneWayTagger(_Tagger):
     """Each sentence runs from the starting state, so the sentences of a chunk run side by side."""
 
-    def __init__(self, loader: Loader, recipe: TagRecipe) -> None:
-        super().__init__(loader)
-        self._runner = StepRunner(loader.graph("step", one_step=True), _OUTPUTS)
+    def __init__(self, loader: Loader, codec: WordCodec, recipe: TagRecipe) -> None:
+        super().__init__(loader, codec)
+        self._runner = StepRunner(loader.graph("step", one_step=True), self._outputs)
         self.state_size = self._runner.state_size
         self._max_waiting = recipe.lookahead
 
     def advance(
         self, arena: Arena, rows: list[int], carries: list[Any], inputs: list[list[Chunk]]
     ) -> Advance:
-        words, lookahead = _Words(), self._max_waiting
+        words, ys, after, open_rows, state = self._step(arena, rows, carries, inputs)
+        return Advance(self._labelled(words, ys), after, open_rows, state)
+
+    def _step(
+        self, arena: Arena, rows: list[int], carries: list[Any], inputs: list[list[Any]]
+    ) -> tuple[Words, list[Array], list[Any], list[int], State | None]:
+        """The words that get their labels and the graph's outputs, then the rest of an advance."""
+        inputs = self._segmenter.split(carries, inputs) if self._segmenter else inputs
+        words, lookahead = Words(), self._max_waiting
         texts, after = words.texts, []
         # A run is the steps of one sentence in this batch.
         steps: list[str | None] = []
@@ -143,12 +118,12 @@ class OneWayTagger(_Tagger):
                         early += range(len(steps), len(steps) + min(silent, len(new)))
                     steps += new
                     if boundary and len(new) > silent:
-                        words.boundaries[start], boundary = boundary, _NONE
+                        words.boundaries[start], boundary = boundary, NONE
                     if end is None:
                         open_runs.append(len(lengths) - 1)
                         open_rows.append(row)
                 if end is not None:
-                    start, seen, boundary = end, 0, _SENTENCE
+                    start, seen, boundary = end, 0, SENTENCE
             if lookahead:
                 waiting, starts = words.hold_back(max(start, len(texts) - lookahead))
             else:
@@ -156,28 +131,77 @@ class OneWayTagger(_Tagger):
             after.append((position, held, waiting, starts, boundary))
             words.counts.append(len(texts) - first)
         if not steps:
-            return Advance(self._labelled(words, []), after)
+            return words, [], after, [], None
 
         ys, state = self._runner.run(self._codec.encode(steps), lengths, arena.gather(sources))
         if early:
             ys = [np.delete(y, early, 0) for y in ys]
         if len(open_runs) < len(lengths):
             state = state[open_runs]
-        return Advance(self._labelled(words, ys), after, open_rows, state)
+        return words, ys, after, open_rows, state
+
+
+class OneWayEntityTagger(OneWayTagger):
+    """It takes the best label that may follow the last, and holds an entity back until it ends."""
+
+    start: Any = (OneWayTagger.start, [])
+
+    def __init__(self, loader: Loader, codec: WordCodec, recipe: TagRecipe) -> None:
+        super().__init__(loader, codec, recipe)
+        self._constraints, self._longest = Constraints(codec.labels), recipe.max_sentence_tokens
+
+    def parse_carry(self, data: bytes, fresh: Any) -> Any:
+        carry, entity = _WITH_OPEN.validate_json(data)
+        labels, closed = [word[2] for word in entity], self._constraints.closed
+        if len(entity) > self._longest or any(i >= len(closed) or closed[i] == i for i in labels):
+            raise ValueError("the open entity does not fit the model")
+        return self._checked(carry), entity
+
+    def advance(
+        self, arena: Arena, rows: list[int], carries: list[Any], inputs: list[list[Chunk]]
+    ) -> Advance:
+        words, ys, inner, rows, state = self._step(arena, rows, [c for c, _ in carries], inputs)
+        best, scores = [y.tolist() for y in ys[:2]] or ([], [])
+        rules, names, at = self._constraints, self._codec.answers, 0
+        finals, after = [], []
+        for carry, (_, entity), count in zip(inner, carries, words.counts, strict=True):
+            done: list[_Open] = []
+            entity = entity[:]
+            for index in range(at, at := at + count):
+                boundary = words.boundaries.get(index, NONE)
+                if entity and (boundary or len(entity) == self._longest):
+                    self._close(entity, done)
+                before = entity[-1][2] if entity else rules.outside
+                label, score = rules.next(before, ys[2][index], best[index], scores[index])
+                entity.append((words.texts[index], words.starts[index], label, score, boundary))
+                if rules.closed[label] == label:
+                    self._close(entity, done)
+            if entity and carry[4]:
+                self._close(entity, done)
+            finals.append([(t, s, s + len(t), names[i], *more) for t, s, i, *more in done])
+            after.append((carry, entity))
+        return Advance(Columns.of(Token, finals), after, rows, state)
+
+    def _close(self, entity: list[_Open], done: list[_Open]) -> None:
+        text, start, label, score, boundary = entity.pop()
+        done += [*entity, (text, start, self._constraints.closed[label], score, boundary)]
+        entity.clear()
 
 
 class BidirectionalTagger(_Tagger):
     guesses = True
 
-    def __init__(self, loader: Loader, recipe: TagRecipe) -> None:
-        super().__init__(loader)
-        self._runner = WholeRunner(loader.graph("whole", one_step=False), _OUTPUTS)
+    def __init__(self, loader: Loader, codec: WordCodec, recipe: TagRecipe) -> None:
+        super().__init__(loader, codec)
+        self._runner = WholeRunner(loader.graph("whole", one_step=False), self._outputs)
         self._max_waiting = recipe.max_sentence_tokens
+        self._constraints = Constraints(codec.labels) if codec.prefixes else None
 
     def advance(
         self, arena: Arena, rows: list[int], carries: list[Any], inputs: list[list[Chunk]]
     ) -> Advance:
-        words, longest = _Words(), self._max_waiting
+        inputs = self._segmenter.split(carries, inputs) if self._segmenter else inputs
+        words, longest = Words(), self._max_waiting
         lengths, after = [], []
         for carry, chunks in zip(carries, inputs, strict=True):
             first = start = len(words.texts)
@@ -188,14 +212,16 @@ class BidirectionalTagger(_Tagger):
                 while (len(words.texts) if end is None else end) - start > longest:
                     lengths.append(longest)
                     words.boundaries[start] = boundary
-                    start, boundary = start + longest, _FORCED
+                    start, boundary = start + longest, FORCED
                 if end is not None and end > start:
                     lengths.append(end - start)
                     words.boundaries[start] = boundary
-                    start, boundary = end, _SENTENCE
+                    start, boundary = end, SENTENCE
             after.append((position, held, *words.hold_back(start), boundary))
             words.counts.append(start - first)
         ys = self._runner.run(self._codec.encode(words.texts), lengths) if lengths else []
+        if self._constraints and lengths:
+            self._constraints.whole(ys[2], ys[0], ys[1], lengths)
         return Advance(self._labelled(words, ys), after)
 
     def guess(self, carries: list[Any]) -> Columns:
@@ -207,5 +233,10 @@ _NO_ARENA = Arena(0, 0)
 
 
 def load(loader: Loader) -> Pipeline:
-    recipe = TagRecipe.model_validate(loader.recipe)
-    return (BidirectionalTagger if recipe.bidirectional else OneWayTagger)(loader, recipe)
+    recipe, codec = (
+        TagRecipe.model_validate(loader.recipe),
+        WordCodec.from_bytes(loader.files[FILE]),
+    )
+    if recipe.bidirectional:
+        return BidirectionalTagger(loader, codec, recipe)
+    return (OneWayEntityTagger if codec.prefixes else OneWayTagger)(loader, codec, recipe)

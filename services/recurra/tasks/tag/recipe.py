@@ -4,10 +4,10 @@ from typing import Literal, Self
 
 from pydantic import Field, model_validator
 
-from recurra.tasks.recipe import Recipe
+from recurra.tasks.text_recipe import WordRecipe
 
 
-class TagRecipe(Recipe):
+class TagRecipe(WordRecipe):
     word_column: str = ""
     label_column: str = ""
     helper_columns: str = ""
@@ -20,15 +20,15 @@ class TagRecipe(Recipe):
     forget_bias: float = 1.0
     max_sentence_tokens: int = Field(256, ge=2, le=1024)
 
-    embedding: int = Field(64, ge=1, le=4096)
-    max_features: int = Field(50_000, ge=1)
-    min_count: int = Field(2, ge=1)
-    subwords: bool = True
+    segmenter: bool = True
+    segmenter_hidden: int = Field(64, ge=1, le=1024)
+    segmenter_lookahead: int = Field(4, ge=3, le=16)
+
+    entities: bool = True
+    outside_weight: float = Field(0.5, gt=0, le=1)
 
     batch_tokens: int = Field(1000, ge=1)
     dropout: float = Field(0.2, ge=0, lt=1)
-    feature_dropout: float = Field(0.1, ge=0, lt=1)
-    rare_count: float = Field(3.0, ge=0)
     label_smoothing: float = Field(0.05, ge=0, lt=1)
     helper_loss: float = Field(0.5, ge=0)
     neighbour_loss: float = Field(0.0, ge=0)

@@ -10,16 +10,18 @@ from typing import NamedTuple
 
 from recurra.core.audio import Audio
 from recurra.core.errors import BadInput, RecurraError
+from recurra.core.files import UTF_8, read_lines
 from recurra.core.recording import Recording
 from recurra.core.results import Utterance
-from recurra.core.tables import read_table
+from recurra.core.tables import Column, read_table
 from recurra.tasks import Input, Pack, Predict, Scores
 from recurra.tasks.transcribe.recipe import TranscribeRecipe
 from recurra.tasks.transcribe.text import joined, words_of
 
 RECIPE = TranscribeRecipe
 ANSWER = Utterance
-METRIC, HIGHER_IS_BETTER = "wer", False
+FLUSHES_LINES = False
+HIGHER_IS_BETTER = False
 
 _AUDIO_NAMES = "audio_filepath", "path", "audio", "wav_filename", "file_name", "file", "wav"
 _TEXT_NAMES = "text", "sentence", "transcript", "transcription"
@@ -51,14 +53,16 @@ def _open(path: str) -> Recording:
 def read_examples(source: str, recipe: TranscribeRecipe, *, training: bool = False) -> list[Clip]:
     """Every file is opened now, so that a bad one is found before any training."""
     columns = {
-        "audio": [recipe.audio_column] if recipe.audio_column else _AUDIO_NAMES,
-        "transcript": [recipe.text_column] if recipe.text_column else _TEXT_NAMES,
+        "audio": Column(_AUDIO_NAMES, recipe.audio_column),
+        "text": Column(_TEXT_NAMES, recipe.text_column),
     }
+    table = read_table(source, read_lines(source, recipe.encoding), columns.values())
+    part = [Column([name]).named_in(table.names) for name in ("offset", "duration")]
     clips = []
     _open.cache_clear()
-    for number, row in read_table(source, columns, ("offset", "duration")):
+    for number, (path, *cells) in table.pick([*table.find(columns), *part]):
         try:
-            clips.append(_clip(_locate(row["audio"], source), row))
+            clips.append(_clip(_locate(path, source), *cells))
         except RecurraError as error:
             raise type(error)(f"{source}:{number}: {error}") from None
     if not any(words_of(clip.text) for clip in clips):
@@ -79,18 +83,18 @@ def _locate(path: str, manifest: str) -> str:
     )
 
 
-def _clip(path: str, row: dict[str, str]) -> Clip:
+def _clip(path: str, text: str, offset: str, duration: str) -> Clip:
     recording = _open(path)
     form, frames = recording.format, recording.frames
     if frames is None:
         frames = sum(map(len, recording.blocks())) // form.frame_bytes
-    if not row["offset"]:
-        return Clip(path, row["transcript"], form.rate, frames)
-    start = _frames(row["offset"], form.rate)
+    if not offset:
+        return Clip(path, text, form.rate, frames)
+    start = _frames(offset, form.rate)
     if start >= frames:
         raise BadInput(f"{path} lasts {frames / form.rate:.2f} s, and the offset is past its end")
-    length = _frames(row["duration"] or "0", form.rate) or frames
-    return Clip(path, row["transcript"], form.rate, min(length, frames - start), start)
+    length = _frames(duration or "0", form.rate) or frames
+    return Clip(path, text, form.rate, min(length, frames - start), start)
 
 
 def _frames(seconds: str, rate: int) -> int:
@@ -109,13 +113,13 @@ def pack(source: str, recipe: TranscribeRecipe, folder: str) -> Pack:
     paths = dict.fromkeys(clip.path for clip in clips)
     names = {path: f"{number // 1000}/{number}" for number, path in enumerate(paths)}
     for clip in clips:
-        row = dict.fromkeys(["path", recipe.audio_column or "path"], names[clip.path])
-        row |= dict.fromkeys(["text", recipe.text_column or "text"], clip.text)
+        row = {"path": names[clip.path], "text": clip.text}
         if clip.start is not None:
             row |= {"offset": str(clip.start / clip.rate), "duration": str(clip.seconds)}
         rows.append(json.dumps(row) + "\n")
     files: list[tuple[str, str | bytes]] = [(f"{folder}/clips.jsonl", "".join(rows).encode())]
-    return Pack(files[0][0], files + [(f"{folder}/{name}", path) for path, name in names.items()])
+    files += [(f"{folder}/{name}", path) for path, name in names.items()]
+    return Pack(files[0][0], files, ("audio_column=", "text_column=", f"encoding={UTF_8}"))
 
 
 def read_inputs(source: str, recipe: TranscribeRecipe) -> Iterator[Input]:

@@ -7,7 +7,6 @@ from typing import Annotated, NamedTuple
 from pydantic import Field
 
 from recurra.core.decoding import Decoding
-from recurra.core.errors import BadInput
 from recurra.core.limits import MAX_BEAM
 from recurra.core.results import Alternative, Utterance, Word
 from recurra.tasks.transcribe.codec import STEP_S, SpeechCodec
@@ -66,8 +65,7 @@ class Listener:
         trained: Lexicon,
         language: Language,
     ) -> None:
-        if decoding.max_tokens:
-            raise BadInput("a speech model takes no max_tokens")
+        decoding.only("a speech model", "beam", "alternatives", "phrases", "boost", "vocabulary")
         lexicon, favoured = trained, None
         if decoding.vocabulary:
             lexicon = Lexicon(words_of(" ".join(decoding.vocabulary)), codec)

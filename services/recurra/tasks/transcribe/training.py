@@ -46,6 +46,8 @@ class _Trained(nn.Module):
 
 
 class TranscribeTraining:
+    higher_is_better = True
+
     def __init__(
         self,
         recipe: TranscribeRecipe,

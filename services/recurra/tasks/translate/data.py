@@ -8,17 +8,17 @@ from typing import NamedTuple
 from recurra.core.errors import BadInput
 from recurra.core.files import read_lines
 from recurra.core.results import Passage
+from recurra.core.tables import ROWS_BEFORE_HEADER, Column, read_table
 from recurra.tasks import Input, Pack, Predict, Scores
 from recurra.tasks.translate.recipe import TranslateRecipe
 
 RECIPE = TranslateRecipe
 ANSWER = Passage
-METRIC, HIGHER_IS_BETTER = "bleu", True
+FLUSHES_LINES = False
+HIGHER_IS_BETTER = True
 
-_HEADER_NAMES = ("source", "src"), ("target", "tgt", "trg")
-_LANGUAGE_CODE = re.compile(r"[a-z]{2}([-_][a-z]{2,4})?")
-_QUOTED = re.compile(r'"(?:[^"]|"")*+"')
-_ROWS_BEFORE_HEADER = 10
+_SOURCE_NAMES, _TARGET_NAMES = ("source", "src"), ("target", "tgt", "trg")
+_LANGUAGE = re.compile(r"[a-z]{2}([-_][a-z]{2,4})?", re.IGNORECASE)
 
 
 class Pair(NamedTuple):
@@ -27,9 +27,9 @@ class Pair(NamedTuple):
 
 
 def read_examples(source: str, recipe: TranslateRecipe, *, training: bool = False) -> list[Pair]:
-    """From `SOURCE,TARGET`, two aligned files, or from one tab-separated file."""
+    """From `SOURCE,TARGET`, two aligned files, or from one table."""
     files = _files(source)
-    pairs = _aligned(*files) if files[1:] else list(_tab_separated(source, recipe))
+    pairs = _aligned(files, recipe.encoding) if files[1:] else _from_table(source, recipe)
     pairs = [pair for pair in pairs if (all if training else any)(pair)]
     if not pairs:
         raise BadInput(f"{source} has no sentence pairs")
@@ -44,8 +44,9 @@ def _files(source: str) -> list[str]:
     return source.split(",") if source.count(",") == 1 and not Path(source).exists() else [source]
 
 
-def _aligned(*files: str) -> list[Pair]:
-    sources, targets = sides = [[line.strip() for _, line in read_lines(file)] for file in files]
+def _aligned(files: list[str], encoding: str) -> list[Pair]:
+    sides = [[line.strip() for _, line in read_lines(file, encoding)] for file in files]
+    sources, targets = sides
     for side in sides:  # an editor may leave empty lines at the end of one
         while len(side) > min(map(len, sides)) and not side[-1]:
             side.pop()
@@ -57,38 +58,28 @@ def _aligned(*files: str) -> list[Pair]:
     return list(map(Pair, sources, targets))
 
 
-def _tab_separated(file: str, recipe: TranslateRecipe) -> Iterator[Pair]:
-    rows = [(number, line.split("\t")) for number, line in read_lines(file) if line.strip()]
-    columns = recipe.source_column, recipe.target_column
-    for index, (_, cells) in enumerate(rows[:_ROWS_BEFORE_HEADER]):
-        names = [cell.strip().strip('"').lower() for cell in cells]
-        named = [i for side in _HEADER_NAMES for i, name in enumerate(names, 1) if name in side]
-        codes = len({*names[:2]}) == 2 and all(map(_LANGUAGE_CODE.fullmatch, names[:2]))
-        if len(named) == 2 and columns == (1, 2):
-            columns = named[0], named[1]
-        if len(named) == 2 or (codes and index == 0):
-            rows = rows[index + 1 :]
-            break
-    all_quoted = all(_QUOTED.fullmatch(cells[0]) for _, cells in rows)
-    for number, cells in rows:
-        if len(cells) < max(columns):
-            raise BadInput(
-                f"{file}:{number}: expected {max(columns)} tab-separated columns, found "
-                f"{len(cells)}; give two aligned files as SOURCE,TARGET"
-            )
-        yield Pair(*(_unquoted(cells[column - 1].strip(), all_quoted) for column in columns))
-
-
-def _unquoted(cell: str, all_quoted: bool) -> str:
-    """A spreadsheet wraps every cell, or those that hold quotes, which it doubles. Other quotes
-    are text."""
-    if _QUOTED.fullmatch(cell) and (all_quoted or '""' in cell[1:-1]):
-        return cell[1:-1].replace('""', '"')
-    return cell
+def _from_table(file: str, recipe: TranslateRecipe) -> list[Pair]:
+    columns = (
+        Column(_SOURCE_NAMES, recipe.source_column),
+        Column(_TARGET_NAMES, recipe.target_column),
+    )
+    table = read_table(file, read_lines(file, recipe.encoding), columns)
+    if not table.names:
+        if all(len(cells) < 2 for _, cells in table.rows[:ROWS_BEFORE_HEADER]):
+            raise BadInput(f"{file} has one column; give two aligned files as SOURCE,TARGET")
+        for index, (_, cells) in enumerate(table.rows[:ROWS_BEFORE_HEADER]):
+            if len(cells) > 1:
+                if cells[0] != cells[1] and all(map(_LANGUAGE.fullmatch, cells[:2])):
+                    table = table._replace(rows=table.rows[index + 1 :])
+                break
+    places = [column.place(file, table.names, table.width) for column in columns]
+    places = [usual if place is None else place for usual, place in enumerate(places)]
+    return [Pair(*cells) for _, cells in table.pick(places)]
 
 
 def read_inputs(source: str, recipe: TranslateRecipe) -> Iterator[Input]:
-    return (Input(line, lambda result: result.text + "\n") for _, line in read_lines(source))
+    lines = read_lines(source, recipe.encoding)
+    return (Input(line, lambda result: result.text + "\n") for _, line in lines)
 
 
 def evaluate(examples: Sequence[Pair], predict: Predict) -> Scores:

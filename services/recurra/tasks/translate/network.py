@@ -4,7 +4,7 @@ import torch
 from torch import Tensor, nn
 
 from recurra.export.search import search_graph
-from recurra.export.spec import GraphSpec
+from recurra.export.spec import GraphSpec, sample_lengths
 from recurra.nn.attention import PADDING, Memory
 from recurra.nn.decoder import Decoder, ScaledEmbedding
 from recurra.nn.layers import BoundedNorm, Dropout, Hidden
@@ -17,7 +17,7 @@ class Encoder(nn.Module):
         super().__init__()
         width, depth = recipe.hidden, recipe.encoder_layers
         self.size, self.heads = size, decoder.heads
-        self.embedding = ScaledEmbedding(size, recipe.embedding, width)
+        self.embedding = ScaledEmbedding(size, recipe.embedding, width, recipe.one_hot)
         self.dropout = Dropout(recipe.dropout)
         self.norms = nn.ModuleList(BoundedNorm(width) for _ in range(depth + 1))
         self.stacks = nn.ModuleList(
@@ -59,6 +59,7 @@ class TranslateNetwork(nn.Module):
             heads=recipe.heads if recipe.attention else 0,
             dropout=recipe.dropout,
             tied=recipe.tied_embeddings,
+            one_hot=recipe.one_hot,
         )
         self.encoder = Encoder(recipe, source_size, self.decoder)
 
@@ -72,9 +73,7 @@ class TranslateNetwork(nn.Module):
 
     def graphs(self) -> dict[str, GraphSpec]:
         def padded(time: int, batch: int) -> tuple[Tensor, Tensor]:
-            lengths = torch.randint(1, time + 1, (batch,), dtype=torch.int32)
-            lengths[batch // 2] = time
-            return torch.randint(self.encoder.size, (time, batch)), lengths
+            return torch.randint(self.encoder.size, (time, batch)), sample_lengths(time, batch)
 
         inputs = {"x": {0: "time", 1: "batch"}, "lengths": {0: "batch"}}
         outputs = ["state", "keys", "values"] if self.decoder.heads else ["state"]

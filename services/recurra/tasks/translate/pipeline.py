@@ -12,8 +12,8 @@ from pydantic import Field, TypeAdapter
 from recurra.core.chunks import Chunk
 from recurra.core.config import StreamConfig
 from recurra.core.decoding import Decoding
-from recurra.core.errors import BadInput
-from recurra.core.limits import MAX_OUTPUT_TOKENS
+from recurra.core.errors import TooLarge
+from recurra.core.limits import MAX_SENTENCE_TOKENS
 from recurra.core.results import Alternative, Boundary, Columns, Passage
 from recurra.engine.beam import Beam
 from recurra.engine.decode import DecodeRunner, Search
@@ -21,9 +21,9 @@ from recurra.engine.pipeline import Advance, Pipeline
 from recurra.runtime.arena import Arena
 from recurra.runtime.loader import Loader
 from recurra.tasks import sentences
+from recurra.tasks.pieces import END, Vocabulary
 from recurra.tasks.sentences import Offset, Reading
-from recurra.tasks.translate import codec
-from recurra.tasks.translate.recipe import TranslateRecipe
+from recurra.tasks.translate.recipe import SOURCE_FILE, TARGET_FILE, TranslateRecipe
 
 _SEARCHES_A_STREAM = 32
 _PIECES_ENCODED_A_TURN = 1024  # or those who are decoding would wait long for those who join
@@ -54,16 +54,19 @@ _CARRY = TypeAdapter(Carry)
 class Translator(Pipeline):
     def __init__(self, loader: Loader) -> None:
         self._recipe = TranslateRecipe.model_validate(loader.recipe)
-        self._source = codec.Vocabulary(loader.files[codec.SOURCE_FILE])
-        self._target = codec.Vocabulary(loader.files[codec.TARGET_FILE])
+        self._source = Vocabulary(loader.files[SOURCE_FILE])
+        self._target = Vocabulary(loader.files[TARGET_FILE])
         encoder = loader.graph("encoder", one_step=False)
         self.runner = DecodeRunner(encoder, loader.graph("decoder", one_step=True))
         self._searches: dict[int, dict[int, Search]] = {}  # by a stream's row, then job number
 
     def begin(self, config: StreamConfig) -> Carry:
         decoding = config.decoding
-        if decoding.phrases or decoding.boost or decoding.vocabulary:
-            raise BadInput("a translator takes no phrases, boost or vocabulary")
+        decoding.only("a translator", "beam", "alternatives", "max_tokens")
+        if decoding.max_tokens > MAX_SENTENCE_TOKENS:
+            raise TooLarge(
+                f"max_tokens is {decoding.max_tokens}; the limit is {MAX_SENTENCE_TOKENS}"
+            )
         return Carry(decoding._replace(beam=decoding.width(self._recipe.beam)), config.finals_only)
 
     def release(self, row: int) -> None:
@@ -128,10 +131,10 @@ class Translator(Pipeline):
                 if number in started or not job.ids:
                     continue
                 beam, _, max_tokens = carry.decoding[:3]
-                limit = max_tokens or min(3 * len(job.ids) + 10, MAX_OUTPUT_TOKENS)
-                new[row, number] = Search(Beam(beam, limit, self._recipe.length_penalty, codec.END))
+                limit = max_tokens or min(3 * len(job.ids) + 10, MAX_SENTENCE_TOKENS)
+                new[row, number] = Search(Beam(beam, limit, self._recipe.length_penalty, END))
                 hypotheses -= beam
-                x += [*job.ids, codec.END]
+                x += [*job.ids, END]
                 lengths.append(len(job.ids) + 1)
         if new:
             self.runner.join(list(new.values()), np.array(x), lengths)

@@ -1,23 +1,27 @@
 """The translator's settings. `docs/translation.md` explains each."""
 
-from typing import Literal, Self
+from typing import ClassVar, Literal, Self
 
 from pydantic import Field, model_validator
 
 from recurra.core.limits import MAX_BEAM
-from recurra.tasks.recipe import Recipe
+from recurra.tasks.text_recipe import TextRecipe
+
+SOURCE_FILE, TARGET_FILE = "source.spm", "target.spm"
 
 
-class TranslateRecipe(Recipe):
-    source_column: int = Field(1, ge=1)
-    target_column: int = Field(2, ge=1)
+class TranslateRecipe(TextRecipe):
+    usual_embedding: ClassVar[int] = 256
+
+    source_column: str = ""
+    target_column: str = ""
     source_pieces: int = Field(4000, ge=300, le=200_000)
     target_pieces: int = Field(4000, ge=300, le=200_000)
     target_characters: bool = False
     max_sentence_pieces: int = Field(128, ge=8, le=512)
 
     cell: Literal["lstm", "gru"] = "lstm"
-    embedding: int = Field(256, ge=2, le=4096)
+    target_vectors: str = ""
     hidden: int = Field(256, ge=2, le=4096)
     encoder_layers: int = Field(2, ge=1, le=16)
     decoder_layers: int = Field(2, ge=1, le=16)

@@ -13,10 +13,11 @@ from recurra.core.errors import BadInput
 from recurra.export.spec import GraphSpec
 from recurra.nn.batching import length_buckets
 from recurra.nn.losses import head_loss
-from recurra.tasks.translate import codec, data
-from recurra.tasks.translate.codec import END, UNKNOWN, Vocabulary
+from recurra.tasks.pieces import END, UNKNOWN, Vocabulary
+from recurra.tasks.pretrained import start_words
+from recurra.tasks.translate import data
 from recurra.tasks.translate.network import TranslateNetwork
-from recurra.tasks.translate.recipe import TranslateRecipe
+from recurra.tasks.translate.recipe import SOURCE_FILE, TARGET_FILE, TranslateRecipe
 
 _PAD = -1
 _MAX_DEV_PAIRS = 1000  # for choosing the epoch; the published score takes them all
@@ -54,6 +55,8 @@ def _padded(rows: Sequence[Sequence[int] | Ids], device: torch.device) -> tuple[
 
 
 class TranslateTraining:
+    higher_is_better = True
+
     def __init__(
         self,
         recipe: TranslateRecipe,
@@ -64,8 +67,8 @@ class TranslateTraining:
         self._recipe, self._dev = recipe, dev[:_MAX_DEV_PAIRS]
         sources, targets = zip(*train, strict=True)
         if base:
-            self.source = Vocabulary(base[codec.SOURCE_FILE])
-            self.target = Vocabulary(base[codec.TARGET_FILE])
+            self.source = Vocabulary(base[SOURCE_FILE])
+            self.target = Vocabulary(base[TARGET_FILE])
         else:
             self.source = Vocabulary.fit(sources, recipe.source_pieces, normalise=True)
             self.target = Vocabulary.fit(
@@ -82,6 +85,12 @@ class TranslateTraining:
             f"{self.source.size:,} source and {self.target.size:,} target pieces; "
             f"{len(encoded) - len(kept):,} pairs left out as longer than max_sentence_pieces"
         )
+        for source, side, vocabulary in (
+            (recipe.vectors, self.network.encoder, self.source),
+            (recipe.target_vectors, self.network.decoder, self.target),
+        ):
+            table = side.embedding.table
+            self.summary += start_words(table, vocabulary.words(), source, recipe, bool(base))
 
     def batches(self, rng: np.random.Generator) -> list[Batch]:
         sources = self._sources.sample(self._recipe.piece_splitting, rng)
@@ -118,7 +127,7 @@ class TranslateTraining:
             batch = _padded([sources[row] for row in order[start : start + 100]], device)
             texts += map(self.target.decode, self._greedy(*batch))
         references = [self._dev[row].target for row in order]
-        return float(data.score(texts, references, chrf=False)[data.METRIC])
+        return float(data.score(texts, references, chrf=False)["bleu"])
 
     def _greedy(self, sources: Tensor, lengths: Tensor) -> list[list[int]]:
         state, memory = self.network.encode(sources.clamp(min=0), lengths)
@@ -134,7 +143,7 @@ class TranslateTraining:
         return self.network.graphs()
 
     def codec_files(self) -> dict[str, bytes]:
-        return {codec.SOURCE_FILE: self.source.data, codec.TARGET_FILE: self.target.data}
+        return {SOURCE_FILE: self.source.data, TARGET_FILE: self.target.data}
 
 
 prepare = TranslateTraining

@@ -70,7 +70,11 @@ class Training:
         root = self._uploads.folder(spec.upload) if spec.upload else self._data
         if root is None:
             raise BadInput("this trainer has no data folder, so upload the files")
-        for source in [spec.train, *filter(None, [spec.dev])]:
+        for source in [
+            spec.train,
+            *filter(None, [spec.dev]),
+            *(() if base else recipe.files.values()),
+        ]:
             _check_source(source, root)
         return Plan(
             upload=spec.upload,

@@ -12,7 +12,6 @@ import sentencepiece
 
 from recurra.core.errors import BadInput
 
-SOURCE_FILE, TARGET_FILE = "source.spm", "target.spm"
 UNKNOWN, END = 0, 1  # END also starts a target
 _SPACE = "▁"
 
@@ -23,19 +22,26 @@ class Vocabulary:
         self._model = model = sentencepiece.SentencePieceProcessor(model_proto=data)
         self.size: int = model.get_piece_size()
         self.pieces: list[str] = model.id_to_piece(list(range(self.size)))
-        self._bytes = [
+        self.written = [
             bytes.fromhex(piece[3:5]) if model.is_byte(i) else piece.replace(_SPACE, " ").encode()
             for i, piece in enumerate(self.pieces)
         ]
-        self._bytes[UNKNOWN] = self._bytes[END] = b""
+        self.written[UNKNOWN] = self.written[END] = b""
         self.spaced: bool = model.encode("a", out_type=str)[0].startswith(_SPACE)
         """Whether the language puts spaces between words, and so between sentences."""
 
     @classmethod
     def fit(
-        cls, lines: Sequence[str], size: int, *, normalise: bool, characters: bool = False
+        cls,
+        lines: Sequence[str],
+        size: int,
+        *,
+        normalise: bool,
+        characters: bool = False,
+        exact: bool = False,
     ) -> Self:
-        """About `size` pieces. A target is not normalised, so that it keeps full-width marks."""
+        """About `size` pieces. Normalising loses full-width marks, so it is only for text that
+        is read. An `exact` vocabulary neither adds nor drops a space."""
         data = io.BytesIO()
         # Every character needs a piece, beside the bytes, and some scripts have thousands.
         needed = 300 + len(set("".join(lines)))
@@ -51,7 +57,9 @@ class Vocabulary:
                 character_coverage=0.9999,
                 byte_fallback=True,
                 split_digits=True,
-                add_dummy_prefix=sample.count(" ") > len(sample) / 30,
+                add_dummy_prefix=not exact and sample.count(" ") > len(sample) / 30,
+                remove_extra_whitespaces=not exact,
+                max_sentence_length=8192,
                 normalization_rule_name="nmt_nfkc" if normalise else "identity",
                 unk_id=UNKNOWN,
                 eos_id=END,
@@ -69,10 +77,17 @@ class Vocabulary:
         ids: list[int] = self._model.encode(text)
         return ids
 
+    def words(self) -> dict[str, int]:
+        """The pieces that may be whole words."""
+        mark = _SPACE if any(len(p) > 1 and p[0] == _SPACE for p in self.pieces) else ""
+        return {p[len(mark) :]: i for i, p in enumerate(self.pieces) if p.startswith(mark)}
+
     def starts_word(self, piece: int) -> bool:
         return self.pieces[piece].startswith(_SPACE)
 
     def decode(self, ids: Iterable[int], *, whole: bool = True) -> str:
         """One line of text. What the first ids give, unless `whole`, starts what they all give."""
-        text, _ = codecs.utf_8_decode(b"".join(map(self._bytes.__getitem__, ids)), "replace", whole)
+        text, _ = codecs.utf_8_decode(
+            b"".join(map(self.written.__getitem__, ids)), "replace", whole
+        )
         return " ".join(text.split())

@@ -31,6 +31,10 @@ _PLAIN_QUOTES = str.maketrans("‘’“”", "''\"\"")
 _SHAPE_OF = {"Lu": "X", "Lt": "X", "Ll": "x", "Lo": "o", "Lm": "o", "Nd": "0", "So": "*"}
 
 
+def own_feature(word: str) -> str:
+    return _features(word, False)[0]
+
+
 def _features(word: str, subwords: bool) -> list[str]:
     word = unicodedata.normalize("NFC", word).translate(_PLAIN_QUOTES)
     plain = _DIGIT.sub("0", word.lower())
@@ -66,12 +70,21 @@ class _Cache(dict[str | None, bytes]):
         return packed
 
 
-class TagCodec:
-    def __init__(self, features: list[str], labels: list[str], subwords: bool) -> None:
+class WordCodec:
+    """For entities, the network's labels are BIOES. `prefixes` are those that it answers with in
+    place of B, I, E and S."""
+
+    def __init__(
+        self, features: list[str], labels: list[str], subwords: bool, prefixes: str = ""
+    ) -> None:
         self.features, self.labels, self.subwords = features, labels, subwords
+        self.prefixes = prefixes
+        renamed = dict(zip("BIES", prefixes, strict=False))
+        self.answers = [(renamed.get(one[0], one[0]) + one[1:]).removesuffix("-") for one in labels]
+        self.answers = self.answers if prefixes else labels
         self.width = _SUBWORD_WIDTH if subwords else 1
         self.size = self.width + 1 + len(features)
-        self._ids = {feature: i for i, feature in enumerate(features, self.width + 1)}
+        self.ids = {feature: i for i, feature in enumerate(features, self.width + 1)}
         self._pack = struct.Struct(f"{self.width}i").pack
         self._packed = _Cache(self._encode_one).__getitem__
 
@@ -81,6 +94,7 @@ class TagCodec:
         words: Iterable[str],
         labels: Iterable[str],
         *,
+        prefixes: str,
         subwords: bool,
         max_features: int,
         min_count: int,
@@ -95,7 +109,7 @@ class TagCodec:
         counts.update(affix for affix, _ in affixes)
         ranked = sorted(counts, key=lambda feature: (-counts[feature], feature))[:max_features]
         kept = [feature for feature in ranked if counts[feature] >= min_count]
-        return cls(kept, sorted(set(labels)), subwords)
+        return cls(kept, sorted(set(labels)), subwords, prefixes)
 
     @classmethod
     def from_bytes(cls, data: bytes) -> Self:
@@ -103,6 +117,7 @@ class TagCodec:
 
     def to_bytes(self) -> bytes:
         fields = {"features": self.features, "labels": self.labels, "subwords": self.subwords}
+        fields |= {"prefixes": self.prefixes}
         return json.dumps(fields, ensure_ascii=False, separators=(",", ":")).encode()
 
     def encode(self, words: Sequence[str | None]) -> NDArray[np.int32]:
@@ -111,9 +126,9 @@ class TagCodec:
         return np.frombuffer(packed, np.int32).reshape(-1, self.width)
 
     def decode(self, ids: NDArray[np.int64]) -> list[str]:
-        return list(map(self.labels.__getitem__, ids.tolist()))
+        return list(map(self.answers.__getitem__, ids.tolist()))
 
     def _encode_one(self, word: str | None) -> bytes:
         if word is None:
             return self._pack(*[self.width] * self.width)
-        return self._pack(*map(self._ids.get, _features(word, self.subwords), range(self.width)))
+        return self._pack(*map(self.ids.get, _features(word, self.subwords), range(self.width)))

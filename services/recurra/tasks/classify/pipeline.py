@@ -1,0 +1,196 @@
+"""Serving a classifier. A text is all that comes between two flushes, and may be of any length.
+
+A one-way model keeps its pooled outputs in its state. A bidirectional one reads a window of words
+at a time, and keeps the sum of the windows' logits, each weighted by its length.
+"""
+
+from abc import abstractmethod
+from operator import add
+from typing import Annotated, Any, NamedTuple
+
+import numpy as np
+from pydantic import Field, TypeAdapter
+
+from recurra.core.chunks import FLUSH, Chunk
+from recurra.core.limits import MAX_WORD_CHARS
+from recurra.core.results import Columns, Verdict
+from recurra.engine.pipeline import Advance, Pipeline
+from recurra.engine.step import StepRunner
+from recurra.engine.whole import WholeRunner
+from recurra.runtime.arena import START_ROW, Arena
+from recurra.runtime.loader import Loader
+from recurra.tasks import segment
+from recurra.tasks.classify.recipe import ClassifyRecipe
+from recurra.tasks.sentences import Offset
+from recurra.tasks.words import FILE, WordCodec
+
+_Word = Annotated[str, Field(max_length=MAX_WORD_CHARS)]
+_Logit = Annotated[float, Field(ge=-1e30, le=1e30)]
+
+
+class Carry(NamedTuple):
+    position: Offset = 0
+    held: Annotated[str, Field(max_length=segment.WINDOW)] = ""  # not yet a settled word
+    start: Offset = 0  # of the open text
+    read: Offset = 0  # how many of its words the network has read
+    logits: tuple[_Logit, ...] = ()  # for those
+    waiting: tuple[_Word, ...] = ()  # for their window to fill
+
+
+class _Text:
+    """The part of one text that a batch has."""
+
+    __slots__ = ("end", "ended", "held", "logits", "read", "row", "start", "words")
+
+    def __init__(self, row: int, carry: Carry) -> None:
+        self.end, self.held, self.start, self.read, self.logits, waiting = carry
+        self.row, self.words, self.ended = row, list(waiting), False
+
+    def carry(self) -> Carry:
+        fields = self.end, self.held, self.start, self.read, self.logits, tuple(self.words)
+        return tuple.__new__(Carry, fields)
+
+
+_CARRY = TypeAdapter(Carry)
+
+
+class _Classifier(Pipeline):
+    start, guesses = Carry(), True
+    _max_waiting = 0
+
+    def __init__(self, loader: Loader) -> None:
+        self._codec = WordCodec.from_bytes(loader.files[FILE])
+        self.labels = self._codec.labels
+
+    def parse_carry(self, data: bytes, fresh: Carry) -> Carry:
+        carry = _CARRY.validate_json(data)
+        fits = len(carry.logits) == (len(self.labels) if carry.read else 0)
+        if not fits or len(carry.waiting) > self._max_waiting or carry.start > carry.position:
+            raise ValueError("the open text does not fit the model")
+        return carry
+
+    def advance(
+        self, arena: Arena, rows: list[int], carries: list[Any], inputs: list[list[Chunk]]
+    ) -> Advance:
+        by_stream = list(map(_read, rows, carries, inputs))
+        texts = [text for own, _ in by_stream for text in own if text.words]
+        written = self._run(arena, texts) if texts else ()
+        ended = [[text for text in own if text.ended and text.read] for own, _ in by_stream]
+        after = [carry or own[-1].carry() for own, carry in by_stream]
+        return Advance(self._verdicts(ended), after, *written)
+
+    @abstractmethod
+    def _run(self, arena: Arena, texts: list[_Text]) -> tuple[Any, ...]:
+        """Move words into each text's `read` and `logits`. Gives the rows and state to commit."""
+
+    def _logits(self, texts: list[_Text]) -> Any:
+        return np.array([text.logits for text in texts])
+
+    def _verdicts(self, by_stream: list[list[_Text]]) -> Columns:
+        texts, labels = [text for own in by_stream for text in own], self._codec.labels
+        if not texts:
+            return Columns.of(Verdict, by_stream)
+        logits = self._logits(texts)
+        if not np.isfinite(logits).all():
+            raise FloatingPointError("the classifier's logits are not finite")
+        weights = np.exp(logits - logits.max(1, keepdims=True))
+        shares = (weights / weights.sum(1, keepdims=True)).astype(np.float32)
+        fields = [
+            list(map(labels.__getitem__, shares.argmax(1).tolist())),
+            shares.max(1).tolist(),
+            [text.start for text in texts],
+            [text.end for text in texts],
+            [dict(zip(labels, row, strict=True)) for row in shares.tolist()],
+        ]
+        return Columns(list(map(len, by_stream)), fields, Verdict)
+
+
+def _read(row: int, carry: Carry, chunks: list[Chunk]) -> tuple[list[_Text], Carry | None]:
+    """One stream's texts, and its next carry if the last of them has ended."""
+    texts: list[_Text] = []
+    text = None
+    for after, chunk in enumerate(chunks, 1):
+        if text is None:
+            texts.append(text := _Text(row, carry))
+        if isinstance(chunk, str):
+            ended = after < len(chunks) and chunks[after] is FLUSH  # spares a second scan
+            text.held = segment.scan(text.held + chunk, 0, ended, text.words, [], [])
+            text.end += len(chunk)
+            continue
+        if text.held and chunk:
+            text.held = segment.scan(text.held, 0, True, text.words, [], [])
+        if isinstance(chunk, list):
+            text.words += chunk
+            text.end += len("".join(chunk)) + len(chunk)
+        else:
+            carry = tuple.__new__(Carry, (text.end, "", text.end, 0, (), ()))
+            text.ended, text = True, None
+    return texts, None if text else carry
+
+
+class OneWayClassifier(_Classifier):
+    guesses_cheaply = True
+
+    def __init__(self, loader: Loader) -> None:
+        super().__init__(loader)
+        self._runner = StepRunner(loader.graph("step", one_step=True), ["logits"])
+        self.state_size = self._runner.state_size
+
+    def _run(self, arena: Arena, texts: list[_Text]) -> tuple[Any, ...]:
+        lengths = [len(text.words) for text in texts]
+        x = self._codec.encode([word for text in texts for word in text.words])
+        state = arena.gather([text.row if text.read else START_ROW for text in texts])
+        (logits,), state = self._runner.run(x, lengths, state)
+        for text, last in zip(texts, logits[np.cumsum(lengths) - 1].tolist(), strict=True):
+            text.read, text.logits, text.words = text.read + len(text.words), tuple(last), []
+        kept = [index for index, text in enumerate(texts) if not text.ended]
+        return ([texts[index].row for index in kept], state[kept]) if kept else ()
+
+    def guess(self, carries: list[Any]) -> Columns:
+        """The verdict on the words that are settled."""
+        return self._verdicts([[_Text(0, carry)] if carry.read else [] for carry in carries])
+
+
+class BidirectionalClassifier(_Classifier):
+    def __init__(self, loader: Loader, recipe: ClassifyRecipe) -> None:
+        super().__init__(loader)
+        self._runner = WholeRunner(loader.graph("whole", one_step=False), [], ["logits"])
+        self._max_waiting = recipe.window_words
+
+    def _run(self, arena: Arena, texts: list[_Text]) -> tuple[Any, ...]:
+        size, owners, lengths = self._max_waiting, [], []
+        words: list[str] = []
+        for text in texts:
+            ready = len(text.words) if text.ended else len(text.words) // size * size
+            for start in range(0, ready, size):
+                owners.append(text)
+                lengths.append(min(size, ready - start))
+            words += text.words[:ready]
+            del text.words[:ready]
+        if words:
+            (logits,) = self._runner.run(self._codec.encode(words), lengths)
+            weighted = (logits * np.array(lengths)[:, None]).tolist()
+            for text, length, row in zip(owners, lengths, weighted, strict=True):
+                text.logits = tuple(map(add, text.logits, row) if text.read else row)
+                text.read += length
+        return ()
+
+    def _logits(self, texts: list[_Text]) -> Any:
+        return super()._logits(texts) / np.array([[text.read] for text in texts])
+
+    def guess(self, carries: list[Any]) -> Columns:
+        """What the verdict would be if every stream ended here."""
+        flushes: list[list[Chunk]] = [[FLUSH] if c.start < c.position else [] for c in carries]
+        return self.advance(_NO_ARENA, [0] * len(carries), carries, flushes).final
+
+
+_NO_ARENA = Arena(0, 0)
+
+
+def load(loader: Loader) -> Pipeline:
+    recipe = ClassifyRecipe.model_validate(loader.recipe)
+    return (
+        BidirectionalClassifier(loader, recipe)
+        if recipe.bidirectional
+        else OneWayClassifier(loader)
+    )

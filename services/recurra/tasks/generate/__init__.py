@@ -1,0 +1,1 @@
+"""Language models: they score text, and write on from a prompt."""

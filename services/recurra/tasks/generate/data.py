@@ -1,0 +1,62 @@
+"""A language model's files: running text to learn from or score on, and prompts."""
+
+import math
+from collections.abc import Iterator, Sequence
+
+from recurra.core.decoding import Decoding
+from recurra.core.errors import BadInput
+from recurra.core.files import read_lines
+from recurra.core.results import Passage, Result
+from recurra.tasks import Input, Pack, Predict, Scores
+from recurra.tasks.generate import lines
+from recurra.tasks.generate.recipe import GenerateRecipe
+
+RECIPE = GenerateRecipe
+ANSWER = Passage
+HIGHER_IS_BETTER = False
+FLUSHES_LINES = True
+
+_BLOCK_CHARS = 20_000
+_FEWEST_TRAINING_BLOCKS = 100  # so that a part of a small file can be held out
+
+
+def read_examples(source: str, recipe: GenerateRecipe, *, training: bool = False) -> list[str]:
+    """Blocks of consecutive lines."""
+    text = "".join([line + "\n" for _, line in read_lines(source, recipe.encoding)])
+    if not text.strip():
+        raise BadInput(f"{source} has no text")
+    size = min(_BLOCK_CHARS, len(text) // _FEWEST_TRAINING_BLOCKS) if training else _BLOCK_CHARS
+    blocks = [""]
+    for line in lines.cut(text.strip("\n") + "\n")[0]:
+        if len(blocks[-1]) > size:
+            blocks.append("")
+        blocks[-1] += line
+    return blocks
+
+
+def pack(source: str, recipe: GenerateRecipe, folder: str) -> Pack:
+    return Pack.of([source], folder)
+
+
+def read_inputs(source: str, recipe: GenerateRecipe) -> Iterator[Input]:
+    return (Input(line, _as_line) for _, line in read_lines(source, recipe.encoding))
+
+
+def _as_line(result: Result) -> str:
+    if any(passage.tokens for passage in result.passages):
+        return f"{result.score:.4f}\t{result.text}\n"
+    return result.text.replace("\\", "\\\\").replace("\n", "\\n").replace("\r", "\\r") + "\n"
+
+
+def evaluate(examples: Sequence[str], predict: Predict) -> Scores:
+    """The end of a line counts as a token. State runs on through each block."""
+    results = predict(examples, decoding=Decoding(score_only=True))
+    passages = [passage for result in results for passage in result.passages]
+    nats = -sum(passage.score for passage in passages)
+    tokens = sum(len(passage.tokens) for passage in passages)
+    return {
+        "cross_entropy": nats / tokens,
+        "perplexity": math.exp(min(nats / tokens, 700)),
+        "bits_per_character": nats / math.log(2) / sum(map(len, examples)),
+        "tokens": tokens,
+    }

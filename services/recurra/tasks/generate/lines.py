@@ -1,0 +1,18 @@
+"""Text in lines of bounded length, which are the units that a language model encodes."""
+
+LONGEST = 2000
+
+
+def cut(text: str) -> tuple[list[str], str]:
+    """The complete lines, with their line breaks, and the rest. A line past `LONGEST` is cut before
+    a space if it has one, into parts that end with no break."""
+    lines, at = list[str](), 0
+    while True:
+        end = text.find("\n", at, at + LONGEST + 1) + 1
+        if not end:
+            if len(text) - at <= LONGEST:
+                return lines, text[at:]
+            space = text.rfind(" ", at + 1, at + LONGEST + 1)
+            end = space if space > 0 else at + LONGEST
+        lines.append(text[at:end])
+        at = end

@@ -1,0 +1,59 @@
+"""Choosing BIOES labels so that every entity is begun and ended."""
+
+from collections.abc import Sequence
+
+import numpy as np
+from numpy.typing import NDArray
+
+from recurra.core.entities import OUTSIDE
+from recurra.runtime.session import Array
+from recurra.tasks.tag.scheme import may_follow
+
+Ids = NDArray[np.int64]
+
+
+class Constraints:
+    def __init__(self, labels: Sequence[str]) -> None:
+        self.outside = labels.index(OUTSIDE)
+        self._allowed = np.array([[may_follow(a, b) for b in labels] for a in labels])
+        self._cost = np.where(self._allowed, 0, -np.inf).astype(np.float32)  # [before, label]
+        self._follows: list[list[bool]] = self._allowed.tolist()
+        # What each label becomes when its sentence ends on it. Only an open one changes.
+        closing = {"B": "S", "I": "E"}
+        self.closed = [labels.index(closing.get(one[0], one[0]) + one[1:]) for one in labels]
+
+    def whole(self, logits: Array, best: Ids, scores: Array, lengths: Sequence[int]) -> None:
+        """Where a sentence's `best` labels are invalid, put in the likeliest valid ones and their
+        `scores`. The sentences lie end to end."""
+        ends = np.cumsum(lengths)
+        before = np.roll(best, 1)
+        before[ends - lengths] = self.outside
+        bad = ~self._allowed[before, best]
+        bad[ends - 1] |= ~self._allowed[best[ends - 1], self.outside]
+        for sentence in np.unique(ends.searchsorted(np.flatnonzero(bad), "right")).tolist():
+            words = slice(ends[sentence] - lengths[sentence], ends[sentence])
+            best[words] = self._viterbi(logits[words])
+            scores[words] = _probabilities(logits[words], best[words])
+
+    def next(self, before: int, logits: Array, best: int, score: float) -> tuple[int, float]:
+        """The likeliest label that may follow `before`, and its probability."""
+        if self._follows[before][best]:
+            return best, score
+        chosen = (logits + self._cost[before]).argmax(keepdims=True)
+        return int(chosen[0]), float(_probabilities(logits[None], chosen)[0])
+
+    def _viterbi(self, logits: Array) -> list[int]:
+        totals = np.empty_like(logits)
+        totals[0] = logits[0] + self._cost[self.outside]
+        for at in range(1, len(logits)):
+            totals[at] = (totals[at - 1, :, None] + self._cost).max(0) + logits[at]
+        path = [self.outside]
+        for row in totals[::-1]:
+            path.append(int((row + self._cost[:, path[-1]]).argmax()))
+        return path[:0:-1]
+
+
+def _probabilities(logits: Array, labels: Ids) -> Array:
+    weights = np.exp(logits - logits.max(1, keepdims=True))
+    chosen: Array = weights[np.arange(len(labels)), labels] / weights.sum(1)
+    return chosen

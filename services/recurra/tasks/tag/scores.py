@@ -1,0 +1,74 @@
+"""A tagger's scores: on the file's own words, and from its raw text."""
+
+from collections import Counter
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from itertools import pairwise
+
+from recurra.core.entities import find_entities
+from recurra.core.results import Token, spans_in
+from recurra.tasks import Scores
+from recurra.tasks.tag.sentence import Opens, Sentence, is_spaced
+
+Tokens = Sequence[Token]
+
+
+def f1(got: Iterable[Iterable[Hashable]], wanted: Iterable[Iterable[Hashable]]) -> list[float]:
+    """F1, precision and recall, over the items of several texts."""
+    ours, theirs = (
+        Counter((number, item) for number, items in enumerate(side) for item in items)
+        for side in (got, wanted)
+    )
+    right, sizes = 100 * (ours & theirs).total(), (ours.total(), theirs.total())
+    return [2 * right / (sum(sizes) or 1), *(right / (size or 1) for size in sizes)]
+
+
+def entity_scores(got: Iterable[Sequence[str]], wanted: Iterable[Sequence[str]]) -> Scores:
+    """An entity is right if its type and both its ends are."""
+    values = f1(map(find_entities, got), map(find_entities, wanted))
+    return dict(zip(("f1", "entity_precision", "entity_recall"), values, strict=True))
+
+
+def paragraphs(sentences: Sequence[Sentence]) -> tuple[list[str], list[list[Token]]]:
+    """Raw text as a reader would meet it, with each paragraph's sentences run on in one line, and
+    the right tokens for it."""
+    joiner = " " * is_spaced([sentence.raw for sentence in sentences if sentence.raw])
+    texts: list[list[str]] = []
+    tokens: list[list[Token]] = []
+    at = 0
+    for words, labels, _, raw in sentences:
+        if raw is None:
+            continue
+        if raw.opens == Opens.PARAGRAPH or not texts:
+            texts.append([])
+            tokens.append([])
+            at = 0
+        texts[-1].append(raw.text)
+        tokens[-1] += [
+            Token(word, at + start, at + end, label, 1.0, not index and bool(raw.opens))
+            for index, (word, label, (start, end)) in enumerate(
+                zip(words, labels, raw.spans, strict=True)
+            )
+        ]
+        at += len(raw.text) + len(joiner)
+    return list(map(joiner.join, texts)), tokens
+
+
+def raw_scores(got: Sequence[Tokens], wanted: Sequence[Tokens], entities: bool) -> Scores:
+    """By the rules of the CoNLL 2018 shared task, where a label counts only on a word that is split
+    rightly. A word must match in its place and its form, which differ inside multiword tokens."""
+
+    def score(items: Callable[[Tokens], Iterable[Hashable]]) -> float:
+        return f1(map(items, got), map(items, wanted))[0]
+
+    def sentences(tokens: Tokens) -> Iterable[Hashable]:
+        edges = [index for index, token in enumerate(tokens) if token.boundary]
+        return [(tokens[a].start, tokens[b - 1].end) for a, b in pairwise([*edges, len(tokens)])]
+
+    scores: Scores = {
+        "word_f1": score(lambda tokens: [(t.start, t.end, t.text.lower()) for t in tokens]),
+        "sentence_f1": score(sentences),
+        "raw_accuracy": score(lambda tokens: [(*t[1:4], t.text.lower()) for t in tokens]),
+    }
+    if entities:
+        scores["raw_f1"] = score(lambda tokens: [span[1:4] for span in spans_in(tokens)])
+    return scores
