@@ -4,12 +4,11 @@ from array import array
 from contextlib import AsyncExitStack, ExitStack
 from functools import partial
 
-from recurra.tasks.tag.codec import FILE, WordCodec
-
 from benchmarks import reference, triton
 from benchmarks.processes import cpu_seconds, recurra_server
 from benchmarks.rounds import medians, run_async
 from recurra.client import Client, load
+from recurra.tasks.words import FILE, WordCodec
 
 CURVE = (1, 4, 16, 64, 256, 1024)
 
