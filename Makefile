@@ -15,7 +15,7 @@ ewt = $(or $(firstword $(wildcard $(EWT)/en_ewt-ud-$(1).conllu*)),$(error set EW
 
 COMPOSE := docker compose -f deploy/compose.yaml
 
-.PHONY: install demo test lint test-wheel up down deploy-tools test-deploy soak-proxy format proto
+.PHONY: install demo test lint test-wheel client-tools test-clients up down deploy-tools test-deploy soak-proxy format proto
 .PHONY: deploy-images up-gpu test-gpu bench-gpu test-gpu-image taggers translator recogniser left-out-speaker bench
 
 install: $(VENV)/installed
@@ -41,6 +41,26 @@ lint: install
 # ONNX Runtime's GPU build, with no device.
 test-wheel: install
 	$(BIN)/pytest -q tests/wheel_install.py tests/gpu_wheel.py
+
+# All that test-clients needs from the network, beside Chromium and Node.
+client-tools: build/silero/installed examples/node/node_modules/installed build/grpcurl/installed
+
+build/silero/installed: $(VENV)/installed
+	$(BIN)/pip install -q --upgrade --no-deps --target $(@D) silero-vad==6.3
+	touch $@
+
+examples/node/node_modules/installed: examples/node/package.json
+	cd examples/node && npm install --silent --no-package-lock --no-audit --ignore-scripts
+	touch $@
+
+build/grpcurl/installed:
+	rm -rf $(@D)
+	micromamba create -q -y -p $(abspath $(@D)) -c conda-forge grpcurl
+	touch $@
+
+# The console in Chromium, the grpcurl and Node examples, and Silero VAD.
+test-clients: client-tools
+	$(BIN)/pytest -q tests/clients/browser.py tests/clients/examples.py tests/clients/silero.py
 
 up: deploy/.env
 	$(COMPOSE) build
@@ -111,6 +131,7 @@ format: install
 proto: install
 	PATH=$(BIN):$$PATH python -m grpc_tools.protoc -Iproto --python_out=proto \
 		--grpc_python_out=proto --mypy_out=proto --mypy_grpc_out=proto proto/recurra/v1/*.proto
+	rm proto/recurra/v1/open_inference_pb2_grpc.*
 
 # These three publish the next version of the starters.
 taggers: install
@@ -144,7 +165,7 @@ $(VENV)/bench-installed: $(VENV)/installed
 	touch $@
 
 # For options, such as a Triton that is already running: make bench BENCH=--help
-bench: $(VENV)/bench-installed $(PEERS)/installed build/speech/train.csv
+bench: $(VENV)/bench-installed $(PEERS)/installed build/speech/train.csv build/silero/installed
 	$(BIN)/python -m benchmarks --peers $(PEERS) --ewt $(call ewt,test) --an4 $(AN4) \
 		--corpora $(CORPORA) $(BENCH)
 

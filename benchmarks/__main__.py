@@ -4,7 +4,7 @@ import argparse
 import json
 from pathlib import Path
 
-from benchmarks import footprint, report, speech, streams, tagging, text, translation
+from benchmarks import footprint, imported, report, speech, streams, tagging, text, translation
 from benchmarks.processes import CLIENT_CORE, pin
 
 PARTS = {
@@ -14,6 +14,8 @@ PARTS = {
     "entities": text.entities,
     "text": text.accuracy,
     "pytorch": text.speed,
+    "silero": imported.silero,
+    "protocol": imported.protocol,
     "joey": translation.run,
     "speech": speech.accuracy,
     "sphinx": speech.speed,

@@ -29,10 +29,10 @@ def started(command, **options):
 
 
 @contextmanager
-def recurra_server(store, *options, core=SERVER_CORE):
+def recurra_server(store, *options, core=SERVER_CORE, listen="127.0.0.1:0"):
     """Gives the server's address and process id."""
     serve = [sys.executable, "-m", "recurra.cli", "serve", "--models", store, *options]
-    command = on_core(core, *serve, "--listen", "127.0.0.1:0", "--device", "cpu")
+    command = on_core(core, *serve, "--listen", listen, "--device", "cpu")
     with started(command, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL) as process:
         yield process.stdout.readline().split()[-1], process.pid
 

@@ -13,7 +13,7 @@ from recurra.tasks.words import FILE, WordCodec
 CURVE = (1, 4, 16, 64, 256, 1024)
 
 
-def _measure(connect, pid, pieces, seconds):
+def measure(connect, pid, pieces, seconds):
     async def run():
         async with AsyncExitStack() as stack:
             exchanges = await connect(stack)
@@ -58,7 +58,7 @@ def run(options):
         _check_same_labels(ours, theirs, codec)
 
         def recurra(way, **settings):
-            return lambda pieces, count, seconds: _measure(
+            return lambda pieces, count, seconds: measure(
                 lambda stack: load.WAYS[way](stack, ours, reference.NAME, count, **settings),
                 our_pid,
                 pieces,
@@ -66,7 +66,7 @@ def run(options):
             )
 
         def triton_python(pieces, count, seconds):
-            return _measure(
+            return measure(
                 lambda stack: triton.exchanges(stack, theirs, codec, count),
                 their_pid,
                 pieces,
@@ -74,9 +74,8 @@ def run(options):
             )
 
         def triton_native(pieces, count, seconds):
-            return triton.perf_analyzer(
-                options.peers, theirs, their_pid, codec, pieces, count, seconds
-            )
+            chunks = [codec.encode(words).ravel().tolist() for words, _ in pieces[:20_000]]
+            return triton.perf_analyzer(options.peers, theirs, their_pid, chunks, count, seconds)
 
         sides = {
             "Recurra, client": recurra("multiplex"),

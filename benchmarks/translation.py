@@ -19,6 +19,7 @@ from benchmarks import reference
 from benchmarks.processes import CLIENT_CORE, SERVER_CORE, on_core, pin, recurra_server
 from benchmarks.rounds import medians, run_async
 from recurra.client import AsyncClient, Decoding, load
+from recurra.core.jobs import Watcher
 from recurra.store.store import Store
 from recurra.tasks.pieces import END
 from recurra.tasks.translate.data import Pair
@@ -74,7 +75,7 @@ def _served(address, lines, seconds):
     return {"one at a time": run_async(rate(1)), f"{IN_FLIGHT} at once": run_async(rate(IN_FLIGHT))}
 
 
-class _Stopwatch:
+class _Stopwatch(Watcher):
     """Ends the real training loop after a few steps."""
 
     def __init__(self):

@@ -139,12 +139,12 @@ async def exchanges(stack, address, codec, count):
     return await asyncio.gather(*(start(next(_sequence_ids)) for _ in range(count)))
 
 
-def perf_analyzer(peers, address, pid, codec, pieces, count, seconds):
-    """NVIDIA's C++ load generator, which can keep Triton busy where Python cannot."""
-    chunks = [codec.encode(words).ravel().tolist() for words, _ in pieces[:20_000]]
+def perf_analyzer(peers, address, pid, chunks, count, seconds, name=reference.NAME):
+    """NVIDIA's C++ load generator, which can keep a server busy where Python cannot. It sends
+    `chunks` of ids. CPU time is that of the middle of its run."""
     steps = [{"ids": {"content": ids, "shape": [len(ids)]}} for ids in chunks]
     system = peers / "glibc/x86_64-conda-linux-gnu/sysroot/lib64"
-    with tempfile.TemporaryDirectory() as folder, grpc.insecure_channel(address) as channel:
+    with tempfile.TemporaryDirectory() as folder:
         data, report = Path(folder, "data.json"), Path(folder, "report.csv")
         data.write_text(
             json.dumps({"data": [steps[at : at + 500] for at in range(0, len(steps), 500)]})
@@ -156,28 +156,25 @@ def perf_analyzer(peers, address, pid, codec, pieces, count, seconds):
             "--library-path",
             f"{system}:{peers / 'glibc/lib'}:/usr/lib/x86_64-linux-gnu",
             peers / "perf_analyzer/perf_analyzer/bin/perf_analyzer",
-            *("-m", reference.NAME, "-u", address, "-i", "grpc", "--streaming", "--async"),
+            *("-m", name, "-u", address, "-i", "grpc", "--streaming", "--async"),
             *("--input-data", data, "--concurrency-range", count, "--max-threads", 1),
             *("--sequence-id-range", first + 1),
             *("--measurement-interval", int(seconds * 1000 / 3), "--stability-percentage", 999),
             *("-f", report),
         )
-        stub = service_pb2_grpc.GRPCInferenceServiceStub(channel)
-
-        def used():
-            request = service_pb2.ModelStatisticsRequest(name=reference.NAME)
-            return stub.ModelStatistics(request).model_stats[
-                0
-            ].inference_count, pid and cpu_seconds(pid)
-
-        before = used()
-        subprocess.run(command, check=True, stdout=subprocess.DEVNULL)
-        requests, cpu_s = (pid and now - then for now, then in zip(used(), before, strict=True))
+        samples = []
+        with subprocess.Popen(command, stdout=subprocess.DEVNULL) as process:
+            while process.poll() is None:
+                samples.append((time.monotonic(), pid and cpu_seconds(pid)))
+                time.sleep(0.2)
+        if process.returncode:
+            raise SystemExit("perf_analyzer failed")
         (row,) = csv.DictReader(report.read_text().splitlines())
-    mean_length = sum(map(len, chunks)) / len(chunks)
+    (began, before), (ended, after) = samples[len(samples) // 3], samples[-3]
+    rate = float(row["Inferences/Second"]) * sum(map(len, chunks)) / len(chunks)
     return {
-        "items_per_s": float(row["Inferences/Second"]) * mean_length,
+        "items_per_s": rate,
         "p50_ms": float(row["p50 latency"]) / 1000,
         "p99_ms": float(row["p99 latency"]) / 1000,
-        "cpu_us": pid and 1e6 * cpu_s / (requests * mean_length),
+        "cpu_us": pid and 1e6 * (after - before) / (ended - began) / rate,
     }

@@ -78,6 +78,23 @@ services:
       inference: {condition: service_healthy}
       trainer: {condition: service_healthy}
 
+  # It holds both tokens and has no login, so it is published on loopback alone.
+  console:
+    <<: *locked-down
+    image: recurra-inference
+    pull_policy: never
+    command: [console, --listen, "0.0.0.0:8080", --allow-anyone,
+              --server, "grpc://proxy:50051", --trainer, "grpc://proxy:50052"]
+    environment:
+      RECURRA_INFERENCE_TOKEN: ${RECURRA_INFERENCE_TOKEN:?run make up}
+      RECURRA_TRAINING_TOKEN: ${RECURRA_TRAINING_TOKEN:?run make up}
+    ports: ["127.0.0.1:${RECURRA_CONSOLE_PORT:-8080}:8080"]
+    healthcheck:
+      test: [CMD, bash, -c, ": < /dev/tcp/127.0.0.1/8080"]
+      interval: 2s
+    depends_on:
+      proxy: {condition: service_healthy}
+
   prometheus:
     <<: *locked-down
     profiles: [metrics]

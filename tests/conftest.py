@@ -24,6 +24,7 @@ from support import (
     make_model,
     make_recogniser,
     make_splitter,
+    make_total,
     make_translator,
     make_writer,
 )
@@ -65,6 +66,7 @@ def store(tmp_path_factory, trainables):
         for name, recipe in recipes.items():
             trainables[name], bundle = make(**recipe)
             made.publish(name, bundle)
+    made.publish("total", make_total())
     return made
 
 

@@ -49,6 +49,27 @@ WRITERS = {
     "write-pieces": {"units": "subwords", "cell": "gru", "layers": 1, "one_hot": True},
 }
 EVERY_MODEL = MODELS | TRANSLATORS | RECOGNISERS | SPLITTERS | CLASSIFIERS | WRITERS
+# The running total of the last chunk's last value and this chunk's, looked up in a table. It keeps
+# its state time-major, counts chunks past what float32 can, and branches on a constant.
+TOTAL = """
+<ir_version: 8, opset_import: ["": 16]>
+total (float[?, ?] x, int64[?] row, float[1, ?, 1] state, int64[?] seen, int64 rate)
+=> (float[?, 1] y, int64[?] count, float[1, ?, 1] stateN, int64[?] seen_out)
+<float[3, 1] table = {0, 100, 200}, int64[1] last = {1}, int64 step = {16777217}, int64 two = {2}> {
+    sum = ReduceSum(x, last)
+    doubles = Equal(rate, two)
+    added = If(doubles) <
+        then_branch = yes () => (float[?, 1] a) { a = Add(sum, sum) },
+        else_branch = no () => (float[?, 1] b) { b = Identity(sum) }
+    >
+    stateN = Add(state, added)
+    offset = Gather(table, row)
+    flat = Flatten<axis = 2>(stateN)
+    y = Add(flat, offset)
+    seen_out = Add(seen, step)
+    count = Div(seen_out, step)
+}
+"""
 NOTES = {"do": (400, 700), "re": (1000, 1000), "mi": (2400, 1500), "a": (3000, 3000)}
 MAX_SENTENCE = 12
 TEXT = "The old dog barked at a cat. Dr. Zoë didn't see 3.5 of them!\nThey walked home"
@@ -152,6 +173,27 @@ def make_classifier(**values):
 def make_writer(**values):
     text = "".join(f"{text}\n" for text, _ in labelled_texts(50))
     return _untrained("generate", [text], 0.4, pieces=330, max_tokens=9, **values)
+
+
+def imported(text, **hints):
+    import onnx.parser
+
+    from recurra.core.signature import Hints
+    from recurra.export.outside.importing import import_model
+
+    return import_model(onnx.parser.parse_model(text), Hints(**hints), lambda _: None)
+
+
+def make_total():
+    state = {"state": "stateN", "seen": "seen_out"}
+    return imported(TOTAL, state=state, constants={"rate": 1}, context={"x": 1})
+
+
+def chunk(*values, row=0):
+    """For that model."""
+    import numpy as np
+
+    return {"x": np.array(values, np.float32), "row": np.int64(row)}
 
 
 def pairs(count, seed=0):
@@ -320,8 +362,10 @@ class Server:
     """`recurra serve`, or `recurra trainer`, in a process of its own on a free loopback port."""
 
     def __init__(self, store, *options, listen="127.0.0.1:0", service="serve", **process):
+        self._start([*CLI, service, "--models", store, "--listen", listen, *options], **process)
+
+    def _start(self, command, **process):
         self._log = tempfile.NamedTemporaryFile()  # noqa: SIM115
-        command = [*CLI, service, "--models", store, "--listen", listen, *options]
         self.process = psutil.Popen(
             list(map(str, command)), stdout=subprocess.PIPE, stderr=self._log, text=True, **process
         )
@@ -343,3 +387,8 @@ class Server:
             self.process.terminate()
         self.process.communicate(timeout=20)
         self._log.close()
+
+
+class Console(Server):
+    def __init__(self, *options):
+        self._start([*CLI, "console", "--listen", "127.0.0.1:0", *options])

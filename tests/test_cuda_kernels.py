@@ -22,6 +22,8 @@ KERNELS = {
     "ConstantOfShape": {"T1": {"int64"}, "T2": ANY},
     "CumSum": {"T": NUMBERS, "T2": INDEX},
     "GatherND": {"T": ANY - {"int32"}},
+    "Equal": {"T": ANY, "T1": {"bool"}},
+    "If": {"B": {"bool"}, "V": ANY},
     "Identity": {"V": ANY},
     "LayerNormalization": {"T": FLOATS, "U": {"float"}},
     "Less": {"T": NUMBERS, "T1": {"bool"}},

@@ -12,6 +12,7 @@ from hypothesis import strategies as st
 
 from recurra.catalog.local import Local
 from recurra.client import FLUSH, AsyncClient, Boundary, Decoding, errors
+from recurra.core.jobs import Watcher
 from recurra.engine import sampling
 from recurra.tasks.generate import codec, data, lines
 from recurra.tasks.generate.training import GenerateTraining
@@ -178,20 +179,17 @@ def test_state_is_carried_from_batch_to_batch_and_through_a_checkpoint(tmp_path)
     text, sizes = ["aab" * 90], {"hidden": 16, "embedding": 16, "layers": 1, "learning_rate": 0.03}
     recipe = data.RECIPE(units="characters", bptt=1, epochs=8, dropout=0, token_dropout=0, **sizes)
 
-    class Watcher:
+    class Interrupter(Watcher):
         stop_at = 2
 
         def advanced(self, done, loss):
             if done > self.stop_at:
                 raise KeyboardInterrupt
 
-        def say(self, message):
-            pass
-
     def train(checkpoint, stop_at=2):
         torch.manual_seed(0)
-        trainable, Watcher.stop_at = GenerateTraining(recipe, text, text), stop_at
-        fit(trainable, recipe, Group(torch.device("cpu")), checkpoint, Watcher())
+        trainable, Interrupter.stop_at = GenerateTraining(recipe, text, text), stop_at
+        fit(trainable, recipe, Group(torch.device("cpu")), checkpoint, Interrupter())
         with torch.no_grad():
             return trainable.dev_score(torch.device("cpu"))
 

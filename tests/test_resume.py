@@ -21,13 +21,24 @@ from recurra.core.results import Passage, output_size, without_first
 from recurra.store.store import Store
 from recurra.v1 import inference_pb2 as pb
 from recurra.wire.results import read_tokens, read_utterances
-from support import TEXT, Server, finals, free_address, raw_audio, scrape, sentences, sung, whole
+from support import (
+    TEXT,
+    Server,
+    chunk,
+    finals,
+    free_address,
+    raw_audio,
+    scrape,
+    sentences,
+    sung,
+    whole,
+)
 from test_service import Duplex, connect, refusal
 
 PHONE = AudioFormat(8000, "mulaw")
 SONG = raw_audio(sung(["do", "re", "mi", "a"] * 12), PHONE)
 NAMES = ["lstm-ahead", "gru-bi", "to-lstm", "hear-lstm", "hear-both"]
-NAMES += ["raw-bi", "raw-ahead", "class-max", "class-now-mean", "write-pieces"]
+NAMES += ["raw-bi", "raw-ahead", "class-max", "class-now-mean", "write-pieces", "total"]
 
 
 @pytest.fixture
@@ -46,6 +57,8 @@ def script(name, seed):
             "audio": PHONE,
             "decoding": Decoding(phrases=["do"]),
         }
+    if name == "total":
+        return [FLUSH if n == 9 else chunk(*[seed, n] * rng.randint(1, 999)) for n in range(40)], {}
     lines = [
         rng.choice([words, " ".join(words) + " ", "", FLUSH]) for words, _ in sentences(40, seed)
     ]
@@ -62,8 +75,8 @@ async def test_every_kind_of_stream_outlives_many_servers_and_a_new_version(root
     cases = [(name, *script(name, seed)) for name in NAMES for seed in range(3)]
 
     async def paced(chunks):
-        for chunk in chunks:
-            yield chunk
+        for one in chunks:
+            yield one
             await asyncio.sleep(0.02)
             await going.wait()
 
@@ -199,8 +212,8 @@ def test_the_documented_steps_resume_a_single_stream_from_any_language(root, sto
                 )
             )
             assert opened.model == f"{name}@1"
-            for chunk in chunks[checkpoint.position // size : last]:
-                keep(call.ask(kind(audio=chunk) if speech else kind(text=chunk)))
+            for one in chunks[checkpoint.position // size : last]:
+                keep(call.ask(kind(audio=one) if speech else kind(text=one)))
             if number is None:
                 keep(call.ask(kind(close=True)))
                 break
@@ -235,8 +248,8 @@ def test_a_bad_checkpoint_fails_its_own_stream(server):
 )
 def test_the_replay_is_exactly_the_input_past_the_checkpoint(chunks, data):
     replay, pieces = Replay(), [piece for chunk in chunks for piece in split(chunk, 7)]
-    for chunk in chunks:
-        replay.add(chunk, cost(chunk))
+    for one in chunks:
+        replay.add(one, cost(one))
     for covered in sorted(data.draw(st.lists(st.integers(0, len(pieces)), max_size=3))):
         replay.advance(sum(map(cost, pieces[:covered])), b"")
         assert [x for chunk in replay.chunks for x in chunk] == [

@@ -105,7 +105,13 @@ def test_the_python_examples_in_the_docs_run():
 
 @pytest.mark.parametrize(
     "task, page",
-    [("tag", "tagging.md"), ("translate", "translation.md"), ("transcribe", "speech.md"), ("classify", "classification.md"), ("generate", "generation.md")],
+    [
+        ("tag", "tagging.md"),
+        ("translate", "translation.md"),
+        ("transcribe", "speech.md"),
+        ("classify", "classification.md"),
+        ("generate", "generation.md"),
+    ],
 )
 def test_every_recipe_key_is_documented(task, page):
     pages = "".join((ROOT / "docs" / name).read_text("utf-8") for name in ("training.md", page))

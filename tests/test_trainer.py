@@ -339,6 +339,8 @@ def test_a_queue_of_every_format_opens_whole_and_a_newer_one_is_refused(tmp_path
                 ("queued", ""),
             ]
             assert (queue.messages(1, 0), queue.plan(2).recipe) == (["epoch 1"], {"epochs": 2})
+            queue.add_point(2, "loss", 0.5, 3)
+            assert queue.points(1) == [("score", 1, 90)] * (number > 1)
         database.execute(f"PRAGMA user_version = {FORMAT + 1}")
     with pytest.raises(errors.SetupError, match="upgrade Recurra"):
         Queue(path)

@@ -3,6 +3,7 @@ import torch
 
 from recurra.catalog.local import Local
 from recurra.core.errors import BadInput, TrainingFailed
+from recurra.core.jobs import Watcher
 from recurra.store.store import Store
 from recurra.tasks.recipe import check_recipe, read_values
 from recurra.tasks.tag.data import Sentence
@@ -19,7 +20,7 @@ def read_recipe(kind, task, name, overrides):
     return check_recipe(kind, read_values(task, name), overrides)
 
 
-class Listener:
+class Listener(Watcher):
     def __init__(self, stop_at=2.0):
         self.said, self._stop_at = [], stop_at
 

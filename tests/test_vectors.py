@@ -8,6 +8,7 @@ import torch
 from recurra import tasks
 from recurra.catalog.local import Local
 from recurra.core.errors import BadInput
+from recurra.core.jobs import Watcher
 from recurra.store.store import Store
 from recurra.tasks.classify.data import Example
 from recurra.tasks.recipe import check_recipe
@@ -108,7 +109,7 @@ def test_every_text_task_starts_from_vectors_and_can_freeze_them(write, task, fr
     matches = torch.cosine_similarity(before[:, None], given, -1) > 1 - 1e-6
     # "café" is not in the training text. A vocabulary of features takes it in.
     assert matches.sum(0).tolist() == [1, 1, task in ("tag", "classify")]
-    fit(trainable, recipe, Group(torch.device("cpu")), None, run._Deaf())
+    fit(trainable, recipe, Group(torch.device("cpu")), None, Watcher())
     kept, rows = (table.weight == before).all(1), matches[:, :2].any(1)
     assert kept[rows].tolist() == [frozen] * 2 and not kept[~rows].all()
 
@@ -123,11 +124,11 @@ def test_a_model_needs_its_vectors_file_no_more(write, tmp_path):
         "epochs=1",
     ]
     recipe = choose_recipe("tag", None, overrides, None)
-    run.train("tag", "m", recipe, source, None, store=store, watcher=run._Deaf())
+    run.train("tag", "m", recipe, source, None, store=store, watcher=Watcher())
     (tmp_path / "vectors.txt").unlink()
     base = find_base(store, "tag", "m")
     recipe = choose_recipe("tag", None, ["learning_rate=1e-9"], base)
-    run.train("tag", "m", recipe, source, None, store=store, watcher=run._Deaf(), base=base)
+    run.train("tag", "m", recipe, source, None, store=store, watcher=Watcher(), base=base)
     local = Local(store.root)
     assert [local.model("m").recipe[key] for key in ("vectors", "embedding")] == ["vectors.txt", 3]
     first, second = (local.predict(name, "the café").tokens[1].score for name in ("m@1", "m@2"))

@@ -32,7 +32,7 @@ def test_the_images_are_small_healthy_and_locked_down(stack):
     for container in (replica, trainer, proxy):
         assert container.exec_run("id -u").output.strip() not in (b"0", b"")
         assert container.attrs["State"]["Health"]["Status"] == "healthy"
-    services = ("inference", "trainer", "proxy", "prometheus")
+    services = ("inference", "trainer", "proxy", "prometheus", "console")
     published = [
         host
         for name in services
@@ -40,7 +40,7 @@ def test_the_images_are_small_healthy_and_locked_down(stack):
         for hosts in c.ports.values()
         for host in hosts or ()
     ]
-    assert [host["HostIp"] for host in published] == ["127.0.0.1"] * 3
+    assert [host["HostIp"] for host in published] == ["127.0.0.1"] * 4
     assert (ROOT / "deploy/.env").stat().st_mode & 0o077 == 0
 
 
@@ -95,6 +95,17 @@ def test_a_killed_trainer_finishes_its_job(stack):
         rest = list(updates)
         assert any(message.startswith("resuming") for _, messages in rest for message in messages)
         assert client.model("hardy").reference == rest[-1][0].model == "hardy@1"
+
+
+def test_the_console_reaches_both_services(stack):
+    def get(path):
+        opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+        with opener.open(f"http://{stack.console}/{path}") as page:
+            return page.read()
+
+    assert b"<title>Recurra" in get("")
+    assert "en-pos" in [model["name"] for model in json.loads(get("api/models"))]
+    assert len(json.loads(get("api/jobs/1/curves"))["score"]) == 6
 
 
 def test_prometheus_scrapes_every_service(stack):

@@ -20,6 +20,7 @@ class Stack:
     def __init__(self):
         self.project, self.docker = f"recurra-test-{os.getpid()}", docker.from_env()
         self.address, self.trainer_address, self.prometheus = (free_address() for _ in range(3))
+        self.console = free_address()
         self.tokens = {
             f"RECURRA_{name}_TOKEN": secrets.token_hex(16) for name in ("INFERENCE", "TRAINING")
         }
@@ -27,6 +28,7 @@ class Stack:
             "RECURRA_PORT": self.address.split(":")[1],
             "RECURRA_TRAINER_PORT": self.trainer_address.split(":")[1],
             "RECURRA_PROMETHEUS_PORT": self.prometheus.split(":")[1],
+            "RECURRA_CONSOLE_PORT": self.console.split(":")[1],
             "RECURRA_PIP_OPTIONS": "--no-index --find-links deploy/wheelhouse",
             "RECURRA_PROXY_IMAGE": "recurra-test-tools",
             "RECURRA_PROMETHEUS_IMAGE": "recurra-test-tools",

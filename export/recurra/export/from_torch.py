@@ -1,5 +1,6 @@
 """Export a PyTorch module as a portable ONNX graph."""
 
+import inspect
 import logging
 import warnings
 
@@ -29,6 +30,8 @@ def export_graph(spec: GraphSpec) -> bytes:
     """The graph, with free batch and time axes, once it is shown to agree with PyTorch."""
     free = {axis: torch.export.Dim(axis) for axes in spec.inputs.values() for axis in axes.values()}
     shapes = [{at: free[axis] for at, axis in axes.items()} for axes in spec.inputs.values()]
+    (first, *_) = inspect.signature(spec.module.forward).parameters.values()
+    starred = first.kind is first.VAR_POSITIONAL
     logging.getLogger("torch.onnx").setLevel(logging.ERROR)
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # the exporter's notes on its own internals
@@ -37,7 +40,7 @@ def export_graph(spec: GraphSpec) -> bytes:
             spec.sample(_TRACED_TIME, _TRACED_BATCH),
             input_names=list(spec.inputs),
             output_names=list(spec.outputs),
-            dynamic_shapes=shapes,
+            dynamic_shapes=[tuple(shapes)] if starred else shapes,
             opset_version=OPSET,
             optimize=False,
             verbose=False,

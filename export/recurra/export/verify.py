@@ -2,14 +2,14 @@
 
 import copy
 
-import numpy as np
 import onnx
 import torch
 
 from recurra.core.errors import TrainingFailed
+from recurra.export.compare import gap
 from recurra.export.spec import GraphSpec
 from recurra.runtime.device import Device
-from recurra.runtime.session import Array, Graph
+from recurra.runtime.session import Graph
 
 SHAPES = [(time, batch) for time in (1, 3, 500) for batch in (1, 5)]
 _TOLERANCE = 1e-5  # of the output's largest value, or of 1
@@ -31,18 +31,10 @@ def verify(spec: GraphSpec, model: onnx.ModelProto) -> None:
         exported = graph.run(spec.outputs, feed)
         for name, got, want, exact in zip(spec.outputs, exported, single, double, strict=True):
             floor = _TOLERANCE if want.is_floating_point() else _TIES
-            allowed = floor + _NOISE_MULTIPLE * _gap(want.numpy(), exact.numpy())
-            gap = _gap(got, want.numpy())
-            if not gap <= allowed:
+            allowed = floor + _NOISE_MULTIPLE * gap(want.numpy(), exact.numpy())
+            apart = gap(got, want.numpy())
+            if not apart <= allowed:
                 raise TrainingFailed(
-                    f"the exported graph's {name} differs from PyTorch's by {gap:.2g} at length "
+                    f"the exported graph's {name} differs from PyTorch's by {apart:.2g} at length "
                     f"{time}, batch {batch}, so it was not published"
                 )
-
-
-def _gap(got: Array, want: Array) -> float:
-    if got.shape != want.shape:
-        return np.inf
-    if want.dtype.kind != "f":
-        return float(np.mean(got != want))
-    return float(np.abs(got - want).max() / max(1, np.abs(want).max()))

@@ -88,6 +88,8 @@ class _ChunkKindEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_ChunkKind.V
     """End the stream now, with no reply."""
     CHUNK_KIND_AUDIO: _ChunkKind.ValueType  # 6
     """The next entry of `audio`, and no strings."""
+    CHUNK_KIND_TENSORS: _ChunkKind.ValueType  # 7
+    """The next entry of `tensors`, and no strings."""
 
 class ChunkKind(_ChunkKind, metaclass=_ChunkKindEnumTypeWrapper): ...
 
@@ -103,6 +105,8 @@ CHUNK_KIND_CANCEL: ChunkKind.ValueType  # 5
 """End the stream now, with no reply."""
 CHUNK_KIND_AUDIO: ChunkKind.ValueType  # 6
 """The next entry of `audio`, and no strings."""
+CHUNK_KIND_TENSORS: ChunkKind.ValueType  # 7
+"""The next entry of `tensors`, and no strings."""
 Global___ChunkKind: _TypeAlias = ChunkKind  # noqa: Y015
 
 @_typing.final
@@ -471,6 +475,119 @@ class Audio(_message.Message):
 Global___Audio: _TypeAlias = Audio  # noqa: Y015
 
 @_typing.final
+class TensorSpec(_message.Message):
+    """One stream's share of a model's input or output, so it has no batch axis."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    NAME_FIELD_NUMBER: _builtins.int
+    DTYPE_FIELD_NUMBER: _builtins.int
+    SHAPE_FIELD_NUMBER: _builtins.int
+    name: _builtins.str
+    dtype: _builtins.str
+    """bool, int8 to int64, uint8 to uint64, or float16 to float64."""
+    @_builtins.property
+    def shape(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
+    def __init__(
+        self,
+        *,
+        name: _builtins.str = ...,
+        dtype: _builtins.str = ...,
+        shape: _abc.Iterable[_builtins.int] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["dtype", b"dtype", "name", b"name", "shape", b"shape"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___TensorSpec: _TypeAlias = TensorSpec  # noqa: Y015
+
+@_typing.final
+class Layout(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    SPECS_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def specs(self) -> _containers.RepeatedCompositeFieldContainer[Global___TensorSpec]: ...
+    def __init__(
+        self,
+        *,
+        specs: _abc.Iterable[Global___TensorSpec] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["specs", b"specs"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Layout: _TypeAlias = Layout  # noqa: Y015
+
+@_typing.final
+class Tensors(_message.Message):
+    """One chunk of a stream of tensors, or the answer to one."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    SPECS_FIELD_NUMBER: _builtins.int
+    DATA_FIELD_NUMBER: _builtins.int
+    data: _builtins.bytes
+    """Each tensor's values in turn, little-endian and row-major. At most 2,000,000 bytes go in."""
+    @_builtins.property
+    def specs(self) -> _containers.RepeatedCompositeFieldContainer[Global___TensorSpec]: ...
+    def __init__(
+        self,
+        *,
+        specs: _abc.Iterable[Global___TensorSpec] | None = ...,
+        data: _builtins.bytes = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["data", b"data", "specs", b"specs"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Tensors: _TypeAlias = Tensors  # noqa: Y015
+
+@_typing.final
+class TensorColumns(_message.Message):
+    """Many of those. Each layout is written once."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    LAYOUTS_FIELD_NUMBER: _builtins.int
+    LAYOUT_FIELD_NUMBER: _builtins.int
+    DATA_FIELD_NUMBER: _builtins.int
+    COUNTS_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def layouts(self) -> _containers.RepeatedCompositeFieldContainer[Global___Layout]: ...
+    @_builtins.property
+    def layout(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """For each entry of `data`, its place in `layouts`."""
+
+    @_builtins.property
+    def data(self) -> _containers.RepeatedScalarFieldContainer[_builtins.bytes]: ...
+    @_builtins.property
+    def counts(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """In a response, how many belong to each entry of its `streams`."""
+
+    def __init__(
+        self,
+        *,
+        layouts: _abc.Iterable[Global___Layout] | None = ...,
+        layout: _abc.Iterable[_builtins.int] | None = ...,
+        data: _abc.Iterable[_builtins.bytes] | None = ...,
+        counts: _abc.Iterable[_builtins.int] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["counts", b"counts", "data", b"data", "layout", b"layout", "layouts", b"layouts"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___TensorColumns: _TypeAlias = TensorColumns  # noqa: Y015
+
+@_typing.final
 class Decoding(_message.Message):
     """For models that write text. One that is unset is the model's to choose."""
 
@@ -556,6 +673,7 @@ class Input(_message.Message):
     TEXT_FIELD_NUMBER: _builtins.int
     WORDS_FIELD_NUMBER: _builtins.int
     AUDIO_FIELD_NUMBER: _builtins.int
+    TENSORS_FIELD_NUMBER: _builtins.int
     text: _builtins.str
     @_builtins.property
     def words(self) -> Global___Words:
@@ -563,18 +681,21 @@ class Input(_message.Message):
 
     @_builtins.property
     def audio(self) -> Global___Audio: ...
+    @_builtins.property
+    def tensors(self) -> Global___Tensors: ...
     def __init__(
         self,
         *,
         text: _builtins.str = ...,
         words: Global___Words | None = ...,
         audio: Global___Audio | None = ...,
+        tensors: Global___Tensors | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["audio", b"audio", "data", b"data", "text", b"text", "words", b"words"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["audio", b"audio", "data", b"data", "tensors", b"tensors", "text", b"text", "words", b"words"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["audio", b"audio", "data", b"data", "text", b"text", "words", b"words"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["audio", b"audio", "data", b"data", "tensors", b"tensors", "text", b"text", "words", b"words"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType_data: _TypeAlias = _typing.Literal["text", "words", "audio"]  # noqa: Y015
+    _WhichOneofReturnType_data: _TypeAlias = _typing.Literal["text", "words", "audio", "tensors"]  # noqa: Y015
     _WhichOneofArgType_data: _TypeAlias = _typing.Literal["data", b"data"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType_data) -> _WhichOneofReturnType_data | None: ...
 
@@ -582,7 +703,7 @@ Global___Input: _TypeAlias = Input  # noqa: Y015
 
 @_typing.final
 class Result(_message.Message):
-    """A model answers with tokens, passages, utterances or a verdict."""
+    """A model answers with tokens, passages, utterances, a verdict or tensors."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -591,6 +712,7 @@ class Result(_message.Message):
     UTTERANCES_FIELD_NUMBER: _builtins.int
     VERDICTS_FIELD_NUMBER: _builtins.int
     SPANS_FIELD_NUMBER: _builtins.int
+    TENSORS_FIELD_NUMBER: _builtins.int
     @_builtins.property
     def tokens(self) -> _containers.RepeatedCompositeFieldContainer[Global___Token]: ...
     @_builtins.property
@@ -605,6 +727,8 @@ class Result(_message.Message):
     def spans(self) -> _containers.RepeatedCompositeFieldContainer[Global___Span]:
         """Beside the tokens, from a model that finds entities."""
 
+    @_builtins.property
+    def tensors(self) -> _containers.RepeatedCompositeFieldContainer[Global___Tensors]: ...
     def __init__(
         self,
         *,
@@ -613,10 +737,11 @@ class Result(_message.Message):
         utterances: _abc.Iterable[Global___Utterance] | None = ...,
         verdicts: _abc.Iterable[Global___Verdict] | None = ...,
         spans: _abc.Iterable[Global___Span] | None = ...,
+        tensors: _abc.Iterable[Global___Tensors] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["passages", b"passages", "spans", b"spans", "tokens", b"tokens", "utterances", b"utterances", "verdicts", b"verdicts"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["passages", b"passages", "spans", b"spans", "tensors", b"tensors", "tokens", b"tokens", "utterances", b"utterances", "verdicts", b"verdicts"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -755,7 +880,7 @@ class Resume(_message.Message):
     checkpoint: _builtins.bytes
     """The last checkpoint's data, or nothing if none has come."""
     delivered: _builtins.int
-    """How many final tokens, utterances or verdicts the client has had since the start. For
+    """How many finals the client has had since the start of the stream. For
     passages: their code points, and 1 for each that is `done`. None of these is sent again.
     """
     def __init__(
@@ -959,6 +1084,78 @@ class StreamSpeechResponse(_message.Message):
 Global___StreamSpeechResponse: _TypeAlias = StreamSpeechResponse  # noqa: Y015
 
 @_typing.final
+class StreamSeriesRequest(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    CONFIG_FIELD_NUMBER: _builtins.int
+    TENSORS_FIELD_NUMBER: _builtins.int
+    FLUSH_FIELD_NUMBER: _builtins.int
+    CLOSE_FIELD_NUMBER: _builtins.int
+    RESUME_FIELD_NUMBER: _builtins.int
+    flush: _builtins.bool
+    """After this message's tensors, start from a fresh state."""
+    close: _builtins.bool
+    """After this message's tensors, end the stream."""
+    @_builtins.property
+    def config(self) -> Global___StreamConfig:
+        """In the first message and no other. That message may carry tensors too."""
+
+    @_builtins.property
+    def tensors(self) -> Global___Tensors: ...
+    @_builtins.property
+    def resume(self) -> Global___Resume:
+        """Beside `config`, in a message with no tensors."""
+
+    def __init__(
+        self,
+        *,
+        config: Global___StreamConfig | None = ...,
+        tensors: Global___Tensors | None = ...,
+        flush: _builtins.bool = ...,
+        close: _builtins.bool = ...,
+        resume: Global___Resume | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["config", b"config", "resume", b"resume", "tensors", b"tensors"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["close", b"close", "config", b"config", "flush", b"flush", "resume", b"resume", "tensors", b"tensors"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___StreamSeriesRequest: _TypeAlias = StreamSeriesRequest  # noqa: Y015
+
+@_typing.final
+class StreamSeriesResponse(_message.Message):
+    """Every request is answered. One response may answer several."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    FINAL_FIELD_NUMBER: _builtins.int
+    MODEL_FIELD_NUMBER: _builtins.int
+    CHECKPOINT_FIELD_NUMBER: _builtins.int
+    model: _builtins.str
+    """NAME@VERSION, in the first response."""
+    @_builtins.property
+    def final(self) -> _containers.RepeatedCompositeFieldContainer[Global___Tensors]:
+        """One for each chunk, in order."""
+
+    @_builtins.property
+    def checkpoint(self) -> Global___Checkpoint: ...
+    def __init__(
+        self,
+        *,
+        final: _abc.Iterable[Global___Tensors] | None = ...,
+        model: _builtins.str = ...,
+        checkpoint: Global___Checkpoint | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["checkpoint", b"checkpoint"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["checkpoint", b"checkpoint", "final", b"final", "model", b"model"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___StreamSeriesResponse: _TypeAlias = StreamSeriesResponse  # noqa: Y015
+
+@_typing.final
 class OpenStreams(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -993,7 +1190,8 @@ Global___OpenStreams: _TypeAlias = OpenStreams  # noqa: Y015
 @_typing.final
 class MultiplexRequest(_message.Message):
     """Each stream starts with a credit of 65,536. Text costs its code points, a ready word its code
-    points and 4, audio 1 for each 32 bytes begun, and every chunk but a close or cancel at least 1.
+    points and 4, audio 1 for each 32 bytes begun, tensors the same and 16, and every chunk but a
+    close or cancel at least 1.
     Responses give credit back. A stream that overspends fails. A client that counts credit as
     returned only when its application has read the response makes an unread stream stall itself
     and no other.
@@ -1007,6 +1205,7 @@ class MultiplexRequest(_message.Message):
     LENGTHS_FIELD_NUMBER: _builtins.int
     STRINGS_FIELD_NUMBER: _builtins.int
     AUDIO_FIELD_NUMBER: _builtins.int
+    TENSORS_FIELD_NUMBER: _builtins.int
     @_builtins.property
     def open(self) -> _containers.RepeatedCompositeFieldContainer[Global___OpenStreams]:
         """Opened before this message's chunks are taken."""
@@ -1025,6 +1224,8 @@ class MultiplexRequest(_message.Message):
     def strings(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]: ...
     @_builtins.property
     def audio(self) -> _containers.RepeatedScalarFieldContainer[_builtins.bytes]: ...
+    @_builtins.property
+    def tensors(self) -> Global___TensorColumns: ...
     def __init__(
         self,
         *,
@@ -1034,10 +1235,11 @@ class MultiplexRequest(_message.Message):
         lengths: _abc.Iterable[_builtins.int] | None = ...,
         strings: _abc.Iterable[_builtins.str] | None = ...,
         audio: _abc.Iterable[_builtins.bytes] | None = ...,
+        tensors: Global___TensorColumns | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["tensors", b"tensors"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["audio", b"audio", "kinds", b"kinds", "lengths", b"lengths", "open", b"open", "streams", b"streams", "strings", b"strings"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["audio", b"audio", "kinds", b"kinds", "lengths", b"lengths", "open", b"open", "streams", b"streams", "strings", b"strings", "tensors", b"tensors"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -1267,6 +1469,7 @@ class MultiplexResponse(_message.Message):
     SPANS_FIELD_NUMBER: _builtins.int
     VERDICTS_FIELD_NUMBER: _builtins.int
     RUNNING_FIELD_NUMBER: _builtins.int
+    TENSORS_FIELD_NUMBER: _builtins.int
     @_builtins.property
     def opened(self) -> _containers.RepeatedCompositeFieldContainer[Global___OpenStreams]:
         """The streams admitted, with their model as NAME@VERSION."""
@@ -1315,6 +1518,10 @@ class MultiplexResponse(_message.Message):
 
     @_builtins.property
     def running(self) -> Global___VerdictColumns: ...
+    @_builtins.property
+    def tensors(self) -> Global___TensorColumns:
+        """In place of `final`."""
+
     def __init__(
         self,
         *,
@@ -1332,10 +1539,11 @@ class MultiplexResponse(_message.Message):
         spans: Global___Spans | None = ...,
         verdicts: Global___VerdictColumns | None = ...,
         running: Global___VerdictColumns | None = ...,
+        tensors: Global___TensorColumns | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["final", b"final", "passages", b"passages", "provisional", b"provisional", "running", b"running", "spans", b"spans", "utterances", b"utterances", "verdicts", b"verdicts"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["final", b"final", "passages", b"passages", "provisional", b"provisional", "running", b"running", "spans", b"spans", "tensors", b"tensors", "utterances", b"utterances", "verdicts", b"verdicts"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["checkpoints", b"checkpoints", "closed", b"closed", "credits", b"credits", "failures", b"failures", "final", b"final", "interim", b"interim", "opened", b"opened", "passages", b"passages", "provisional", b"provisional", "running", b"running", "spans", b"spans", "streams", b"streams", "utterances", b"utterances", "verdicts", b"verdicts"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["checkpoints", b"checkpoints", "closed", b"closed", "credits", b"credits", "failures", b"failures", "final", b"final", "interim", b"interim", "opened", b"opened", "passages", b"passages", "provisional", b"provisional", "running", b"running", "spans", b"spans", "streams", b"streams", "tensors", b"tensors", "utterances", b"utterances", "verdicts", b"verdicts"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -1345,12 +1553,17 @@ Global___MultiplexResponse: _TypeAlias = MultiplexResponse  # noqa: Y015
 class ListModelsRequest(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
+    EVERY_VERSION_FIELD_NUMBER: _builtins.int
+    every_version: _builtins.bool
+    """After the versions that are served by name, list the store's others."""
     def __init__(
         self,
+        *,
+        every_version: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["every_version", b"every_version"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

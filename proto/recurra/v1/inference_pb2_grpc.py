@@ -49,6 +49,11 @@ class InferenceStub:
                 request_serializer=recurra_dot_v1_dot_inference__pb2.StreamSpeechRequest.SerializeToString,
                 response_deserializer=recurra_dot_v1_dot_inference__pb2.StreamSpeechResponse.FromString,
                 _registered_method=True)
+        self.StreamSeries = channel.stream_stream(
+                '/recurra.v1.Inference/StreamSeries',
+                request_serializer=recurra_dot_v1_dot_inference__pb2.StreamSeriesRequest.SerializeToString,
+                response_deserializer=recurra_dot_v1_dot_inference__pb2.StreamSeriesResponse.FromString,
+                _registered_method=True)
         self.Multiplex = channel.stream_stream(
                 '/recurra.v1.Inference/Multiplex',
                 request_serializer=recurra_dot_v1_dot_inference__pb2.MultiplexRequest.SerializeToString,
@@ -90,6 +95,13 @@ class InferenceServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def StreamSeries(self, request_iterator, context):
+        """One stream of tensors, with an answer for each chunk.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def Multiplex(self, request_iterator, context):
         """Many streams on one call, in columns. The fastest way to serve many small streams.
         """
@@ -126,6 +138,11 @@ def add_InferenceServicer_to_server(servicer, server):
                     servicer.StreamSpeech,
                     request_deserializer=recurra_dot_v1_dot_inference__pb2.StreamSpeechRequest.FromString,
                     response_serializer=recurra_dot_v1_dot_inference__pb2.StreamSpeechResponse.SerializeToString,
+            ),
+            'StreamSeries': grpc.stream_stream_rpc_method_handler(
+                    servicer.StreamSeries,
+                    request_deserializer=recurra_dot_v1_dot_inference__pb2.StreamSeriesRequest.FromString,
+                    response_serializer=recurra_dot_v1_dot_inference__pb2.StreamSeriesResponse.SerializeToString,
             ),
             'Multiplex': grpc.stream_stream_rpc_method_handler(
                     servicer.Multiplex,
@@ -224,6 +241,33 @@ class Inference:
             '/recurra.v1.Inference/StreamSpeech',
             recurra_dot_v1_dot_inference__pb2.StreamSpeechRequest.SerializeToString,
             recurra_dot_v1_dot_inference__pb2.StreamSpeechResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def StreamSeries(request_iterator,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.stream_stream(
+            request_iterator,
+            target,
+            '/recurra.v1.Inference/StreamSeries',
+            recurra_dot_v1_dot_inference__pb2.StreamSeriesRequest.SerializeToString,
+            recurra_dot_v1_dot_inference__pb2.StreamSeriesResponse.FromString,
             options,
             channel_credentials,
             insecure,

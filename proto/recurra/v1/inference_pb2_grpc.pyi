@@ -39,6 +39,8 @@ class InferenceStub:
     """One stream of text. Ending the requests ends the stream."""
     StreamSpeech: _grpc.StreamStreamMultiCallable[_inference_pb2.StreamSpeechRequest, _inference_pb2.StreamSpeechResponse]
     """One stream of audio: its configuration, then its samples as they are spoken."""
+    StreamSeries: _grpc.StreamStreamMultiCallable[_inference_pb2.StreamSeriesRequest, _inference_pb2.StreamSeriesResponse]
+    """One stream of tensors, with an answer for each chunk."""
     Multiplex: _grpc.StreamStreamMultiCallable[_inference_pb2.MultiplexRequest, _inference_pb2.MultiplexResponse]
     """Many streams on one call, in columns. The fastest way to serve many small streams."""
     ListModels: _grpc.UnaryUnaryMultiCallable[_inference_pb2.ListModelsRequest, _inference_pb2.ListModelsResponse]
@@ -53,6 +55,8 @@ class InferenceAsyncStub(InferenceStub):
     """One stream of text. Ending the requests ends the stream."""
     StreamSpeech: _aio.StreamStreamMultiCallable[_inference_pb2.StreamSpeechRequest, _inference_pb2.StreamSpeechResponse]  # type: ignore[assignment]
     """One stream of audio: its configuration, then its samples as they are spoken."""
+    StreamSeries: _aio.StreamStreamMultiCallable[_inference_pb2.StreamSeriesRequest, _inference_pb2.StreamSeriesResponse]  # type: ignore[assignment]
+    """One stream of tensors, with an answer for each chunk."""
     Multiplex: _aio.StreamStreamMultiCallable[_inference_pb2.MultiplexRequest, _inference_pb2.MultiplexResponse]  # type: ignore[assignment]
     """Many streams on one call, in columns. The fastest way to serve many small streams."""
     ListModels: _aio.UnaryUnaryMultiCallable[_inference_pb2.ListModelsRequest, _inference_pb2.ListModelsResponse]  # type: ignore[assignment]
@@ -82,6 +86,14 @@ class InferenceServicer(metaclass=_abc_1.ABCMeta):
         context: _ServicerContext,
     ) -> _typing.Union[_abc.Iterator[_inference_pb2.StreamSpeechResponse], _abc.AsyncIterator[_inference_pb2.StreamSpeechResponse]]:
         """One stream of audio: its configuration, then its samples as they are spoken."""
+
+    @_abc_1.abstractmethod
+    def StreamSeries(
+        self,
+        request_iterator: _MaybeAsyncIterator[_inference_pb2.StreamSeriesRequest],
+        context: _ServicerContext,
+    ) -> _typing.Union[_abc.Iterator[_inference_pb2.StreamSeriesResponse], _abc.AsyncIterator[_inference_pb2.StreamSeriesResponse]]:
+        """One stream of tensors, with an answer for each chunk."""
 
     @_abc_1.abstractmethod
     def Multiplex(

@@ -59,6 +59,11 @@ class TrainingStub:
                 request_serializer=recurra_dot_v1_dot_training__pb2.CancelRequest.SerializeToString,
                 response_deserializer=recurra_dot_v1_dot_training__pb2.Job.FromString,
                 _registered_method=True)
+        self.GetCurves = channel.unary_unary(
+                '/recurra.v1.Training/GetCurves',
+                request_serializer=recurra_dot_v1_dot_training__pb2.GetCurvesRequest.SerializeToString,
+                response_deserializer=recurra_dot_v1_dot_training__pb2.Curves.FromString,
+                _registered_method=True)
 
 
 class TrainingServicer:
@@ -96,6 +101,12 @@ class TrainingServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def GetCurves(self, request, context):
+        """Missing associated documentation comment in .proto file."""
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_TrainingServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -123,6 +134,11 @@ def add_TrainingServicer_to_server(servicer, server):
                     servicer.Cancel,
                     request_deserializer=recurra_dot_v1_dot_training__pb2.CancelRequest.FromString,
                     response_serializer=recurra_dot_v1_dot_training__pb2.Job.SerializeToString,
+            ),
+            'GetCurves': grpc.unary_unary_rpc_method_handler(
+                    servicer.GetCurves,
+                    request_deserializer=recurra_dot_v1_dot_training__pb2.GetCurvesRequest.FromString,
+                    response_serializer=recurra_dot_v1_dot_training__pb2.Curves.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -260,6 +276,33 @@ class Training:
             '/recurra.v1.Training/Cancel',
             recurra_dot_v1_dot_training__pb2.CancelRequest.SerializeToString,
             recurra_dot_v1_dot_training__pb2.Job.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def GetCurves(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/recurra.v1.Training/GetCurves',
+            recurra_dot_v1_dot_training__pb2.GetCurvesRequest.SerializeToString,
+            recurra_dot_v1_dot_training__pb2.Curves.FromString,
             options,
             channel_credentials,
             insecure,

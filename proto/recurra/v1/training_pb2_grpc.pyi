@@ -38,6 +38,7 @@ class TrainingStub:
     """The job whenever it changes, until it is over."""
     ListJobs: _grpc.UnaryUnaryMultiCallable[_training_pb2.ListJobsRequest, _training_pb2.ListJobsResponse]
     Cancel: _grpc.UnaryUnaryMultiCallable[_training_pb2.CancelRequest, _training_pb2.Job]
+    GetCurves: _grpc.UnaryUnaryMultiCallable[_training_pb2.GetCurvesRequest, _training_pb2.Curves]
 
 @_typing.type_check_only
 class TrainingAsyncStub(TrainingStub):
@@ -49,6 +50,7 @@ class TrainingAsyncStub(TrainingStub):
     """The job whenever it changes, until it is over."""
     ListJobs: _aio.UnaryUnaryMultiCallable[_training_pb2.ListJobsRequest, _training_pb2.ListJobsResponse]  # type: ignore[assignment]
     Cancel: _aio.UnaryUnaryMultiCallable[_training_pb2.CancelRequest, _training_pb2.Job]  # type: ignore[assignment]
+    GetCurves: _aio.UnaryUnaryMultiCallable[_training_pb2.GetCurvesRequest, _training_pb2.Curves]  # type: ignore[assignment]
 
 class TrainingServicer(metaclass=_abc_1.ABCMeta):
     @_abc_1.abstractmethod
@@ -87,5 +89,12 @@ class TrainingServicer(metaclass=_abc_1.ABCMeta):
         request: _training_pb2.CancelRequest,
         context: _ServicerContext,
     ) -> _typing.Union[_training_pb2.Job, _abc.Awaitable[_training_pb2.Job]]: ...
+
+    @_abc_1.abstractmethod
+    def GetCurves(
+        self,
+        request: _training_pb2.GetCurvesRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_training_pb2.Curves, _abc.Awaitable[_training_pb2.Curves]]: ...
 
 def add_TrainingServicer_to_server(servicer: TrainingServicer, server: _typing.Union[_grpc.Server, _aio.Server]) -> None: ...

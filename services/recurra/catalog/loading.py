@@ -3,7 +3,6 @@
 from dataclasses import replace
 
 from recurra import tasks
-from recurra.core.audio import Audio, AudioFormat
 from recurra.core.decoding import MODELS_CHOICE
 from recurra.core.errors import DamagedModel, SetupError
 from recurra.core.limits import Limits
@@ -34,5 +33,4 @@ def load_model(name: str, version: int, bundle: Bundle, device: Device, limits: 
 
 def warm_up(model: Model) -> None:
     """Run every graph once, so that no user pays for its first run or finds that it fails."""
-    sample = Audio(bytes(16_000), AudioFormat(16_000)) if model.pipeline.hears else "A first try."
-    predict_now(Engine(Limits()), model, [sample], MODELS_CHOICE)
+    predict_now(Engine(Limits()), model, [model.pipeline.sample], MODELS_CHOICE)

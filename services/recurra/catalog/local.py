@@ -6,7 +6,7 @@ from pathlib import Path
 
 from recurra.catalog.catalog import Catalog
 from recurra.core.audio import AudioFormat
-from recurra.core.chunks import Chunk, Data, checked_cost
+from recurra.core.chunks import Arrays, Chunk, Data, checked_cost, packed
 from recurra.core.config import StreamConfig
 from recurra.core.decoding import MODELS_CHOICE, Decoding
 from recurra.core.errors import RecurraError
@@ -23,7 +23,10 @@ LIMITS = Limits(max_streams=1024, max_predict_inputs=1024)
 
 
 def predict_all(
-    engine: Engine, model: Model, inputs: Iterable[Data], decoding: Decoding = MODELS_CHOICE
+    engine: Engine,
+    model: Model,
+    inputs: Iterable[Data | Arrays],
+    decoding: Decoding = MODELS_CHOICE,
 ) -> list[Result]:
     results = []
     for request in requests(inputs):
@@ -48,18 +51,20 @@ class Local:
     def model(self, model: str) -> ModelInfo:
         return self._catalog.get(model).info
 
-    def predict(self, model: str, data: Data, *, decoding: Decoding = MODELS_CHOICE) -> Result:
+    def predict(
+        self, model: str, data: Data | Arrays, *, decoding: Decoding = MODELS_CHOICE
+    ) -> Result:
         return self.predict_many(model, [data], decoding=decoding)[0]
 
     def predict_many(
-        self, model: str, inputs: Iterable[Data], *, decoding: Decoding = MODELS_CHOICE
+        self, model: str, inputs: Iterable[Data | Arrays], *, decoding: Decoding = MODELS_CHOICE
     ) -> list[Result]:
         return predict_all(self._engine, self._catalog.get(model), inputs, decoding)
 
     def stream(
         self,
         model: str,
-        chunks: Iterable[Chunk],
+        chunks: Iterable[Chunk | Arrays],
         *,
         finals_only: bool = False,
         decoding: Decoding = MODELS_CHOICE,
@@ -71,7 +76,7 @@ class Local:
             config = StreamConfig(finals_only, decoding, audio).checked()
             stream = engine.open(call, 0, self._catalog.get(model), config)
             end: Sequence[None] = [None]
-            for chunk in chain(chunks, end):
+            for chunk in chain(map(packed, chunks), end):
                 if chunk is None:
                     engine.close(stream)
                 else:

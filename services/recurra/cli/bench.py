@@ -51,8 +51,8 @@ def command(
     import uvloop
 
     from recurra import tasks
-    from recurra.cli.output import json_line
     from recurra.client import Client, load
+    from recurra.core.objects import json_line
     from recurra.tasks.recipe import check_recipe
 
     sizes = re.fullmatch(r"([1-9]\d*)(?:-([1-9]\d*))?", chunk)

@@ -28,7 +28,7 @@ def command(
 ) -> None:
     """Score a model on a labelled file, exactly as it is served."""
     from recurra import tasks
-    from recurra.cli.output import json_line
+    from recurra.core.objects import json_line
     from recurra.tasks.recipe import check_recipe
 
     decoding = options.with_lists(Decoding(beam, boost=boost), phrases, phrase_file, vocabulary)

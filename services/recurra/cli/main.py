@@ -8,8 +8,10 @@ import typer
 
 from recurra.cli import (
     bench,
+    console,
     evaluate,
     health,
+    importing,
     jobs,
     models,
     predict,
@@ -38,11 +40,13 @@ app = typer.Typer(
     rich_markup_mode=None,
 )
 app.command("train")(train.command)
+app.command("import")(importing.command)
 app.command("eval")(evaluate.command)
 app.command("predict")(predict.command)
 app.command("stream")(stream.command)
 app.command("serve")(serve.command)
 app.command("trainer")(trainer.command)
+app.command("console")(console.command)
 app.command("health")(health.command)
 app.add_typer(models.app, name="models")
 app.add_typer(jobs.app, name="jobs")

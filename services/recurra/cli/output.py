@@ -1,40 +1,9 @@
 """Printing results."""
 
-import json
 import sys
-from collections.abc import Iterable, Sequence
-from typing import Any
+from collections.abc import Iterable
 
-from recurra.core.entities import OUTSIDE
-from recurra.core.results import Boundary, Passage, Result, Token, Utterance, Verdict
-
-json_line = json.JSONEncoder(ensure_ascii=False, check_circular=False).encode
-_BOUNDARY_NAMES = {boundary.value: boundary.name.lower() for boundary in Boundary}
-
-
-def as_object(result: Result, kind: type[Any], labels: Sequence[str]) -> dict[str, Any]:
-    """`labels` are the model's."""
-    if kind is Token:
-        spans = {"spans": list(map(_rounded, result.spans))} if OUTSIDE in labels else {}
-        return {"tokens": _token_objects(result.tokens), **spans}
-    if kind is Verdict:
-        shares = result.verdicts[0].probabilities.items() if result.verdicts else ()
-        score = round(result.score, 4) if shares else None
-        rounded = {label: round(share, 4) for label, share in shares}
-        return {"label": result.label, "score": score, "probabilities": rounded}
-    if kind is Utterance:
-        utterances = list(map(_rounded, result.utterances))
-        score = round(result.score, 4) if utterances else None
-        return {"text": result.text, "score": score, "utterances": utterances}
-    if scored := [token for passage in result.passages for token in passage.tokens]:
-        return {
-            "text": result.text,
-            "score": round(result.score, 4),
-            "tokens": _token_objects(scored),
-        }
-    ended = Result.of([passage for passage in result.passages if passage.done])
-    score = round(ended.score, 4) if ended.passages else None
-    return {"text": result.text, "score": score, "passages": _passage_objects(result.passages)}
+from recurra.core.results import Boundary, Passage
 
 
 def warn_of_cuts(passages: Iterable[Passage], where: str) -> None:
@@ -46,32 +15,3 @@ def warn_of_cuts(passages: Iterable[Passage], where: str) -> None:
             )
         if passage.boundary == Boundary.FORCED and not passage.tokens:
             print(f"warning: {where}: a long sentence was translated in parts", file=sys.stderr)
-
-
-def _rounded(value: Any) -> Any:
-    """Named tuples as objects, with floats to four places."""
-    if isinstance(value, tuple):
-        parts = list(map(_rounded, value))
-        return dict(zip(value._fields, parts, strict=True)) if hasattr(value, "_fields") else parts
-    return round(value, 4) if isinstance(value, float) else value
-
-
-def _passage_objects(passages: Iterable[Passage]) -> list[dict[str, Any]]:
-    objects = [_rounded(one) | {"boundary": _BOUNDARY_NAMES[one.boundary]} for one in passages]
-    for one in objects:
-        del one["tokens"]
-    return objects
-
-
-def _token_objects(tokens: Iterable[Token]) -> list[dict[str, Any]]:
-    return [
-        {
-            "text": text,
-            "start": start,
-            "end": end,
-            "label": label,
-            "score": round(score, 4),
-            "boundary": _BOUNDARY_NAMES[boundary],
-        }
-        for text, start, end, label, score, boundary in tokens
-    ]

@@ -59,7 +59,8 @@ def command(
 ) -> None:
     """Answer each line of text, or each audio file, in order. CoNLL-U comes back as CoNLL-U."""
     from recurra import tasks
-    from recurra.cli.output import as_object, json_line, warn_of_cuts
+    from recurra.cli.output import warn_of_cuts
+    from recurra.core.objects import as_object, json_line
     from recurra.core.results import Utterance
     from recurra.tasks.recipe import check_recipe
 

@@ -5,8 +5,10 @@ from typing import Self
 from rich.console import Console
 from rich.progress import Progress, TextColumn
 
+from recurra.core.jobs import Watcher
 
-class ProgressBar:
+
+class ProgressBar(Watcher):
     def __init__(self, name: str) -> None:
         self._console = Console(stderr=True, markup=False, highlight=False, soft_wrap=True)
         self._progress = Progress(

@@ -5,7 +5,7 @@ import shutil
 import sys
 from collections.abc import Iterable, Iterator, Sequence
 from functools import partial
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated, cast
 
 import typer
 
@@ -65,6 +65,8 @@ def command(
     from recurra.core.audio import SAMPLE_BYTES, AudioFormat
     from recurra.core.files import UTF_8, read_as_it_comes
     from recurra.core.results import Passage, Utterance
+    from recurra.core.tensors import Tensors
+    from recurra.tasks.recipe import check_recipe
 
     if rate is None and (encoding in SAMPLE_BYTES or channels):
         raise BadInput("raw audio needs its --rate too")
@@ -82,6 +84,10 @@ def command(
                 raise BadInput("--encoding is for text, or for raw audio with its --rate")
             audio, chunks = audio_chunks(file, raw, paced=not fast)
             (_print_json if as_json else _print_speech)(stream(chunks, audio=audio))
+            return
+        if kind is Tensors:
+            recipe = check_recipe(data.RECIPE, {**info.recipe, "encoding": encoding or UTF_8})
+            _print_json(stream(cast(Chunk, one.load()) for one in data.read_inputs(file, recipe)))
             return
         # Plain output has no use for provisional labels, but shows a translation as it grows.
         finals_only = not as_json and kind is not Passage
@@ -128,25 +134,17 @@ def _print_speech(updates: Iterable["Update"]) -> None:
 
 
 def _print_json(updates: Iterable["Update"], labels: Sequence[str] = ()) -> None:
-    from recurra.cli.output import as_object, json_line
-    from recurra.core.results import Result
+    from recurra.core.objects import json_line, stream_objects
 
     shown = None
     for final, provisional in updates:
         for items, is_final in (final, True), (provisional if provisional != shown else [], False):
-            for part in _answers(items):
-                shape = as_object(Result.of(part), type(part[0]), labels)
+            for shape in stream_objects(items, labels):
                 if "utterances" in shape and not is_final:
                     shape = {"text": shape["text"], "score": None}
                 print(json_line(shape | {"final": is_final}))
         shown = provisional
         sys.stdout.flush()
-
-
-def _answers(items: list[Any]) -> list[list[Any]]:
-    """Verdicts and scored lines are an object each."""
-    apart = any(hasattr(one, "probabilities") or getattr(one, "tokens", ()) for one in items[:1])
-    return [[item] for item in items] if apart else [items] * bool(items)
 
 
 def _print_plain(updates: Iterable["Update"]) -> None:

@@ -50,9 +50,11 @@ def command(
     """Train a model, export it to ONNX and publish it. Run it again to resume."""
     from recurra import tasks
     from recurra.core.jobs import JobSpec
+    from recurra.core.tensors import Tensors
     from recurra.store.store import check_name
 
-    tasks.data_side(task)
+    if tasks.data_side(task).ANSWER is Tensors:
+        raise BadInput("a model made elsewhere is not trained here; use recurra import")
     spec = JobSpec(
         task,
         check_name(name),

@@ -22,6 +22,7 @@ from recurra.core.results import (
     Verdict,
     Word,
 )
+from recurra.core.tensors import Tensors
 
 __all__ = [
     "FLUSH",
@@ -42,6 +43,7 @@ __all__ = [
     "Result",
     "Span",
     "Stream",
+    "Tensors",
     "Token",
     "Trainer",
     "Update",

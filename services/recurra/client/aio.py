@@ -13,7 +13,7 @@ from recurra.client.drafts import Config
 from recurra.client.endpoint import Endpoint
 from recurra.client.mux import TICK_S, BaseStream, Mux, choose
 from recurra.core.audio import AudioFormat
-from recurra.core.chunks import FLUSH, Chunk, Data
+from recurra.core.chunks import FLUSH, Arrays, Chunk, Data
 from recurra.core.config import StreamConfig
 from recurra.core.decoding import MODELS_CHOICE, Decoding
 from recurra.core.errors import RecurraError, Unavailable
@@ -81,8 +81,8 @@ class AsyncStream(BaseStream):
         self._waiters: list[asyncio.Future[None]] = []
         super().__init__(mux, config)
 
-    async def send(self, chunk: Chunk) -> None:
-        """Send raw text, a list of ready words, or audio. Waits while too much is unread."""
+    async def send(self, chunk: Chunk | Arrays) -> None:
+        """Send raw text, a list of ready words, audio or arrays. Waits while too much is unread."""
         for piece, size in self._pieces(chunk):
             while not self._try_send(piece, size):
                 await self._changed()
@@ -143,21 +143,23 @@ class AsyncClient:
         self._stub = InferenceStub(self._channel)
         self._calls: list[_Call] = []
 
-    async def models(self) -> list[ModelInfo]:
-        response = await self._ask(self._stub.ListModels, pb.ListModelsRequest())
+    async def models(self, *, every_version: bool = False) -> list[ModelInfo]:
+        response = await self._ask(
+            self._stub.ListModels, pb.ListModelsRequest(every_version=every_version)
+        )
         return [read_info(info) for info in response.models]
 
     async def model(self, model: str) -> ModelInfo:
         return read_info(await self._ask(self._stub.GetModel, pb.GetModelRequest(model=model)))
 
     async def predict(
-        self, model: str, data: Data, *, decoding: Decoding = MODELS_CHOICE
+        self, model: str, data: Data | Arrays, *, decoding: Decoding = MODELS_CHOICE
     ) -> Result:
         """The result for a text, for one sentence as a list of words, or for a recording."""
         return (await self.predict_many(model, [data], decoding=decoding))[0]
 
     async def predict_many(
-        self, model: str, inputs: Iterable[Data], *, decoding: Decoding = MODELS_CHOICE
+        self, model: str, inputs: Iterable[Data | Arrays], *, decoding: Decoding = MODELS_CHOICE
     ) -> list[Result]:
         """A result for each input, in order. There is no limit on their number or size."""
         results = []
@@ -201,7 +203,7 @@ class AsyncClient:
     async def stream(
         self,
         model: str,
-        chunks: Iterable[Chunk] | AsyncIterable[Chunk],
+        chunks: Iterable[Chunk | Arrays] | AsyncIterable[Chunk | Arrays],
         *,
         finals_only: bool = False,
         decoding: Decoding = MODELS_CHOICE,
@@ -244,7 +246,9 @@ class AsyncClient:
                 await asyncio.sleep(attempts.delay_s(error))
 
 
-async def _send_all(stream: AsyncStream, chunks: Iterable[Chunk] | AsyncIterable[Chunk]) -> None:
+async def _send_all(
+    stream: AsyncStream, chunks: Iterable[Chunk | Arrays] | AsyncIterable[Chunk | Arrays]
+) -> None:
     try:
         if isinstance(chunks, AsyncIterable):
             async for chunk in chunks:

@@ -8,8 +8,10 @@ from recurra.core.chunks import FLUSH, Chunk, cost
 from recurra.core.config import StreamConfig
 from recurra.core.limits import MAX_MESSAGE_ENTRIES
 from recurra.core.predictor import AUDIO_BYTES_A_SIZE, REQUEST_SIZE
+from recurra.core.tensors import Tensors
 from recurra.v1 import inference_pb2 as pb
 from recurra.wire.messages import write_config
+from recurra.wire.tensors import write_tensor_columns
 
 _TEXT, _WORDS = pb.CHUNK_KIND_TEXT, pb.CHUNK_KIND_WORDS
 # Each entry counts as this much at least, so the size limit keeps the entry limit too.
@@ -22,7 +24,7 @@ class Config(NamedTuple):
 
 
 class _Draft:
-    __slots__ = ("audio", "cancels", "entries", "opens", "size", "strings")
+    __slots__ = ("audio", "cancels", "entries", "opens", "size", "strings", "tensors")
 
     def __init__(self) -> None:
         # By configuration and whether they are resumed.
@@ -30,11 +32,14 @@ class _Draft:
         self.entries: list[tuple[int, Any, int]] = []  # stream, kind, length
         self.strings: list[str] = []
         self.audio: list[bytes] = []
+        self.tensors: list[Tensors] = []
         self.size = 0
         self.cancels = False
 
     def message(self) -> pb.MultiplexRequest:
         request = pb.MultiplexRequest(strings=self.strings, audio=self.audio)
+        if self.tensors:
+            write_tensor_columns(self.tensors, request.tensors)
         for (config, _), streams in self.opens.items():
             resumes = [resume for resume in streams.values() if resume is not None]
             request.open.add(config=write_config(*config), streams=streams, resumes=resumes)
@@ -67,6 +72,10 @@ class Drafts:
             draft = self._last(size)
             draft.entries.append((stream_id, _TEXT, 1))
             draft.strings.append(chunk)
+        elif isinstance(chunk, Tensors):
+            draft = self._last(len(chunk.data) // AUDIO_BYTES_A_SIZE)
+            draft.entries.append((stream_id, pb.CHUNK_KIND_TENSORS, 0))
+            draft.tensors.append(chunk)
         elif chunk is FLUSH:
             self.mark(stream_id, pb.CHUNK_KIND_FLUSH)
         else:

@@ -15,6 +15,7 @@ from recurra.core.chunks import FLUSH, Chunk, checked_cost, cost, split
 from recurra.core.errors import BadInput, RecurraError, Unavailable
 from recurra.core.limits import HEARTBEAT_S, MAX_WORD_CHARS, STREAM_CREDIT
 from recurra.core.results import Update, output_size, standing_guess
+from recurra.core.tensors import Tensors
 from recurra.v1 import inference_pb2 as pb
 from recurra.wire.results import read_finals, read_guesses
 from recurra.wire.status import error_of
@@ -148,8 +149,8 @@ class BaseStream:
             raise self._error
         return bool(self.model)
 
-    def _pieces(self, chunk: Chunk) -> Sequence[tuple[Chunk, int]]:
-        size = checked_cost(chunk)
+    def _pieces(self, chunk: Any) -> Sequence[tuple[Chunk, int]]:
+        size = checked_cost(chunk := Tensors.of(chunk) if type(chunk) is dict else chunk)
         if type(chunk) is bytes and self._config.settings.audio is None:
             raise BadInput("bytes are audio, and the stream was opened with no audio format")
         if size <= MAX_WORD_CHARS:

@@ -13,7 +13,7 @@ from recurra.client.drafts import Config
 from recurra.client.endpoint import Endpoint
 from recurra.client.mux import TICK_S, BaseStream, Mux, choose
 from recurra.core.audio import AudioFormat
-from recurra.core.chunks import FLUSH, Chunk, Data
+from recurra.core.chunks import FLUSH, Arrays, Chunk, Data
 from recurra.core.config import StreamConfig
 from recurra.core.decoding import MODELS_CHOICE, Decoding
 from recurra.core.errors import RecurraError, TimedOut, Unavailable
@@ -98,8 +98,8 @@ class Stream(BaseStream):
         self._changed = threading.Condition(call.lock)
         super().__init__(call, config)
 
-    def send(self, chunk: Chunk, *, timeout_s: float | None = 60.0) -> None:
-        """Send raw text, a list of ready words, or audio. Waits while too much is unread."""
+    def send(self, chunk: Chunk | Arrays, *, timeout_s: float | None = 60.0) -> None:
+        """Send raw text, a list of ready words, audio or arrays. Waits while too much is unread."""
         for piece, size in self._pieces(chunk):
             with self._changed:
                 while not self._try_send(piece, size):
@@ -163,19 +163,23 @@ class Client:
         self._lock = threading.RLock()
         self._calls: list[_Call] = []
 
-    def models(self) -> list[ModelInfo]:
-        response = self._ask(self._stub.ListModels, pb.ListModelsRequest())
+    def models(self, *, every_version: bool = False) -> list[ModelInfo]:
+        response = self._ask(
+            self._stub.ListModels, pb.ListModelsRequest(every_version=every_version)
+        )
         return [read_info(info) for info in response.models]
 
     def model(self, model: str) -> ModelInfo:
         return read_info(self._ask(self._stub.GetModel, pb.GetModelRequest(model=model)))
 
-    def predict(self, model: str, data: Data, *, decoding: Decoding = MODELS_CHOICE) -> Result:
+    def predict(
+        self, model: str, data: Data | Arrays, *, decoding: Decoding = MODELS_CHOICE
+    ) -> Result:
         """The result for a text, for one sentence as a list of words, or for a recording."""
         return self.predict_many(model, [data], decoding=decoding)[0]
 
     def predict_many(
-        self, model: str, inputs: Iterable[Data], *, decoding: Decoding = MODELS_CHOICE
+        self, model: str, inputs: Iterable[Data | Arrays], *, decoding: Decoding = MODELS_CHOICE
     ) -> list[Result]:
         """A result for each input, in order. There is no limit on their number or size."""
         results = []
@@ -219,7 +223,7 @@ class Client:
     def stream(
         self,
         model: str,
-        chunks: Iterable[Chunk],
+        chunks: Iterable[Chunk | Arrays],
         *,
         finals_only: bool = False,
         decoding: Decoding = MODELS_CHOICE,

@@ -68,6 +68,11 @@ class Trainer:
     def cancel(self, job: int) -> Job:
         return read_job(self._ask(self._stub.Cancel, pb.CancelRequest(id=job)))
 
+    def curves(self, job: int) -> dict[str, list[tuple[float, float]]]:
+        """Its `loss`, `gradient_norm` and dev `score`, each as (done, value) so far."""
+        curves = self._ask(self._stub.GetCurves, pb.GetCurvesRequest(id=job)).curves
+        return {name: list(zip(one.done, one.values, strict=True)) for name, one in curves.items()}
+
     def watch(self, job: int) -> Iterator[tuple[Job, list[str]]]:
         """The job as it changes, with its new messages, until it is over. This outlasts a restart
         of the trainer."""

@@ -1,19 +1,22 @@
-"""A stream's input: raw text, ready words, audio, or a flush. Also what each costs.
+"""A stream's input: raw text, ready words, audio, tensors or a flush. Also what each costs.
 
 Cost is the one measure of input. It bounds queues, sizes batches and is the unit of credit.
 The pieces of a split chunk cost together what the chunk did.
 """
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from enum import Enum
 from itertools import accumulate
+from typing import Any
 
 from recurra.core.audio import Audio
 from recurra.core.errors import BadInput, TooLarge
-from recurra.core.limits import MAX_WORD_CHARS
+from recurra.core.limits import MAX_TENSORS_BYTES, MAX_WORD_CHARS
+from recurra.core.tensors import Tensors
 
 _WORD_COST = 4
 _BYTES_A_COST = 32
+_TENSORS_COST = 16  # each such chunk is a run of the model, however small
 
 
 class Mark(Enum):
@@ -23,8 +26,13 @@ class Mark(Enum):
 FLUSH = Mark.FLUSH
 """Ends the word and the sentence, or the utterance."""
 
-Data = str | list[str] | Audio  # a whole input
-Chunk = str | list[str] | bytes | Mark
+Data = str | list[str] | Audio | Tensors  # a whole input
+Chunk = str | list[str] | bytes | Tensors | Mark
+Arrays = Mapping[str, Any]  # a caller may give these in place of `Tensors`
+
+
+def packed(given: Any) -> Any:
+    return Tensors.of(given) if isinstance(given, dict) else given
 
 
 def cost(chunk: Chunk) -> int:
@@ -32,6 +40,8 @@ def cost(chunk: Chunk) -> int:
         return len("".join(chunk)) + _WORD_COST * len(chunk) or 1
     if isinstance(chunk, bytes):
         return audio_cost(len(chunk))
+    if isinstance(chunk, Tensors):
+        return audio_cost(len(chunk.data)) + _TENSORS_COST * bool(chunk.layout)
     return 1 if chunk is FLUSH else len(chunk) or 1
 
 
@@ -41,16 +51,25 @@ def audio_cost(size: int) -> int:
 
 def checked_cost(chunk: Chunk) -> int:
     """The cost of a chunk from a caller, who may have passed anything."""
+    if isinstance(chunk, Tensors):
+        check_size(len(chunk.data))
+        return cost(chunk)
     try:
         if chunk is not FLUSH and not isinstance(chunk, bytes):
             str.encode("".join(chunk) if isinstance(chunk, list) else chunk)
     except TypeError:
         raise BadInput(
-            f"input is a str, a list of str, or bytes of audio, not {chunk!r:.60}"
+            f"input is a str, a list of str, bytes of audio or a dict of arrays, not {chunk!r:.60}"
         ) from None
     except UnicodeEncodeError as error:
         raise BadInput(f"the text has a lone surrogate at position {error.start}") from None
     return cost(chunk)
+
+
+def check_size(size: int) -> None:
+    """Of a chunk of tensors, which cannot be split."""
+    if size > MAX_TENSORS_BYTES:
+        raise TooLarge(f"a chunk of tensors has {size:,} bytes; the limit is {MAX_TENSORS_BYTES:,}")
 
 
 def after(chunk: Chunk, spent: int) -> Chunk:
@@ -58,14 +77,15 @@ def after(chunk: Chunk, spent: int) -> Chunk:
     if isinstance(chunk, list):
         costs = accumulate([len(word) + _WORD_COST for word in chunk])
         return [word for word, total in zip(chunk, costs, strict=True) if total > spent]
-    if chunk is FLUSH:
+    if chunk is FLUSH or isinstance(chunk, Tensors):
         return chunk
     return chunk[spent:] if isinstance(chunk, str) else chunk[spent * _BYTES_A_COST :]
 
 
 def split(chunk: Chunk, max_cost: int) -> Sequence[Chunk]:
-    """Pieces that each cost at most `max_cost`, which must fit the longest word allowed."""
-    if chunk is FLUSH or not chunk:
+    """Pieces that each cost at most `max_cost`, which must fit the longest word allowed. Tensors
+    stay whole."""
+    if chunk is FLUSH or not chunk or isinstance(chunk, Tensors):
         return [chunk]
     if not isinstance(chunk, list):
         size = max_cost if isinstance(chunk, str) else max_cost * _BYTES_A_COST

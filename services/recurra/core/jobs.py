@@ -40,3 +40,16 @@ class Job(NamedTuple):
     model: str  # NAME@VERSION, once it has succeeded
     error: str
     submitted_at: float
+
+
+class Watcher:
+    """Hears how a run is going. This one does nothing about it."""
+
+    def advanced(self, done: float, loss: float) -> None:
+        """A step is over. `done` runs from 0 to 1, and `loss` is the epoch's mean so far."""
+
+    def measured(self, done: float, **values: float) -> None:
+        """A step's `loss` and `gradient_norm`, or an epoch's `score`."""
+
+    def say(self, message: str) -> None:
+        """Something that a user should read."""

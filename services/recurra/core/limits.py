@@ -6,6 +6,7 @@ MAX_MESSAGE_BYTES = 4 * 1024 * 1024
 MAX_PREDICT_INPUTS = 1024
 MAX_MESSAGE_ENTRIES = 16_384  # the opens and chunks of one Multiplex message
 MAX_WORD_CHARS = 1024
+MAX_TENSORS_BYTES = 2_000_000  # of one chunk, so that it fits in a stream's credit
 # The cost of the input that a multiplexed stream may have unanswered.
 STREAM_CREDIT = 65_536
 MAX_CHECKPOINT_BYTES = 2 * 1024 * 1024

@@ -5,11 +5,12 @@ from collections.abc import Iterable, Iterator
 from typing import NamedTuple, Protocol
 
 from recurra.core.audio import Audio, AudioFormat
-from recurra.core.chunks import Chunk, Data, checked_cost
+from recurra.core.chunks import Arrays, Chunk, Data, checked_cost, packed
 from recurra.core.decoding import MODELS_CHOICE, Decoding
 from recurra.core.errors import BadInput, RecurraError
 from recurra.core.recording import Allowance, Recording
 from recurra.core.results import ModelInfo, Result, Update
+from recurra.core.tensors import Tensors
 
 # The size of one request. It is below the message limit at 4 bytes a character, and at this many
 # bytes of audio to the unit.
@@ -60,13 +61,13 @@ class Request(NamedTuple):
         return type(error)(re.sub(r"^input (\d+):", known_as, str(error)))
 
 
-def requests(inputs: Iterable[Data]) -> Iterator[Request]:
+def requests(inputs: Iterable[Data | Arrays]) -> Iterator[Request]:
     """Group inputs into requests."""
-    if isinstance(inputs, str | Audio):
+    if isinstance(inputs, str | Audio | Tensors | dict):
         raise BadInput("predict_many takes a list of inputs; use predict for one")
     group: list[Data] = []
     first = total = 0
-    for data in inputs:
+    for data in map(packed, inputs):
         size = _size(data)
         if group and (total + size > REQUEST_SIZE or len(group) == _REQUEST_INPUTS):
             yield Request(group, first, total <= REQUEST_SIZE)
@@ -80,6 +81,8 @@ def requests(inputs: Iterable[Data]) -> Iterator[Request]:
 def _size(data: Data) -> int:
     if isinstance(data, bytes):
         raise BadInput("give a recording as Audio(data), or as Audio.read(path)")
+    if isinstance(data, Tensors):
+        return checked_cost(data) + len(data.data) // AUDIO_BYTES_A_SIZE
     if not isinstance(data, Audio):
         return checked_cost(data)
     allowance = Allowance()

@@ -7,6 +7,7 @@ from itertools import accumulate, chain, pairwise, repeat
 from typing import Any, NamedTuple
 
 from recurra.core.entities import find_entities
+from recurra.core.tensors import Tensors
 
 
 class Boundary(IntEnum):
@@ -92,17 +93,22 @@ class Result(NamedTuple):
     passages: list[Passage]
     utterances: list[Utterance]
     verdicts: list[Verdict]
+    tensors: list[Tensors]
 
     @classmethod
     def of(cls, items: list[Any]) -> "Result":
         kind = type(items[0]) if items else Token
-        lists: list[Any] = [[], [], [], []]
+        lists: list[Any] = [[], [], [], [], []]
         lists[_PLACES[kind]] = items
         return tuple.__new__(cls, lists)
 
     @property
     def items(self) -> list[Any]:
-        return self.tokens or self.passages or self.utterances or self.verdicts
+        return self.tokens or self.passages or self.utterances or self.verdicts or self.tensors
+
+    def arrays(self) -> dict[str, Any]:
+        """An imported model's outputs, as NumPy arrays."""
+        return self.tensors[0].arrays() if self.tensors else {}
 
     @property
     def spans(self) -> list[Span]:
@@ -132,11 +138,11 @@ class Result(NamedTuple):
         return sum(scores) / max(1, len(scores))
 
 
-_PLACES = {Token: 0, Passage: 1, Utterance: 2, Verdict: 3}  # in a Result
+_PLACES = {Token: 0, Passage: 1, Utterance: 2, Verdict: 3, Tensors: 4}  # in a Result
 
 
 class Update(NamedTuple):
-    """A stream's news, as tokens, passages, utterances or verdicts."""
+    """A stream's news, as tokens, passages, utterances, verdicts or tensors."""
 
     final: list[Any]  # these follow the earlier finals, and never change
     provisional: list[Any]  # the whole current guess at what follows the finals

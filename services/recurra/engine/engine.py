@@ -18,7 +18,7 @@ from recurra.core.limits import MAX_CHECKPOINT_BYTES, MAX_WORD_CHARS, Limits
 from recurra.core.results import Columns, output_size, without_first
 from recurra.engine import snapshot
 from recurra.engine.admission import Permits
-from recurra.engine.pipeline import Advance
+from recurra.engine.pipeline import Advance, Takes
 from recurra.engine.scheduler import SLICE_COST, Batch, Scheduler
 from recurra.engine.streams import (
     NO_NEWS,
@@ -74,7 +74,7 @@ class Engine:
         if stream_id in call.streams:
             raise BadInput(f"stream {stream_id} is already open on this call")
         if (config.audio is not None) != model.pipeline.hears:
-            raise _wrong_kind(model)
+            raise _wrong_kind(model, bytes if config.audio else str)
         carry = model.pipeline.begin(config)
         call.permits.take()
         try:
@@ -132,8 +132,8 @@ class Engine:
         if stream.closing:
             raise BadInput("the stream is closed, and takes no more input")
         lane = stream.lane
-        if (type(chunk) is bytes) is not lane.hears and chunk is not FLUSH:
-            raise _wrong_kind(lane.model)
+        if type(chunk) not in lane.takes:
+            raise _wrong_kind(lane.model, type(chunk))
         if self.observer and not stream.inbox:
             stream.active_at = self._clock()
         size = cost(chunk)
@@ -227,7 +227,9 @@ class Engine:
             if advance.state is not None:
                 model.arena.commit(advance.rows, advance.state)
         except Exception as error:
-            if len(streams) == 1:
+            if len(streams) == 1 and streams[0].hardy and not streams[0].closing:
+                streams[0].lane.call.post(Failure(streams[0].id, _blame(model, error)))
+            elif len(streams) == 1:
                 self.fail(streams[0].lane.call, streams[0].id, _blame(model, error))
             else:
                 for half in batch.halves():
@@ -289,9 +291,11 @@ class Engine:
                 self._scheduler.add(stream.lane)
 
 
-def _wrong_kind(model: Model) -> BadInput:
-    takes = "audio in a stated format, not text" if model.pipeline.hears else "text, not audio"
-    return BadInput(f"model {model.info.reference} takes {takes}")
+def _wrong_kind(model: Model, kind: type) -> BadInput:
+    given = next(one.name.lower() for one in Takes if kind in one.value[0])
+    return BadInput(
+        f"model {model.info.reference} takes {model.pipeline.takes.value[1]}, not {given}"
+    )
 
 
 def _with_news(reply: Reply) -> Reply:

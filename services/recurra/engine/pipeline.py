@@ -4,11 +4,13 @@ import base64
 import json
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
+from enum import Enum
 from typing import Any, NamedTuple
 
-from recurra.core.chunks import Chunk
+from recurra.core.chunks import Chunk, Data
 from recurra.core.config import StreamConfig
 from recurra.core.results import Columns
+from recurra.core.tensors import Tensors
 from recurra.runtime.arena import Arena, State
 
 _to_json = json.JSONEncoder(
@@ -17,6 +19,14 @@ _to_json = json.JSONEncoder(
     separators=(",", ":"),
     default=lambda data: base64.urlsafe_b64encode(data).decode(),
 ).encode
+
+
+class Takes(Enum):
+    """The types of a model's chunks, and how to name them."""
+
+    TEXT = (str, list), "text"
+    AUDIO = (bytes,), "audio in a stated format"
+    TENSORS = (Tensors,), "tensors"
 
 
 class Advance(NamedTuple):
@@ -41,10 +51,15 @@ class Pipeline(ABC):
     state_size: int = 0  # the width of an arena row
     start: Any = None  # what `begin` gives, unless it is overridden
     labels: Sequence[str] = ()
-    hears: bool = False  # whether its chunks are bytes of audio, and not text
+    takes: Takes = Takes.TEXT
+    sample: Data = "A first try."  # to warm it up with
     marks_spans: bool = False  # whether its labels are those of entities
     guesses: bool = False  # whether `guess` has anything to say
     guesses_cheaply: bool = False  # so that it need never be skipped
+
+    @property
+    def hears(self) -> bool:
+        return self.takes is Takes.AUDIO
 
     def begin(self, config: StreamConfig) -> Any:
         """A new stream's carry."""

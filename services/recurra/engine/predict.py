@@ -13,13 +13,14 @@ from recurra.core.errors import RecurraError, TooLarge
 from recurra.core.limits import MAX_PREDICT_INPUTS
 from recurra.core.recording import Allowance, Recording
 from recurra.core.results import Result
+from recurra.core.tensors import Tensors
 from recurra.engine.engine import Engine
 from recurra.engine.scheduler import MAX_BATCH_COST, SLICE_COST
 from recurra.engine.streams import Call, Failure, Model, Reply, Stream
 
 _RECORDINGS_AT_ONCE = 64
 
-Ready = str | list[str] | Recording
+Ready = str | list[str] | Tensors | Recording
 
 
 def make_ready(inputs: Sequence[Data]) -> list[Ready]:

@@ -106,7 +106,8 @@ def _take(lane: Lane, batch: Batch, room: int) -> int:
             stream.inbox = []
         else:
             chunks, size = _slice(chunks)
-            ready[stream] = None
+            if stream.inbox:
+                ready[stream] = None
         stream.unanswered -= size
         room -= size
         streams.append(stream)
@@ -117,8 +118,8 @@ def _take(lane: Lane, batch: Batch, room: int) -> int:
 
 
 def _slice(inbox: list[Chunk]) -> tuple[list[Chunk], int]:
-    count = total = 0
-    while total + cost(inbox[count]) <= SLICE_COST:
+    count, total = 1, cost(inbox[0])  # tensors are never split, and may cost more than a slice
+    while count < len(inbox) and total + cost(inbox[count]) <= SLICE_COST:
         total += cost(inbox[count])
         count += 1
     chunks = inbox[:count]

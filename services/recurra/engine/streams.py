@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from recurra.core.chunks import Chunk
+from recurra.core.chunks import Chunk, Mark
 from recurra.core.config import StreamConfig
 from recurra.core.errors import RecurraError
 from recurra.core.limits import STREAM_CREDIT
@@ -93,11 +93,12 @@ class Call:
 class Lane:
     """The streams of one call that run alike, and so can share a reply."""
 
-    __slots__ = ("call", "guesses", "hears", "model", "ready", "unguessed")
+    __slots__ = ("call", "guesses", "hears", "model", "ready", "takes", "unguessed")
 
     def __init__(self, call: Call, model: Model, guesses: bool) -> None:
         self.call, self.model, self.guesses = call, model, guesses
         self.hears = model.pipeline.hears
+        self.takes = frozenset([Mark, *model.pipeline.takes.value[0]])
         self.ready: dict[Stream, None] = {}  # in order of arrival
         self.unguessed: dict[Stream, None] = {}  # their guess was skipped under load
 
@@ -110,6 +111,7 @@ class Stream:
         "config",
         "credit",
         "delivered",
+        "hardy",
         "id",
         "inbox",
         "lane",
@@ -135,6 +137,7 @@ class Stream:
         self.inbox: list[Chunk] = []
         self.unanswered = 0  # the inbox's cost
         self.closing = False
+        self.hardy = False  # a turn that fails is reported, and it goes on as if that had not come
         self.working = False  # on input already taken; it takes no more until that is answered
         self.owed = 0  # the cost of that input
         self.credit = STREAM_CREDIT  # the most that `unanswered` may be, when it is multiplexed

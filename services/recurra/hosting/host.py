@@ -19,7 +19,7 @@ _GRACE_S = 8.0  # Docker kills a container 10 s after it asks it to stop
 
 
 async def host(
-    handlers: Handlers,
+    services: Sequence[Handlers],
     address: str,
     access: Access,
     *,
@@ -29,7 +29,8 @@ async def host(
     on_stop: Callable[[], None],
 ) -> None:
     """`address` is held by `port.claim`. `chores` run for as long as the server does, and one
-    that fails stops it."""
+    that fails stops it. Health and reflection speak of the first of the `services`."""
+    handlers = services[0]
     server = grpc.aio.server(
         options=[
             ("grpc.so_reuseport", 1),  # `port.claim` keeps other servers out
@@ -47,7 +48,7 @@ async def host(
         ]
     )
     checker = health.aio.HealthServicer()
-    server.add_generic_rpc_handlers([handlers.generic()])
+    server.add_generic_rpc_handlers([one.generic() for one in services])
     health_pb2_grpc.add_HealthServicer_to_server(checker, server)
     reflection.enable_server_reflection(
         [handlers.service, health.SERVICE_NAME, reflection.SERVICE_NAME], server

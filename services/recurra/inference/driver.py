@@ -5,13 +5,16 @@ Batches run on the loop's own thread: handing them to another costs more than it
 
 import asyncio
 import os
-from collections.abc import Awaitable
+from collections.abc import Awaitable, Sequence
 from time import perf_counter
 from typing import TYPE_CHECKING
 
 from recurra.catalog.catalog import Catalog
+from recurra.core.decoding import Decoding
 from recurra.core.limits import HEARTBEAT_S
+from recurra.core.results import Result
 from recurra.engine.engine import Engine
+from recurra.engine.predict import Ready, predicting
 from recurra.engine.streams import Model
 
 if TYPE_CHECKING:
@@ -55,6 +58,16 @@ class Driver:
         return self.catalog.loaded(reference) or await asyncio.to_thread(
             self.catalog.get, reference
         )
+
+    async def predict(
+        self, model: Model, inputs: Sequence[Ready], decoding: Decoding
+    ) -> list[Result]:
+        news = Signal()
+        with predicting(self.engine, model, inputs, decoding, news.set) as prediction:
+            while not prediction.collect():
+                self.poke()
+                await news.wait()
+        return prediction.results()
 
     def poke(self) -> None:
         """Take a turn once the messages that have arrived are all queued."""

@@ -2,7 +2,7 @@
 
 import asyncio
 import random
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import grpc
@@ -50,6 +50,15 @@ class Link:
         """The response that says `message`."""
         raise NotImplementedError
 
+    def responses(self, message: Reply | Failure | Opened) -> Sequence[Any]:
+        """For a protocol that may need none, or several."""
+        return (self.respond(message),)
+
+    @property
+    def busy(self) -> bool:
+        """Whether any answer is still to come."""
+        return bool(self.call.streams)
+
     def beat(self) -> None:
         """Show a resuming client that its server is alive, where the protocol has a way."""
 
@@ -95,7 +104,7 @@ class Link:
 
     def expire(self, now: float, timeout_s: float) -> None:
         """A call with no streams holds its place no longer than an idle stream would."""
-        if self.call.streams:
+        if self.busy:
             self._empty_since = None
         elif self._empty_since is None:
             self._empty_since = now
@@ -108,11 +117,12 @@ class Link:
         try:
             while self._error is None:
                 if call.outbox:
-                    response, self._spoke = self.respond(self.engine.collect(call)), True
+                    responses, self._spoke = self.responses(self.engine.collect(call)), True
                     self._room.set()
                     self.driver.poke()
-                    await write(response.SerializeToString())
-                elif self._input_over and not call.streams:
+                    for response in responses:
+                        await write(response.SerializeToString())
+                elif self._input_over and not self.busy:
                     return
                 elif self._leaving:
                     checkpoints, reason = self._leaving

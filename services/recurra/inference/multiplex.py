@@ -11,8 +11,10 @@ from recurra.v1 import inference_pb2 as pb
 from recurra.wire.messages import read_config
 from recurra.wire.results import write_finals, write_guesses
 from recurra.wire.status import status_of
+from recurra.wire.tensors import checked, read_tensor_columns
 
 _TEXT, _WORDS, _AUDIO = pb.CHUNK_KIND_TEXT, pb.CHUNK_KIND_WORDS, pb.CHUNK_KIND_AUDIO
+_TENSORS = pb.CHUNK_KIND_TENSORS
 
 
 class MultiplexLink(Link):
@@ -30,6 +32,10 @@ class MultiplexLink(Link):
             )
         if kinds.count(_AUDIO) != len(request.audio):
             raise BadInput("`audio` needs one entry for each chunk of that kind")
+        if kinds.count(_TENSORS) != len(request.tensors.data):
+            raise BadInput("`tensors` needs one entry for each chunk of that kind")
+        every_tensors = read_tensor_columns(request.tensors) if _TENSORS in kinds else []
+        tensors, sizes = iter(every_tensors), dict[int, int]()  # of the layouts that are checked
         for group in request.open:
             await self._open(group)
 
@@ -40,6 +46,7 @@ class MultiplexLink(Link):
             stream = call.streams.get(stream_id)
             at += length
             samples = next(audio) if kind == _AUDIO else None
+            arrays = next(tensors) if kind == _TENSORS else None
             try:
                 if stream is None:
                     if kind == pb.CHUNK_KIND_CANCEL or stream_id in ended:
@@ -51,6 +58,10 @@ class MultiplexLink(Link):
                     engine.feed(stream, strings[at - 1])
                 elif samples is not None and not length:
                     engine.feed(stream, samples)
+                elif arrays is not None and not length:
+                    if sizes.get(id(arrays.layout)) != len(arrays.data):
+                        sizes[id(arrays.layout)] = len(checked(arrays).data)
+                    engine.feed(stream, arrays)
                 elif kind == pb.CHUNK_KIND_FLUSH and not length:
                     engine.feed(stream, FLUSH)
                 elif kind == pb.CHUNK_KIND_CLOSE and not length:

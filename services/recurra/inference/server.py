@@ -15,8 +15,9 @@ from recurra.core.errors import RecurraError
 from recurra.core.limits import Limits
 from recurra.hosting.access import Access
 from recurra.hosting.host import host
+from recurra.inference import service
 from recurra.inference.driver import Driver
-from recurra.inference.service import handlers
+from recurra.inference.open_inference import service as open_service
 from recurra.runtime.device import Device
 from recurra.store.store import Store
 
@@ -64,7 +65,7 @@ async def _serve(
 
         driver.engine.observer = metrics = InferenceMetrics(settings.metrics, worker, driver)
     await host(
-        handlers(driver, settings.access, metrics),
+        [side.handlers(driver, settings.access, metrics) for side in (service, open_service)],
         settings.address,
         settings.access,
         max_calls=settings.limits.max_calls,

@@ -4,12 +4,13 @@ import asyncio
 from functools import partial
 from typing import TYPE_CHECKING
 
-from recurra.engine.predict import make_ready, predicting
+from recurra.engine.predict import make_ready
 from recurra.hosting.access import Access
 from recurra.hosting.handlers import Handlers
-from recurra.inference.driver import Driver, Signal
+from recurra.inference.driver import Driver
 from recurra.inference.multiplex import MultiplexLink
-from recurra.inference.single import SpeechLink, TextLink
+from recurra.inference.single import SeriesLink, SpeechLink, TextLink
+from recurra.store.listing import list_versions
 from recurra.v1 import inference_pb2 as pb
 from recurra.wire.messages import read_decoding, read_input, write_info
 from recurra.wire.results import write_result
@@ -21,23 +22,24 @@ SERVICE = pb.DESCRIPTOR.services_by_name["Inference"].full_name
 
 
 async def _predict(driver: Driver, request: pb.PredictRequest) -> pb.PredictResponse:
-    model, news = await driver.model(request.model), Signal()
+    model = await driver.model(request.model)
     inputs = [read_input(message) for message in request.inputs]
     # Reading a thousand recordings' headers would hold up every stream.
     slow = model.pipeline.hears and len(inputs) > 1
     ready = await asyncio.to_thread(make_ready, inputs) if slow else make_ready(inputs)
-    with predicting(driver.engine, model, ready, read_decoding(request), news.set) as prediction:
-        while not prediction.collect():
-            driver.poke()
-            await news.wait()
+    results = await driver.predict(model, ready, read_decoding(request))
     response = pb.PredictResponse(model=model.info.reference)
-    for result in prediction.results():
+    for result in results:
         write_result(result, response.results.add(), model.pipeline.marks_spans)
     return response
 
 
-async def _list_models(driver: Driver, _: pb.ListModelsRequest) -> pb.ListModelsResponse:
+async def _list_models(driver: Driver, request: pb.ListModelsRequest) -> pb.ListModelsResponse:
     models = await asyncio.to_thread(driver.catalog.list)
+    if request.every_version:
+        served = {info.reference for info in models}
+        stored = await asyncio.to_thread(list, list_versions(driver.catalog.store))
+        models += [info for info, _ in stored if info.reference not in served]
     return pb.ListModelsResponse(models=map(write_info, models))
 
 
@@ -52,5 +54,6 @@ def handlers(driver: Driver, access: Access, metrics: "Metrics | None") -> Handl
     made.unary("GetModel", pb.GetModelRequest, partial(_get_model, driver))
     made.streaming("StreamText", pb.StreamTextRequest, partial(TextLink.handle, driver))
     made.streaming("StreamSpeech", pb.StreamSpeechRequest, partial(SpeechLink.handle, driver))
+    made.streaming("StreamSeries", pb.StreamSeriesRequest, partial(SeriesLink.handle, driver))
     made.streaming("Multiplex", pb.MultiplexRequest, partial(MultiplexLink.handle, driver))
     return made

@@ -1,10 +1,11 @@
-"""`StreamText` and `StreamSpeech`: one stream a call."""
+"""`StreamText`, `StreamSpeech` and `StreamSeries`: one stream a call."""
 
 from typing import Any
 
 from recurra.core.chunks import FLUSH, Chunk
 from recurra.core.errors import BadInput
 from recurra.core.results import Token, Verdict
+from recurra.core.tensors import NO_TENSORS
 from recurra.engine.streams import Failure, Opened, Reply, Stream
 from recurra.inference.link import Link
 from recurra.v1 import inference_pb2 as pb
@@ -16,6 +17,7 @@ from recurra.wire.results import (
     write_utterances,
     write_verdict,
 )
+from recurra.wire.tensors import checked, read_tensors, write_tensors
 
 
 class _SingleLink(Link):
@@ -28,7 +30,7 @@ class _SingleLink(Link):
     def _results(self, reply: Reply) -> Any:
         raise NotImplementedError
 
-    async def take(self, request: pb.StreamTextRequest | pb.StreamSpeechRequest) -> None:
+    async def take(self, request: Any) -> None:
         engine, stream = self.engine, self._stream
         if request.HasField("config") != (stream is None):
             raise BadInput("`config` belongs in a stream's first message, and in no other")
@@ -36,7 +38,7 @@ class _SingleLink(Link):
             resume = request.resume if request.HasField("resume") else None
             stream = await self.open(0, request.config.model, read_config(request.config), resume)
             self._stream, self._unsent_reference = stream, stream.lane.model.info.reference
-            if not self._chunk(request):
+            if self._chunk(request) in ([], b"", NO_TENSORS):
                 stream.position -= 1  # this message is no part of the input that is counted
         elif request.HasField("resume"):
             raise BadInput("`resume` belongs in a stream's first message")
@@ -95,4 +97,15 @@ class SpeechLink(_SingleLink):
         write_utterances(zip(*reply.final.fields, strict=True), response.final)
         if reply.provisional and reply.provisional.counts[0]:
             response.interim = reply.provisional.fields[0][0]
+        return response
+
+
+class SeriesLink(_SingleLink):
+    def _chunk(self, request: pb.StreamSeriesRequest) -> Chunk:
+        return checked(read_tensors(request.tensors))
+
+    def _results(self, reply: Reply) -> pb.StreamSeriesResponse:
+        response = pb.StreamSeriesResponse()
+        for tensors in reply.final.rows()[0]:
+            write_tensors(tensors, response.final.add())
         return response

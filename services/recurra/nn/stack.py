@@ -4,6 +4,7 @@ PyTorch's own exporter freezes a recurrent layer at the example's length, so und
 emits the native node itself. `recurra.export.verify` holds the two forms to the same numbers.
 """
 
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -69,26 +70,42 @@ class _Layer(nn.Module):
         return torch.cat(outputs, -1)
 
     def _node(self, x: Tensor, lengths: Tensor | None, state: list[Tensor]) -> list[Tensor]:
-        def weights(name: str) -> Tensor:  # [directions, gates * hidden, ...]
-            gates = [slice(i * self.hidden, (i + 1) * self.hidden) for i in self.cell.gate_order]
-            stacked = torch.stack([getattr(one, name) for one in self.directions])
-            return torch.cat([stacked[:, gate] for gate in gates], 1)
+        directions = [(one, "l0") for one in self.directions]
+        return recurrent_node(self.cell.operator.lower(), directions, x, lengths, state, {})
 
-        time, batch, directions = x.shape[0], x.shape[1], len(self.directions)
-        bias = torch.cat([weights("bias_ih_l0"), weights("bias_hh_l0")], 1)
-        outputs = torch.onnx.ops.symbolic_multi_out(
-            self.cell.operator,
-            [x, weights("weight_ih_l0"), weights("weight_hh_l0"), bias, lengths, *state],
-            {
-                "hidden_size": self.hidden,
-                "direction": "bidirectional" if directions == 2 else "forward",
-                **self.cell.attributes,
-            },
-            dtypes=[x.dtype] * (1 + len(state)),
-            shapes=[[time, directions, batch, self.hidden], *(part.shape for part in state)],
-            version=OPSET,
-        )
-        return list(outputs)
+
+def recurrent_node(
+    cell_name: str,
+    directions: Sequence[tuple[nn.RNNBase, str]],
+    x: Tensor,
+    lengths: Tensor | None,
+    state: Sequence[Tensor],
+    attributes: Mapping[str, Any],
+) -> list[Tensor]:
+    """The ONNX node of one layer, under export. A direction is a module, with the suffix of its
+    weights there."""
+    cell, first = _CELLS[cell_name], directions[0][0]
+    time, batch, hidden = x.shape[0], x.shape[1], first.hidden_size
+
+    def weights(name: str) -> Tensor:  # [directions, gates * hidden, ...]
+        stacked = torch.stack([getattr(one, f"{name}_{suffix}") for one, suffix in directions])
+        return torch.cat([stacked[:, i * hidden : (i + 1) * hidden] for i in cell.gate_order], 1)
+
+    bias = torch.cat([weights("bias_ih"), weights("bias_hh")], 1) if first.bias else None
+    outputs = torch.onnx.ops.symbolic_multi_out(
+        cell.operator,
+        [x, weights("weight_ih"), weights("weight_hh"), bias, lengths, *state],
+        {
+            "hidden_size": hidden,
+            "direction": "bidirectional" if len(directions) == 2 else "forward",
+            **cell.attributes,
+            **attributes,
+        },
+        dtypes=[x.dtype] * (1 + len(state)),
+        shapes=[[time, len(directions), batch, hidden], *(part.shape for part in state)],
+        version=OPSET,
+    )
+    return list(outputs)
 
 
 def _mirror(x: Tensor, lengths: Tensor) -> Tensor:

@@ -18,17 +18,19 @@ class Loader:
         self._device, self._int8 = device, bundle.manifest.int8
         self.precision = "float32"  # until a graph is loaded that has int8 products
 
-    def graph(self, name: str, *, one_step: bool) -> Graph:
+    def graph(self, name: str, *, one_step: bool, ours: bool = True) -> Graph:
+        """One that is not `ours` is rewritten only for int8, in which form it has been checked."""
         model = onnx.load_from_string(self.files[f"{name}.onnx"])
         device = self._device
-        model = tune(model, one_step=one_step, int8=self._int8 and not device.bound)
-        if _has_int8(model.graph):
+        if (int8 := self._int8 and not device.bound) or ours:
+            model = tune(model, one_step=one_step, int8=int8)
+        if has_int8(model.graph):
             self.precision = "int8"
         return BoundGraph(model, device) if device.bound else Graph(model, device)
 
 
-def _has_int8(graph: onnx.GraphProto) -> bool:
+def has_int8(graph: onnx.GraphProto) -> bool:
     return any(
-        node.op_type == INT8_PRODUCT or any(_has_int8(attribute.g) for attribute in node.attribute)
+        node.op_type == INT8_PRODUCT or any(has_int8(attribute.g) for attribute in node.attribute)
         for node in graph.node
     )

@@ -14,6 +14,7 @@ from recurra.core.chunks import Data
 from recurra.core.decoding import Decoding
 from recurra.core.errors import BadInput
 from recurra.core.results import Passage, Result, Token, Utterance, Verdict
+from recurra.core.tensors import Tensors
 
 if TYPE_CHECKING:
     from recurra.engine.pipeline import Pipeline
@@ -59,7 +60,7 @@ class DataSide(Protocol):
     """`data.py`: a user's files. It needs only the base install."""
 
     RECIPE: type["Recipe"]
-    ANSWER: type[Token | Passage | Utterance | Verdict]
+    ANSWER: type[Token | Passage | Utterance | Verdict | Tensors]
     FLUSHES_LINES: bool  # whether `recurra stream` must, for a line to be an input
     HIGHER_IS_BETTER: bool  # for the first score of `evaluate`, which decides whether int8 holds
 

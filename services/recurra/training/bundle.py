@@ -9,6 +9,7 @@ import safetensors.torch
 from recurra import tasks
 from recurra.catalog import local
 from recurra.catalog.loading import load_model
+from recurra.core.jobs import Watcher
 from recurra.engine.engine import Engine
 from recurra.engine.streams import Model
 from recurra.export.from_torch import export_graph, round_to_half
@@ -17,7 +18,6 @@ from recurra.store.manifest import Bundle, Manifest, checksum
 from recurra.tasks.recipe import Recipe
 from recurra.tasks.trainable import Trainable
 from recurra.training.checkpoint import detached
-from recurra.training.loop import Watcher
 from recurra.training.plan import WEIGHTS_FILE
 
 

@@ -5,25 +5,37 @@ import os
 import sys
 import threading
 import time
+from collections import defaultdict
+from statistics import fmean
 
 from recurra import tasks
 from recurra.core import files
 from recurra.core.errors import BadInput, RecurraError
-from recurra.core.jobs import JobState
+from recurra.core.jobs import JobState, Watcher
 from recurra.hosting.logs import start_logging
 from recurra.store.store import Store
 from recurra.tasks.recipe import check_recipe
 from recurra.training.plan import find_base
-from recurra.training.service.queue import Queue
+from recurra.training.service.queue import POINTS, Queue
 from recurra.training.service.settings import Settings
 
 _log = logging.getLogger("recurra.training.job")
 _NOTE_EVERY_S = 0.5
 
 
-class _Reporter:
+class _Reporter(Watcher):
     def __init__(self, queue: Queue, job: int) -> None:
         self._queue, self._job, self._noted_at = queue, job, 0.0
+        self._unsaved: dict[str, list[float]] = defaultdict(list)
+        self._last_point: dict[str, int] = {}
+
+    def measured(self, done: float, **values: float) -> None:
+        point = int(done * POINTS)
+        for curve, value in values.items():
+            self._unsaved[curve].append(value)
+            if point != self._last_point.get(curve):
+                self._queue.add_point(self._job, curve, done, fmean(self._unsaved.pop(curve)))
+                self._last_point[curve] = point
 
     def advanced(self, done: float, loss: float) -> None:
         if done == 1 or time.monotonic() - self._noted_at > _NOTE_EVERY_S:

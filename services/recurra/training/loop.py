@@ -9,12 +9,13 @@ import operator
 import time
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any
 
 import numpy as np
 import torch
 
 from recurra.core.errors import TrainingFailed
+from recurra.core.jobs import Watcher
 from recurra.tasks.recipe import Recipe
 from recurra.tasks.trainable import Trainable
 from recurra.training.checkpoint import Position, RunState
@@ -24,15 +25,6 @@ from recurra.training.optimizers import learning_rate, make_optimizers
 _CHECKPOINT_EVERY_S = 30.0
 # Under autocast, cuDNN's recurrent layers may run in float16, where small gradients would vanish.
 _CUDNN_SCALE = 1024
-
-
-class Watcher(Protocol):
-    """Hears how a run is going."""
-
-    def advanced(self, done: float, loss: float) -> None:
-        """A step is over. `done` runs from 0 to 1, and `loss` is the epoch's mean so far."""
-
-    def say(self, message: str) -> None: ...
 
 
 def fit(
@@ -66,6 +58,7 @@ def fit(
         at.epoch, at.step, at.loss_sum = at.epoch + 1, 0, 0.0
         if checkpoint:
             state.save(checkpoint)
+        watcher.measured(at.epoch / recipe.epochs, score=score)
         watcher.say(report)
     if at.epoch < recipe.epochs:
         watcher.say(f"stopping early: no gain in {recipe.patience} epochs")
@@ -110,7 +103,9 @@ def _train_epoch(
         if checkpoint and time.monotonic() - saved_at >= _CHECKPOINT_EVERY_S:
             state.save(checkpoint)
             saved_at = time.monotonic()
-        watcher.advanced((at.epoch + at.step / len(batches)) / recipe.epochs, at.loss_sum / at.step)
+        done = (at.epoch + at.step / len(batches)) / recipe.epochs
+        watcher.measured(done, loss=loss, gradient_norm=norm.item())
+        watcher.advanced(done, at.loss_sum / at.step)
 
 
 def _gradients(trainable: Trainable, batch: Sequence[Any], group: Group, mixed: bool) -> float:

@@ -15,6 +15,7 @@ import torch
 from recurra import tasks
 from recurra.core.devices import parse_device
 from recurra.core.errors import BadInput, SetupError, TrainingFailed
+from recurra.core.jobs import Watcher
 from recurra.core.results import ModelInfo
 from recurra.runtime.device import count_gpus, usable_cpus
 from recurra.store.listing import describe
@@ -24,7 +25,7 @@ from recurra.tasks.recipe import Recipe
 from recurra.tasks.trainable import Trainable
 from recurra.training.bundle import export_bundle, score_bundle
 from recurra.training.group import Group, joined
-from recurra.training.loop import Watcher, fit
+from recurra.training.loop import fit
 from recurra.training.plan import WEIGHTS_FILE, Base
 
 _MOST_HELD_OUT = 5000
@@ -51,7 +52,7 @@ def train(
     check_name(name)
     target, reason = _torch_device(device)
     with joined(target) as group:
-        watcher = watcher if group.leads else _Deaf()
+        watcher = watcher if group.leads else Watcher()
         recipe = recipe if base else recipe.settled()
         examples, dev = _read(task, recipe, train_source, dev_source)
         where = f"{group.size} processes" if group.size > 1 else f"{group.device}{reason}"
@@ -81,14 +82,6 @@ def train(
             if runs is None:
                 shutil.rmtree(folder)
     return describe(name, version, bundle.manifest)
-
-
-class _Deaf:
-    def advanced(self, done: float, loss: float) -> None:
-        pass
-
-    def say(self, message: str) -> None:
-        pass
 
 
 def _torch_device(wanted: str) -> tuple[torch.device, str]:

@@ -9,7 +9,9 @@ from recurra.core.config import StreamConfig
 from recurra.core.decoding import MODELS_CHOICE, Decoding
 from recurra.core.errors import BadInput
 from recurra.core.results import ModelInfo
+from recurra.core.tensors import Tensors
 from recurra.v1 import inference_pb2 as pb
+from recurra.wire.tensors import checked, read_tensors, write_tensors
 
 _SCALARS = ("name", "version", "task", "credit", "license", "device", "precision", "problem")
 _ENCODINGS = {pb.Encoding.Value(f"ENCODING_{name.upper()}"): name for name in SAMPLE_BYTES}
@@ -18,6 +20,8 @@ _ENCODINGS = {pb.Encoding.Value(f"ENCODING_{name.upper()}"): name for name in SA
 def write_input(data: Data, field: Any) -> None:
     if isinstance(data, str):
         field.add(text=data)
+    elif isinstance(data, Tensors):
+        write_tensors(data, field.add().tensors)
     elif isinstance(data, Audio):
         field.add(audio=pb.Audio(data=data.data, format=_write_format(data.format)))
     else:
@@ -27,7 +31,9 @@ def write_input(data: Data, field: Any) -> None:
 def read_input(message: pb.Input) -> Data:
     kind = message.WhichOneof("data")
     if kind is None:
-        raise BadInput("an input has none of `text`, `words` and `audio`")
+        raise BadInput("an input has none of `text`, `words`, `audio` and `tensors`")
+    if kind == "tensors":
+        return checked(read_tensors(message.tensors))
     if kind == "audio":
         audio = message.audio
         return Audio(audio.data, _read_format(audio.format) if audio.HasField("format") else None)

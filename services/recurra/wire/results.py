@@ -17,7 +17,14 @@ from recurra.core.results import (
     make_all,
     spans_in,
 )
+from recurra.core.tensors import Tensors
 from recurra.v1 import inference_pb2 as pb
+from recurra.wire.tensors import (
+    read_tensor_columns,
+    read_tensors,
+    write_tensor_columns,
+    write_tensors,
+)
 
 _token_fields = attrgetter(*Token._fields)
 _word_fields = attrgetter(*Word._fields)
@@ -102,6 +109,8 @@ def write_result(result: Result, message: pb.Result, spans: bool) -> None:
         write_tokens(result.tokens, message.tokens)
         if spans:
             write_spans(result.tokens, message.spans)
+    elif result.tensors:
+        write_tensors(result.tensors[0], message.tensors.add())
     elif result.verdicts:
         write_verdict(result.verdicts[0], message.verdicts.add())
     else:
@@ -115,6 +124,7 @@ def read_result(message: pb.Result) -> Result:
         or read_passages(message.passages)
         or read_utterances(message.utterances)
         or read_verdicts(message.verdicts)
+        or list(map(read_tensors, message.tensors))
     )
 
 
@@ -124,6 +134,9 @@ def write_finals(final: Columns, response: pb.MultiplexResponse, spans: bool) ->
         if spans:
             found = response.spans
             found.counts.extend([write_spans(tokens, found.spans) for tokens in final.rows()])
+    elif final.kind is Tensors:
+        response.tensors.counts.extend(final.counts)
+        write_tensor_columns(list(zip(*final.fields, strict=True)), response.tensors)
     elif final.kind is Verdict:
         _write_verdicts(final, response.verdicts)
     elif final.kind is Passage:
@@ -139,6 +152,8 @@ def read_finals(response: pb.MultiplexResponse) -> list[list[Any]]:
         return _dealt(read_passages(response.passages.passages), response.passages.counts)
     if response.HasField("utterances"):
         return _dealt(read_utterances(response.utterances.utterances), response.utterances.counts)
+    if response.HasField("tensors"):
+        return _dealt(read_tensor_columns(response.tensors), response.tensors.counts)
     if response.HasField("verdicts"):
         return _read_verdicts(response.verdicts)
     return _read_columns(response.final).rows()

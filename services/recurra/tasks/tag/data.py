@@ -7,6 +7,7 @@ from operator import eq
 
 from recurra.core.errors import BadInput
 from recurra.core.files import Line, read_lines
+from recurra.core.objects import as_text
 from recurra.core.results import Result, Token
 from recurra.tasks import Input, Pack, Predict, Scores
 from recurra.tasks.tag import columns, conllu, scheme, scores
@@ -83,7 +84,7 @@ def read_inputs(source: str, recipe: TagRecipe) -> Iterator[Input]:
 
 
 def _as_line(result: Result) -> str:
-    return " ".join([f"{token.text}/{token.label}" for token in result.tokens]) + "\n"
+    return as_text(result) + "\n"
 
 
 def _as_conllu(block: conllu.Block, column: int, result: Result) -> str:

@@ -14,10 +14,11 @@ from typing import Annotated, Any, NamedTuple
 import numpy as np
 from pydantic import ConfigDict, Field, TypeAdapter
 
+from recurra.core.audio import Audio, AudioFormat
 from recurra.core.chunks import Chunk
 from recurra.core.config import StreamConfig
 from recurra.core.results import Columns, Utterance
-from recurra.engine.pipeline import Advance, Pipeline
+from recurra.engine.pipeline import Advance, Pipeline, Takes
 from recurra.engine.step import StepRunner
 from recurra.engine.whole import WholeRunner
 from recurra.runtime.arena import START_ROW, Arena, State
@@ -73,7 +74,8 @@ class _Heard(NamedTuple):
 
 
 class _Recogniser(Pipeline):
-    hears = guesses = guesses_cheaply = True
+    takes, sample = Takes.AUDIO, Audio(bytes(16_000), AudioFormat(16_000))
+    guesses = guesses_cheaply = True
 
     def __init__(self, loader: Loader, recipe: TranscribeRecipe) -> None:
         self._codec = by = codec.SpeechCodec.from_bytes(loader.files[codec.FILE])

@@ -36,6 +36,7 @@ class Training:
         handlers.streaming("Watch", pb.WatchRequest, self._watch)
         handlers.unary("ListJobs", pb.ListJobsRequest, self._list)
         handlers.unary("Cancel", pb.CancelRequest, self._cancel)
+        handlers.unary("GetCurves", pb.GetCurvesRequest, self._curves)
         return handlers
 
     def stop(self) -> None:
@@ -106,6 +107,13 @@ class Training:
 
     async def _list(self, _: pb.ListJobsRequest) -> pb.ListJobsResponse:
         return pb.ListJobsResponse(jobs=map(write_job, self._queue.latest()))
+
+    async def _curves(self, request: pb.GetCurvesRequest) -> pb.Curves:
+        answer = pb.Curves()
+        for name, done, value in self._queue.points(self._queue.get(request.id).id):
+            answer.curves[name].done.append(done)
+            answer.curves[name].values.append(value)
+        return answer
 
     async def _cancel(self, request: pb.CancelRequest) -> pb.Job:
         self._queue.move(self._queue.get(request.id).id, JobState.CANCELLED)

@@ -1,5 +1,6 @@
 """The jobs, in SQLite. The service and each job's process open it for themselves."""
 
+import math
 import sqlite3
 import time
 from collections.abc import Iterator
@@ -12,10 +13,9 @@ from pydantic import BaseModel
 from recurra.core.errors import BadInput, ServerFull, SetupError
 from recurra.core.jobs import Job, JobState
 
-FORMAT = 1
+POINTS = 500  # of a curve
 _MOST_WAITING = 1000
-_SCHEMA = f"""
-    BEGIN IMMEDIATE;
+_JOBS_AND_MESSAGES = """
     CREATE TABLE jobs (
         id INTEGER PRIMARY KEY AUTOINCREMENT,
         task TEXT NOT NULL,
@@ -32,9 +32,19 @@ _SCHEMA = f"""
     CREATE INDEX by_state ON jobs (state);
     CREATE TABLE messages (job INTEGER NOT NULL REFERENCES jobs, text TEXT NOT NULL);
     CREATE INDEX by_job ON messages (job);
-    PRAGMA user_version = {FORMAT};
-    COMMIT;
 """
+_CURVES = """
+    CREATE TABLE points (
+        job INTEGER NOT NULL REFERENCES jobs,
+        curve TEXT NOT NULL,
+        place INTEGER NOT NULL,
+        done REAL NOT NULL,
+        value REAL NOT NULL,
+        PRIMARY KEY (job, curve, place)
+    );
+"""
+_MIGRATIONS = _JOBS_AND_MESSAGES, _CURVES  # each makes the next format
+FORMAT = len(_MIGRATIONS)
 _JOBS = f"SELECT {', '.join(Job._fields)} FROM jobs"
 _UNFINISHED = "state IN ('queued', 'running', 'publishing')"
 
@@ -60,8 +70,10 @@ class Queue:
             if number > FORMAT:
                 raise SetupError(f"{path} has format {number}, which is newer; upgrade Recurra")
             self._db.execute("PRAGMA journal_mode = WAL")
-            if not number:
-                self._db.executescript(_SCHEMA)
+            if steps := "".join(_MIGRATIONS[number:]):
+                self._db.executescript(
+                    f"BEGIN IMMEDIATE; {steps} PRAGMA user_version = {FORMAT}; COMMIT;"
+                )
 
     def add(self, task: str, name: str, plan: Plan) -> Job:
         if len(self.unfinished()) >= _MOST_WAITING:
@@ -102,6 +114,15 @@ class Queue:
 
     def note_progress(self, job: int, done: float, loss: float) -> None:
         self._rows("UPDATE jobs SET done = ?, loss = ? WHERE id = ?", done, loss, job)
+
+    def add_point(self, job: int, curve: str, done: float, value: float) -> None:
+        """A resumed job writes over what it measured past its checkpoint."""
+        if math.isfinite(value):
+            insert = "INSERT OR REPLACE INTO points VALUES (?, ?, ?, ?, ?)"
+            self._rows(insert, job, curve, int(done * POINTS), done, value)
+
+    def points(self, job: int) -> list[tuple[str, float, float]]:
+        return self._rows("SELECT curve, done, value FROM points WHERE job = ? ORDER BY place", job)
 
     def say(self, job: int, text: str) -> None:
         self._rows("INSERT INTO messages VALUES (?, ?)", job, text)

@@ -49,7 +49,7 @@ def run(
             if metrics_address:
                 (metrics := Metrics(metrics_address)).add_gauges(gauges)
             serving = host(
-                training.add_to(Handlers(SERVICE, access, metrics)),
+                [training.add_to(Handlers(SERVICE, access, metrics))],
                 address,
                 access,
                 max_calls=1000,

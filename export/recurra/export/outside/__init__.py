@@ -1,0 +1,1 @@
+"""Importing ONNX models that were made elsewhere."""

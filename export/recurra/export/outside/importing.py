@@ -1,0 +1,188 @@
+"""From an outside ONNX model to a checked bundle.
+
+The model says little of its batch axes, so each guess is run. The one that is kept gives, in a
+batch and in the form that is served, what the untouched model gives each stream alone.
+"""
+
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from typing import NamedTuple
+
+import numpy as np
+import onnx
+
+from recurra.core.errors import BadInput
+from recurra.core.signature import FREE, TASK, Hints, Port, Signature
+from recurra.export.compare import gap
+from recurra.export.outside import reading, running
+from recurra.export.outside.roles import Roles, guesses
+from recurra.export.outside.running import STREAMS, Chunks
+from recurra.export.outside.wrapping import wrap
+from recurra.runtime.device import Device
+from recurra.runtime.loader import has_int8
+from recurra.runtime.session import Array, Graph
+from recurra.runtime.tune import tune
+from recurra.store.manifest import Bundle, Manifest, checksum
+
+_TOLERANCE = {"float16": 1e-2}  # and 1e-4 for the rest
+INT8_MAX_ERROR = 0.01
+
+
+class _Trial(NamedTuple):
+    """A guess that runs, one stream at a time."""
+
+    roles: Roles
+    chunks: Chunks
+    alone: list[list[dict[str, Array]]]  # by stream, and then by step
+
+
+def import_model(
+    model: onnx.ModelProto,
+    hints: Hints,
+    say: Callable[[str], object],
+    sample: Mapping[str, Array] | None = None,
+    int8_max_error: float = INT8_MAX_ERROR,
+) -> Bundle:
+    try:
+        original = Graph(model, Device())
+    except Exception as error:
+        raise BadInput(f"ONNX Runtime cannot load the model: {_cause(error)}") from error
+    inner, failures, first = reading.plain(model), list[str](), None
+    relaxed = Graph(inner, Device())
+    for roles in guesses(*reading.declared(model), hints):
+        if (trial := _try_alone(original, roles, sample or {}, failures)) is None:
+            continue
+        first = first or trial
+        with suppress(Exception):
+            ports = _batched_ports(relaxed, trial)
+            if _agrees(wrapped := wrap(inner, roles, ports), trial, ports, STREAMS):
+                batched = True
+                break
+    else:
+        if first is None:
+            raise BadInput(
+                f"the model does not run: {failures[0]}; --shape, --constant or --sample may help"
+            )
+        trial, ports, batched = first, _single_ports(first), False
+        if not _agrees(wrapped := wrap(inner, first.roles, ports), first, ports, 1):
+            raise BadInput("the model does not give the same answer twice, so it cannot be checked")
+        say("in a batch the model does not answer as it does alone, so it is served unbatched")
+
+    roles = trial.roles
+    signature = Signature(
+        inputs=roles.sent,
+        outputs=[_as_declared(port, roles) for port in ports[: len(roles.outputs)]],
+        state=roles.pairs,
+        stateful=roles.stateful,
+        batched=batched,
+        sample_shapes=[one.shape[2:] for one in trial.chunks],
+    )
+    int8 = False
+    if sample:
+        int8 = _int8_holds(wrapped, roles, signature, sample, int8_max_error, say)
+    say(f"takes {', '.join(map(str, signature.inputs))}")
+    say(f"gives {', '.join(map(str, signature.outputs))}")
+    files = {"step.onnx": wrapped.SerializeToString()}
+    checksums = {name: checksum(data) for name, data in files.items()}
+    recipe = signature.model_dump(mode="json")
+    return Bundle(Manifest(task=TASK, recipe=recipe, int8=int8, files=checksums), files)
+
+
+def _cause(error: Exception) -> str:
+    return " ".join(str(error).rpartition("Status Message: ")[2].split())[:400]
+
+
+def _try_alone(
+    graph: Graph, roles: Roles, sample: Mapping[str, Array], failures: list[str]
+) -> _Trial | None:
+    try:
+        for chunks in running.trial_chunks(roles, sample):
+            try:
+                streams = ([one[:, n : n + 1] for one in chunks] for n in range(STREAMS))
+                return _Trial(
+                    roles, chunks, [running.run_original(graph, roles, s) for s in streams]
+                )
+            except Exception as error:
+                failures.append(_cause(error))
+        failures.append("its inputs are too large to try")
+    except BadInput as error:
+        failures.append(str(error))
+    return None
+
+
+def _port(name: str, value: Array, axis: int | None) -> Port:
+    shape = tuple(size for at, size in enumerate(value.shape) if at != axis)
+    return Port(name=name, dtype=value.dtype.name, shape=shape, batch_axis=axis)
+
+
+def _batched_ports(graph: Graph, trial: _Trial) -> list[Port]:
+    """An output's batch axis is the one that grows with the batch. Raises unless each has one."""
+    roles, ports = trial.roles, []
+    if any(port.batch_axis is None for port in (*roles.sent, *roles.state, *roles.controls)):
+        raise ValueError("an input has no batch axis")
+    together = running.run_original(graph, roles, [one[:1] for one in trial.chunks])[0]
+    for name, value in trial.alone[0][0].items():
+        (axis,) = np.flatnonzero(np.array(value.shape) != together[name].shape).tolist()
+        ports.append(_port(name, value, axis))
+    return ports
+
+
+def _single_ports(trial: _Trial) -> list[Port]:
+    """Unless told, take an output's batch axis to be where its state's or the first input's is."""
+    roles, ports = trial.roles, []
+    like = {roles.pairs[port.name]: port for port in roles.state}
+    for name, value in trial.alone[0][0].items():
+        axis = roles.hints.batch_axes.get(name, like.get(name, roles.sent[0]).batch_axis)
+        single = axis is not None and value.shape[axis : axis + 1] == (1,)
+        ports.append(_port(name, value, axis if single else None))
+    return ports
+
+
+def _agrees(model: onnx.ModelProto, trial: _Trial, ports: list[Port], batch: int) -> bool:
+    graph = Graph(model, Device())
+    for first in range(0, STREAMS, batch):
+        chunks = [one[:, first : first + batch] for one in trial.chunks]
+        for port, got in zip(ports, running.run_wrapped(graph, trial.roles, chunks), strict=False):
+            wanted = np.array(
+                [[step[port.name].reshape(port.shape) for step in stream] for stream in trial.alone]
+            )[first : first + batch].swapaxes(0, 1)
+            if not gap(*map(np.nan_to_num, (got, wanted))) <= _TOLERANCE.get(port.dtype, 1e-4):
+                return False
+    return True
+
+
+def _as_declared(port: Port, roles: Roles) -> Port:
+    """An output's size is free where the model says so, if any input's is."""
+    (one,) = [one for one in roles.outputs if one.name == port.name]
+    if not any(FREE in sent.shape for sent in roles.sent):
+        return port
+    sizes = [size for at, size in enumerate(one.shape or ()) if at != port.batch_axis]
+    known = len(sizes) == len(port.shape)
+    return port.model_copy(update={"shape": tuple(sizes) if known else (FREE,) * len(port.shape)})
+
+
+def _int8_holds(
+    model: onnx.ModelProto,
+    roles: Roles,
+    signature: Signature,
+    sample: Mapping[str, Array],
+    most: float,
+    say: Callable[[str], object],
+) -> bool:
+    chunks = running.sample_chunks(roles, sample)
+    wanted = running.run_wrapped(Graph(model, Device()), roles, chunks)
+
+    def error(tuned: onnx.ModelProto) -> float:
+        got = running.run_wrapped(Graph(tuned, Device()), roles, chunks)
+        return float(np.max(list(map(gap, got, wanted))))
+
+    with suppress(Exception):  # its recurrent nodes take several steps
+        fixed = not any(FREE in port.shape for port in roles.sent)
+        signature.one_step = fixed and error(tune(model, one_step=True, int8=False)) <= 1e-4
+    with suppress(Exception):
+        if has_int8((small := tune(model, one_step=signature.one_step, int8=True)).graph):
+            holds = (found := error(small)) <= most
+            say(f"on the sample, int8 errs by {found:.2g}; serving {'int8' if holds else 'float'}")
+            return holds
+    say("no part of the model can be int8; serving float")
+    return False

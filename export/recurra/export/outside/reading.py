@@ -1,0 +1,176 @@
+"""Opening a stranger's ONNX file, and reading what it declares."""
+
+import difflib
+import re
+from collections.abc import Iterator
+from pathlib import Path
+from typing import NamedTuple
+
+import onnx
+import onnx.inliner
+from google.protobuf.message import DecodeError
+from onnx import external_data_helper, helper, version_converter
+
+from recurra.core.errors import BadInput, TooLarge
+from recurra.core.files import read_bytes
+from recurra.core.signature import FREE
+from recurra.core.tensors import CODES
+
+_MAX_BYTES = 2**31 - 2**24  # protobuf's limit, less room for what import adds
+_OLDEST_OPSET = 13  # of the nodes that import and the runtime add
+_STATE_NAME = re.compile(r"state|hidden|cache|memory|cell|(^|[^a-z])[hc]([x0-9]|[^a-z]|$)")
+_DIRECTION = re.compile(r"(?<![a-z])(in|out|input|output|next|new|prev|last|init(ial)?)(?![a-z])")
+
+
+class Declared(NamedTuple):
+    """An input or output."""
+
+    name: str
+    dtype: str
+    shape: tuple[int, ...] | None  # None if even its rank is unknown
+    symbols: tuple[str, ...]  # the name of each axis, if it has one
+
+    def __str__(self) -> str:
+        return f"{self.name} ({self.dtype} {'' if self.shape is None else list(self.shape)})"
+
+
+def read_model(source: str) -> onnx.ModelProto:
+    """With its external data inside it."""
+    try:
+        model = onnx.load_from_string(read_bytes(source, _MAX_BYTES))
+    except DecodeError:
+        model = onnx.ModelProto()
+    if not model.graph.output or not model.opset_import:
+        raise BadInput(f"{source} is not an ONNX model")
+    room = _MAX_BYTES - model.ByteSize()
+    for tensor in _tensors(model):
+        if external_data_helper.uses_external_data(tensor):
+            room -= _take_in(tensor, source, room)
+    return model
+
+
+def _tensors(message: object) -> Iterator[onnx.TensorProto]:
+    """Wherever they lie: in subgraphs, attributes, functions or sparse tensors."""
+    if isinstance(message, onnx.TensorProto):
+        yield message
+        return
+    for field, value in message.ListFields():  # type: ignore[attr-defined]
+        if field.message_type:
+            for part in value if field.is_repeated else [value]:
+                yield from _tensors(part)
+
+
+def _take_in(tensor: onnx.TensorProto, source: str, room: int) -> int:
+    where = {entry.key: entry.value for entry in tensor.external_data}
+    folder, location = Path(source).parent.resolve(), where.get("location", "")
+    try:
+        path = (folder / location).resolve()
+        if not Path(source).is_file() or not path.is_relative_to(folder):
+            raise BadInput(f"{source} has external data outside its folder: {location!r:.200}")
+        offset = int(where.get("offset", 0))
+        length = int(where.get("length", path.stat().st_size - offset))
+        if length > room:
+            raise TooLarge(f"{source} is over the limit of {_MAX_BYTES:,} bytes, with its data")
+        if not path.is_file() or min(offset, length) < 0 or offset + length > path.stat().st_size:
+            raise ValueError("it is too short")
+        with path.open("rb") as file:
+            file.seek(offset)
+            tensor.raw_data = file.read(length)
+    except (OSError, ValueError) as error:
+        raise BadInput(
+            f"cannot read {source}'s external data {location!r:.200}: {error}"
+        ) from error
+    del tensor.external_data[:]
+    tensor.data_location = onnx.TensorProto.DEFAULT
+    return length
+
+
+def plain(model: onnx.ModelProto) -> onnx.ModelProto:
+    """A copy with no functions, a recent enough opset, and no shapes that would pin its batch."""
+    copy = onnx.ModelProto()
+    copy.CopyFrom(model)
+    opset = max((one.version for one in model.opset_import if not one.domain), default=None)
+    try:
+        copy = onnx.inliner.inline_local_functions(copy) if copy.functions else copy
+        if opset is None:
+            copy.opset_import.append(helper.make_opsetid("", _OLDEST_OPSET))
+        elif opset < _OLDEST_OPSET:
+            copy = version_converter.convert_version(copy, _OLDEST_OPSET)
+    except Exception as error:
+        raise BadInput(
+            f"the model has opset {opset}, and cannot be converted; export it with opset "
+            f"{_OLDEST_OPSET} or later: {error!s:.200}"
+        ) from error
+    copy.ir_version = max(copy.ir_version, 7)
+    weights = {tensor.name for tensor in copy.graph.initializer}
+    kept = [value for value in copy.graph.input if value.name not in weights]
+    copy.graph.ClearField("input")
+    copy.graph.input.extend(kept)
+    for graph in graphs(copy.graph):
+        graph.ClearField("value_info")
+        for value in [*graph.output, *graph.input]:
+            if value.type.HasField("tensor_type"):
+                for dim in value.type.tensor_type.shape.dim:
+                    dim.Clear()
+    return copy
+
+
+def graphs(graph: onnx.GraphProto) -> Iterator[onnx.GraphProto]:
+    yield graph
+    for node in graph.node:
+        for attribute in node.attribute:
+            for inner in [attribute.g] if attribute.HasField("g") else attribute.graphs:
+                yield from graphs(inner)
+
+
+def declared(model: onnx.ModelProto) -> tuple[dict[str, Declared], dict[str, Declared]]:
+    """Its inputs and its outputs."""
+    weights = {tensor.name for tensor in model.graph.initializer}
+    inputs = [value for value in model.graph.input if value.name not in weights]
+    return {v.name: _declared(v) for v in inputs}, {
+        v.name: _declared(v) for v in model.graph.output
+    }
+
+
+def _declared(value: onnx.ValueInfoProto) -> Declared:
+    kind = value.type.tensor_type
+    known = kind.elem_type in helper.get_all_tensor_dtypes()
+    dtype = helper.tensor_dtype_to_np_dtype(kind.elem_type).name if known else ""
+    if dtype not in CODES:
+        raise BadInput(f"the model's {value.name} is not a tensor of one of: {', '.join(CODES)}")
+    shape = tuple(dim.dim_value if dim.dim_value > 0 else FREE for dim in kind.shape.dim)
+    symbols = tuple(dim.dim_param for dim in kind.shape.dim)
+    return Declared(value.name, dtype, shape if kind.HasField("shape") else None, symbols)
+
+
+def could_pair(given: Declared, made: Declared) -> bool:
+    if given.shape is None or made.shape is None:
+        return given.dtype == made.dtype
+    sizes = zip(given.shape, made.shape, strict=False)
+    same = all(a == b or FREE in (a, b) for a, b in sizes)
+    return given.dtype == made.dtype and len(given.shape) == len(made.shape) and same
+
+
+def suggest_state(
+    inputs: dict[str, Declared], outputs: dict[str, Declared], most: int
+) -> dict[str, str]:
+    """Pairs whose shapes fit, and whose names speak of state or differ only in direction."""
+
+    def bare(name: str) -> str:
+        return re.sub(r"[\W_]+", "", _DIRECTION.sub("", name.lower()))
+
+    def likeness(given: str, made: str) -> float:
+        return difflib.SequenceMatcher(None, bare(given), bare(made)).ratio()
+
+    choices = [
+        (-likeness(given, made), order, given, made)
+        for given in inputs
+        for order, made in enumerate(outputs)
+        if could_pair(inputs[given], outputs[made])
+        and (_STATE_NAME.search(given.lower()) or "" != bare(given) == bare(made))
+    ]
+    pairs: dict[str, str] = {}
+    for *_, given, made in sorted(choices):
+        if given not in pairs and made not in pairs.values() and len(pairs) < most:
+            pairs[given] = made
+    return {name: pairs[name] for name in inputs if name in pairs}

@@ -1,0 +1,138 @@
+"""What each input of an outside model is for, and where its batch axis may be."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from itertools import islice, product
+
+import numpy as np
+
+from recurra.core.errors import BadInput
+from recurra.core.signature import FREE, Hints, Port
+from recurra.export.outside.reading import Declared, could_pair, suggest_state
+from recurra.runtime.session import Array
+
+_MOST_GUESSES = 64
+
+
+@dataclass(frozen=True)
+class Roles:
+    """One guess at the batch axes. Each port's shape is what a stream sends or keeps."""
+
+    sent: list[Port]
+    state: list[Port]
+    controls: list[Port]
+    constants: dict[str, Array]
+    outputs: list[Declared]  # but for the state's
+    hints: Hints
+
+    @property
+    def pairs(self) -> dict[str, str]:
+        return self.hints.state or {}
+
+    @property
+    def stateful(self) -> bool:
+        return bool(self.state or self.controls or self.hints.context)
+
+
+def guesses(
+    inputs: dict[str, Declared], outputs: dict[str, Declared], hints: Hints
+) -> Iterator[Roles]:
+    """The likeliest first."""
+    _check(inputs, outputs, hints)
+    pairs = hints.state or {}
+    constants = {name: _constant(inputs[name], value) for name, value in hints.constants.items()}
+    names = [name for name in inputs if name not in constants]
+    choices = [
+        _ports(inputs[name], hints, name in pairs or name in hints.controls) for name in names
+    ]
+    shown = [one for one in outputs.values() if one.name not in pairs.values()]
+    for ports in islice(product(*choices), _MOST_GUESSES):
+        sent = [
+            port for port in ports if port.name not in pairs and port.name not in hints.controls
+        ]
+        if not sent or not shown:
+            raise BadInput("beside its state and constants, a model needs an input and an output")
+        state, controls = ([p for p in ports if p.name in kind] for kind in (pairs, hints.controls))
+        yield Roles(sent, state, controls, constants, shown, hints)
+
+
+def _check(inputs: dict[str, Declared], outputs: dict[str, Declared], hints: Hints) -> None:
+    pairs = hints.state or {}
+    roles = [*pairs, *hints.constants, *hints.context, *hints.controls]
+    _known([*roles, *hints.shapes], inputs, "input")
+    _known(list(pairs.values()), outputs, "output")
+    _known(list(hints.batch_axes), inputs | outputs, "input or output")
+    if twice := [name for name in roles if roles.count(name) > 1]:
+        raise BadInput(f"{twice[0]} can be only one of state, a constant, and one with context")
+    if hints.state is None and (likely := suggested(inputs, outputs, hints)):
+        flags = " ".join(f"--state {given}={made}" for given, made in likely.items())
+        raise BadInput(
+            f"the model seems to carry state; add {flags} (or --state auto), or else --state none"
+        )
+    for given, made in pairs.items():
+        if not could_pair(inputs[given], outputs[made]):
+            raise BadInput(
+                f"the state's {inputs[given]} and {outputs[made]} differ in shape or type"
+            )
+
+
+def suggested(
+    inputs: dict[str, Declared], outputs: dict[str, Declared], hints: Hints
+) -> dict[str, str]:
+    taken = {*hints.constants, *hints.context, *hints.controls}
+    free = {name: one for name, one in inputs.items() if name not in taken}
+    return suggest_state(free, outputs, len(free) - (not hints.context))
+
+
+def _known(names: list[str], among: Mapping[str, Declared], kind: str) -> None:
+    for name in names:
+        if name not in among:
+            listed = ", ".join(map(str, among.values()))
+            raise BadInput(f"the model has no {kind} {name!r}; it has: {listed:.600}")
+
+
+def _constant(one: Declared, value: object) -> Array:
+    try:
+        given = np.asarray(value)
+        array = given.astype(one.dtype)
+        if array.dtype.kind != "f" and (array != given).any():
+            raise ValueError("it would be changed")
+        shape = [1 if size == FREE else size for size in one.shape or ()]
+        return array if array.ndim else np.full(shape, array)
+    except (ValueError, TypeError, OverflowError) as error:
+        raise BadInput(f"{value!r:.60} is no value for {one}: {error}") from None
+
+
+def _ports(one: Declared, hints: Hints, kept: bool) -> list[Port]:
+    """The input with each axis that could be its batch's. What is kept has a fixed size."""
+    given, context = hints.shapes.get(one.name), hints.context.get(one.name, 0)
+    if one.shape is None and given is None:
+        raise BadInput(f"the model does not declare the shape of {one.name}; give it with --shape")
+    full = one.shape if one.shape is not None else (FREE,) * (len(given or ()) + 1)
+    axes: list[int | None] = [axis for axis, size in enumerate(full) if size == FREE]
+    axes += [axis for axis, size in enumerate(full) if size == 1]
+    axes = [axis for axis, symbol in enumerate(one.symbols) if "batch" in symbol.lower()] or axes
+    if kept and len(full) == 3 and 1 in axes:  # PyTorch's [layers, batch, hidden]
+        axes.insert(0, axes.pop(axes.index(1)))
+    axes = [hints.batch_axes[one.name]] if one.name in hints.batch_axes else [*axes, None]
+    ports = []
+    for axis in axes:
+        if axis is not None and not 0 <= axis < len(full):
+            raise BadInput(f"{one} has no axis {axis}")
+        shape = [size for at, size in enumerate(full) if at != axis]
+        if context and shape and shape[-1] != FREE:
+            shape[-1] = max(0, shape[-1] - context)
+        if given is not None:
+            sizes = list(zip(shape, given, strict=False))
+            if len(given) != len(shape) or any(a != b and FREE not in (a, b) for a, b in sizes):
+                continue
+            shape = list(map(max, sizes))
+        fixed = shape if kept else shape[:-1] if context else []
+        if FREE not in fixed and 0 not in shape and (shape or not context):
+            ports.append(Port(name=one.name, dtype=one.dtype, shape=tuple(shape), batch_axis=axis))
+    if not ports:
+        raise BadInput(
+            f"no fixed shape fits {one}; give one stream's with --shape {one.name}=..., leaving "
+            "out the batch axis and any context"
+        )
+    return ports

@@ -1,0 +1,108 @@
+"""Streams of sample chunks through an outside model, as it is and as it will be served."""
+
+from collections.abc import Iterator, Mapping
+
+import numpy as np
+
+from recurra.core.errors import BadInput
+from recurra.core.signature import FREE, Port
+from recurra.export.outside.roles import Roles
+from recurra.runtime.session import Array, Graph
+
+STREAMS, STEPS = 3, 3
+_LENGTHS = 5, 1, 64, 160, 256, 512, 1024, 2048, 16_000  # to try for a free axis
+
+Chunks = list[Array]  # for each input that a stream sends: [steps, streams, ...]
+
+
+def trial_chunks(roles: Roles, sample: Mapping[str, Array]) -> Iterator[Chunks]:
+    """The user's, or else random ones of one length after another."""
+    if sample:
+        whole = sample_chunks(roles, sample)
+        picks = (
+            np.arange(STEPS * STREAMS).reshape(STREAMS, STEPS).T
+            * len(whole[0])
+            // (STEPS * STREAMS)
+        )
+        yield [one[picks, 0] for one in whole]
+        return
+    rng = np.random.default_rng(0)
+    for length in _LENGTHS if any(FREE in port.shape for port in roles.sent) else [0]:
+        sizes = [[length if size == FREE else size for size in port.shape] for port in roles.sent]
+        if max(np.prod(one, dtype=float) for one in sizes) > 2**22:
+            return
+        values = [rng.uniform(-1, 1, (STEPS, STREAMS, *one)) for one in sizes]
+        # 0 and 1 are the integers that are likeliest to be valid.
+        yield [
+            (one if port.dtype.startswith("float") else one > 0).astype(port.dtype)
+            for one, port in zip(values, roles.sent, strict=True)
+        ]
+
+
+def sample_chunks(roles: Roles, sample: Mapping[str, Array]) -> Chunks:
+    """As one stream."""
+    chunks = [sample.get(port.name) for port in roles.sent]
+    for port, one in zip(roles.sent, chunks, strict=True):
+        if (
+            one is None
+            or one.ndim != len(port.shape) + 1
+            or one.dtype != port.dtype
+            or not len(one)
+        ):
+            raise BadInput(f"the sample needs an array of chunks, each {port}")
+    if len({len(sample[port.name]) for port in roles.sent}) > 1:
+        raise BadInput("the sample's arrays must have equally many chunks")
+    return [sample[port.name][:, None] for port in roles.sent]
+
+
+def run_original(graph: Graph, roles: Roles, chunks: Chunks) -> list[dict[str, Array]]:
+    """Every output of each step, the state's too, in the model's own shapes."""
+    streams, hints = chunks[0].shape[1], roles.hints
+
+    def placed(value: Array, port: Port) -> Array:
+        return value[0, ...] if port.batch_axis is None else np.moveaxis(value, 0, port.batch_axis)
+
+    def filled(port: Port, value: float) -> Array:
+        return placed(np.full((streams, *port.shape), value, port.dtype), port)
+
+    state = {port.name: filled(port, 0) for port in roles.state}
+    tails = {
+        port.name: np.zeros((streams, *port.shape[:-1], hints.context[port.name]), port.dtype)
+        for port in roles.sent
+        if port.name in hints.context
+    }
+    names, steps = (
+        [*(one.name for one in roles.outputs), *roles.pairs.values()],
+        list[dict[str, Array]](),
+    )
+    for values in zip(*chunks, strict=True):
+        feed = roles.constants | state
+        feed |= {p.name: filled(p, hints.controls[p.name][bool(steps)]) for p in roles.controls}
+        for port, value in zip(roles.sent, values, strict=True):
+            if port.name in tails:
+                value = np.concatenate([tails[port.name], value], -1)
+                tails[port.name] = value[..., -hints.context[port.name] :]
+            feed[port.name] = placed(value, port)
+        steps.append(dict(zip(names, graph.run(names, feed), strict=True)))
+        for given, made in roles.pairs.items():
+            if steps[-1][made].shape != state[given].shape:
+                raise BadInput(
+                    f"the state goes in as {given} {list(state[given].shape)}, and comes out as "
+                    f"{made} {list(steps[-1][made].shape)}"
+                )
+            state[given] = steps[-1][made]
+    return steps
+
+
+def run_wrapped(graph: Graph, roles: Roles, chunks: Chunks) -> list[Array]:
+    """Each output, as [steps, streams, ...]."""
+    names, steps = [f"y{number}" for number in range(len(roles.outputs))], []
+    state = {}
+    if roles.stateful:
+        state["state"] = np.zeros((chunks[0].shape[1], graph.input_shapes["state"][1]), np.float32)
+    for values in zip(*chunks, strict=True):
+        feed = {f"x{number}": value for number, value in enumerate(values)}
+        ys = graph.run([*names, *["next_state"] * len(state)], feed | state)
+        state = {"state": ys.pop()} if state else {}
+        steps.append(ys)
+    return list(map(np.stack, zip(*steps, strict=True)))

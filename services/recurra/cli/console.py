@@ -1,0 +1,53 @@
+"""`recurra console`."""
+
+from typing import Annotated
+
+import typer
+
+from recurra.cli import options
+from recurra.core.errors import SetupError
+from recurra.core.limits import DEFAULT_ADDRESS, DEFAULT_TRAINER_ADDRESS
+
+
+def command(
+    listen: options.Listen = "127.0.0.1:8080",
+    server: Annotated[
+        str, typer.Option(metavar="HOST:PORT", help="The inference service.")
+    ] = DEFAULT_ADDRESS,
+    trainer: Annotated[
+        str, typer.Option(metavar="HOST:PORT", help="The training service.")
+    ] = DEFAULT_TRAINER_ADDRESS,
+    hosts: Annotated[
+        list[str] | None,
+        typer.Option("--host", metavar="NAME", help="Another name that browsers use. Repeatable."),
+    ] = None,
+    allow_anyone: Annotated[
+        bool, typer.Option("--allow-anyone", help="Listen where other machines can reach it.")
+    ] = False,
+) -> None:
+    """Serve a web page that shows models and jobs, and tries each model."""
+    import ipaddress
+    import socket
+
+    from aiohttp import web
+
+    from recurra.console.app import make_app
+    from recurra.hosting import port
+
+    with port.claim(listen) as address:
+        host, number = port.split(address)
+        if not (ipaddress.ip_address(host).is_loopback or allow_anyone):
+            raise SetupError(
+                f"other machines can reach {address}, and the console has no login; pass "
+                "--allow-anyone if something else keeps them out"
+            )
+        # To a browser 0.0.0.0 is this machine, and some let any site reach it.
+        own = [] if ipaddress.ip_address(host).is_unspecified else [address.rpartition(":")[0]]
+        family = socket.AF_INET6 if ":" in host else socket.AF_INET
+        web.run_app(
+            make_app(server, trainer, [*own, *(hosts or ())]),
+            sock=socket.create_server((host, number), family=family, reuse_port=True),
+            print=lambda _: options.announcer(f"http://{address}")(),
+            access_log=None,
+            shutdown_timeout=1,
+        )

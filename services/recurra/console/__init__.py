@@ -1,0 +1,1 @@
+"""The web console: one page, and a client of both services behind it."""

@@ -1,0 +1,27 @@
+// Showing the objects that a model answers with, which are those of `recurra predict --json`.
+
+import { make } from "./dom.js";
+
+const SHOWN_CLASSES = 10;
+
+function token({ text, label, score, boundary }) {
+  const chip = make("span", { className: "token", title: score }, make("span", {}, text), make("small", {}, label));
+  const kind = label.replace(/^[A-Z]-/, "");
+  chip.style.setProperty("--hue", [...kind].reduce((hue, letter) => (hue * 31 + letter.codePointAt(0) * 7) % 360, 0));
+  chip.classList.toggle("plain", label === "O");
+  return boundary === "sentence" ? [make("div"), chip] : [chip];
+}
+
+function share([label, value]) {
+  const percent = make("small", {}, `${(100 * value).toFixed(1)}%`);
+  return make("div", { className: "share" }, label, make("meter", { value }), percent);
+}
+
+export function nodesOf(answer) {
+  if (answer.tokens) return answer.tokens.flatMap(token);
+  if (answer.probabilities) {
+    return Object.entries(answer.probabilities).sort((a, b) => b[1] - a[1]).slice(0, SHOWN_CLASSES).map(share);
+  }
+  if (answer.utterances) return answer.utterances.map(({ text }) => make("div", {}, text));
+  return [answer.values ? make("code", {}, JSON.stringify(answer.values)) : answer.text];
+}

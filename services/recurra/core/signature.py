@@ -1,0 +1,43 @@
+"""What an imported model takes and gives, and what its user may say of it."""
+
+from dataclasses import dataclass, field
+
+from pydantic import BaseModel
+
+TASK = "imported"
+FREE = -1  # an axis of any length
+
+
+class Port(BaseModel):
+    """An input or output, as one stream has it."""
+
+    name: str
+    dtype: str
+    shape: tuple[int, ...]  # with no batch axis
+    batch_axis: int | None  # where the original model has that, if it does
+
+    def __str__(self) -> str:
+        return f"{self.name} {self.dtype} {list(self.shape)}"
+
+
+class Signature(BaseModel):
+    inputs: list[Port]
+    outputs: list[Port]
+    state: dict[str, str]  # the output that feeds each state input
+    stateful: bool  # whether it has such state, or context
+    batched: bool
+    sample_shapes: list[tuple[int, ...]]  # of inputs that it is known to run on
+    one_step: bool = False  # whether its recurrent nodes only ever take one step
+
+
+@dataclass
+class Hints:
+    """All by the names of the model's inputs. `docs/importing.md` explains each."""
+
+    state: dict[str, str] | None = None  # None if the user has not said
+    constants: dict[str, object] = field(default_factory=dict)
+    context: dict[str, int] = field(default_factory=dict)
+    shapes: dict[str, tuple[int, ...]] = field(default_factory=dict)
+    batch_axes: dict[str, int | None] = field(default_factory=dict)
+    # Inputs that the server fills in: their value in a stream's first chunk, and in the others.
+    controls: dict[str, tuple[float, float]] = field(default_factory=dict)

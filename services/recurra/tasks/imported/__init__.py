@@ -1,0 +1,1 @@
+"""Models made elsewhere, which are served as tensors in and out."""

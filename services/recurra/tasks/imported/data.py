@@ -1,0 +1,53 @@
+"""An imported model's files: a JSON object a line, with nested lists for each input."""
+
+import json
+from collections.abc import Iterator
+from typing import Any, NoReturn
+
+from recurra.core.errors import BadInput
+from recurra.core.files import read_lines
+from recurra.core.objects import as_object, json_line
+from recurra.core.results import Result
+from recurra.core.signature import Signature
+from recurra.core.tensors import Tensors
+from recurra.tasks import Input
+from recurra.tasks.recipe import Recipe
+
+
+class ImportedRecipe(Signature, Recipe):
+    """Import writes it. No setting of training applies."""
+
+
+RECIPE = ImportedRecipe
+ANSWER = Tensors
+FLUSHES_LINES = HIGHER_IS_BETTER = False
+
+
+def read_inputs(source: str, recipe: ImportedRecipe) -> Iterator[Input]:
+    for number, line in read_lines(source, recipe.encoding):
+        if line.strip():
+            try:
+                yield Input(parse(line, recipe), _as_line)
+            except BadInput as error:
+                raise BadInput(f"{source}:{number}: {error}") from None
+
+
+def parse(text: str, signature: Signature) -> Tensors:
+    """A model with one input may be given its lists alone."""
+    try:
+        values = json.loads(text)
+    except (ValueError, RecursionError) as error:
+        raise BadInput(f"not JSON: {error}") from None
+    values = values if isinstance(values, dict) else {signature.inputs[0].name: values}
+    return Tensors.from_lists(values, {port.name: port.dtype for port in signature.inputs})
+
+
+def _as_line(result: Result) -> str:
+    return json_line(as_object(result, Tensors, ())) + "\n"
+
+
+def read_examples(*_: Any, **__: Any) -> NoReturn:
+    raise BadInput("an imported model has no labelled files, so it is neither trained nor scored")
+
+
+pack = evaluate = read_examples

@@ -1,0 +1,31 @@
+"""The examples for other languages, against the starters."""
+
+import os
+import re
+import subprocess
+
+import pytest
+
+from support import ROOT, Server
+
+
+@pytest.fixture(scope="module")
+def address():
+    with Server(ROOT / "models") as server:
+        yield server.address
+
+
+def test_the_grpcurl_commands_in_the_docs(address):
+    pages = "".join(page.read_text("utf-8") for page in ROOT.glob("docs/*.md"))
+    commands = re.findall(r"^grpcurl (?:.*\\\n)*.*", pages, re.MULTILINE)
+    environment = os.environ | {"PATH": f"{ROOT / 'build/grpcurl/bin'}:{os.environ['PATH']}"}
+    assert len(commands) >= 2
+    for command in commands:
+        command = command.replace("127.0.0.1:50051", address)
+        printed = subprocess.check_output(command, shell=True, env=environment, text=True)
+        assert re.findall(r'"label": "(\w+)"', printed) == ["NOUN", "VERB", "NOUN", "PUNCT"], command
+
+
+def test_the_node_client(address):
+    printed = subprocess.check_output(["node", ROOT / "examples/node/tag.js", address], text=True)
+    assert printed == "Dogs NOUN\nlove VERB\nlong ADJ\nwalks NOUN\n. PUNCT\n"
