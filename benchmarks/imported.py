@@ -36,7 +36,7 @@ def _import(file, name, store, *flags):
 
 def silero(options):
     """On AN4's speech, which `make bench` unpacks."""
-    files = sorted(options.speech.rglob("*.flac"))[:200]
+    files = sorted((options.speech / "wav").rglob("*.flac"))[:200]
     samples = np.concatenate(
         [
             soxr.resample(*soundfile.read(file, dtype="float32"), silero_wrapper.RATE)

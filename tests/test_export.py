@@ -13,6 +13,8 @@ from recurra.export.from_torch import export_graph, round_to_half
 from recurra.export.spec import GraphSpec
 from recurra.export.verify import SHAPES, verify
 from recurra.nn.stack import RecurrentStack
+from recurra.runtime import fused
+from recurra.runtime.builder import Builder
 from recurra.runtime.device import Device, usable_cpus
 from recurra.runtime.session import Graph
 from recurra.runtime.tune import tune
@@ -46,6 +48,35 @@ def test_graphs_are_portable(store, name):
     assert len(recurrent) == 2
     assert not any(a.name == "layout" and a.i for node in recurrent for a in node.attribute)
     assert str(ROOT).encode() not in model.SerializeToString()
+
+
+def test_the_fused_int8_lstm_keeps_its_scale_beside_a_row_at_the_activations_peaks():
+    """The second row's cell climbs to where tanh passes 1, with its output gate where sigmoid does."""
+    rng, hidden = np.random.default_rng(0), 6
+    inward, recurrent = (
+        rng.normal(0, 0.5, (1, 4 * hidden, n)).astype(np.float32) for n in (2, hidden)
+    )
+    bias, unit = np.zeros((1, 8 * hidden), np.float32), np.arange(4) * hidden
+    inward[0, unit], recurrent[0, unit] = [[0, 0]] * 3 + [[1, 0]], 0
+    bias[0, unit] = 30, fused.peak("Sigmoid", 14, 20), 30, 0
+    b = Builder(map(str, range(999)), int8=True)
+    b.rename(fused.fused_lstm(b, "x", "lengths", inward, recurrent, bias), "y")
+    value = onnx.helper.make_tensor_value_info
+    graph = onnx.helper.make_graph(
+        b.nodes,
+        "g",
+        [value("x", 1, None), value("lengths", 6, None)],
+        [value("y", 1, None)],
+        b.constants,
+    )
+    opsets = [onnx.helper.make_opsetid(*one) for one in (("", 18), ("com.microsoft", 1))]
+    graph = Graph(onnx.helper.make_model(graph, opset_imports=opsets, ir_version=9), Device())
+    x = rng.uniform(-1, 1, (1500, 2, 2)).astype(np.float32)
+    x[:, 1, 0] = 0.01
+    (together,), (alone,) = (
+        graph.run(["y"], {"x": x[:, :n], "lengths": np.int32([1500] * n)}) for n in (2, 1)
+    )
+    assert together[:, 0, 1, 0].max() > 1 and np.array_equal(together[:, :, :1], alone)
 
 
 class Whole(torch.nn.Module):

@@ -23,7 +23,9 @@ from recurra.engine.engine import Engine
 from recurra.export.modules import publish
 from recurra.export.outside import reading
 from recurra.export.outside.importing import import_model
+from recurra.runtime.convolutions import as_products
 from recurra.runtime.device import Device
+from recurra.runtime.session import Graph
 from recurra.store.store import Store
 from recurra.v1 import inference_pb2 as pb
 from recurra.wire.tensors import read_tensors
@@ -162,6 +164,21 @@ def test_batch_axes_are_found_and_a_model_that_cannot_batch_says_so(
     assert (recipe["batched"], "unbatched" in said[0]) == (batched, not batched)
     assert finals(local.stream("m", [x, x]))[1].lists() == {"y": wanted}
     assert [one.arrays()["y"].tolist() for one in local.predict_many("m", [x] * 3)] == [[4, 6]] * 3
+
+
+@pytest.mark.parametrize("length, rewritten", [(9, True), (200, False)])
+def test_a_short_convolution_becomes_a_product_with_the_same_answer(length, rewritten):
+    text = f"(float[?, 2, {length}] x) => (float[?, 3, ?] y) {{ y = Conv<pads = [2, 1], strides = [2], dilations = [3]>(x, w, b) }}"
+    model, rng = onnx.parser.parse_model(HEAD + text), np.random.default_rng(0)
+    for name, shape in ("w", (3, 2, 4)), ("b", 3):
+        model.graph.initializer.append(
+            onnx.numpy_helper.from_array(rng.random(shape, np.float32), name)
+        )
+    faster, x = as_products(model), {"x": rng.random((5, 2, length), np.float32)}
+    assert ("Conv" not in [node.op_type for node in faster.graph.node]) == rewritten
+    np.testing.assert_allclose(
+        *(Graph(one, Device()).run(["y"], x) for one in (faster, model)), atol=1e-5
+    )
 
 
 def test_an_old_opset_is_converted(tmp_path):

@@ -12,7 +12,7 @@ from recurra import tasks
 from recurra.catalog.local import Local
 from recurra.core.audio import Audio
 from recurra.store.manifest import FORMAT
-from support import ROOT, Server, audio_file, sung
+from support import ROOT, Server, audio_file, chunk, finals, sung
 
 STARTERS = ROOT / "models"
 
@@ -30,9 +30,12 @@ def test_models_of_every_format_still_give_their_output(number):
                 [text, pytest.approx(p, 1e-2)] for text, p in rows
             ]
             continue
-        result = local.predict(name, expected["text"])
-        items = result.tokens or result.passages
-        assert [[item.text, getattr(item, "label", "")] for item in items] == [
+        if name == "imported":
+            answers = finals(local.stream(name, [chunk(1, 2), chunk(3, row=1)]))
+            assert [one.lists() for one in answers] == rows
+            continue
+        items = local.predict(name, expected["text"]).items
+        assert [[getattr(item, key, "") for key in ("text", "label")] for item in items] == [
             row[:2] for row in rows
         ]
         assert [item.score for item in items] == pytest.approx([row[2] for row in rows], abs=1e-4)

@@ -69,7 +69,9 @@ def choose(page, reference):
 
 
 def test_versions_and_scores_are_listed(page):
-    expect(page.locator("#models")).to_contain_text(re.compile(r"en-pos@1tag · live.*accuracy\s9\d"))
+    expect(page.locator("#models")).to_contain_text(
+        re.compile(r"en-pos@1tag · live.*accuracy\s9\d")
+    )
     expect(page.locator("#models")).to_contain_text(
         re.compile(r"sorts@2classify(?! · live).*sorts@1classify · live")
     )

@@ -23,7 +23,9 @@ def test_the_grpcurl_commands_in_the_docs(address):
     for command in commands:
         command = command.replace("127.0.0.1:50051", address)
         printed = subprocess.check_output(command, shell=True, env=environment, text=True)
-        assert re.findall(r'"label": "(\w+)"', printed) == ["NOUN", "VERB", "NOUN", "PUNCT"], command
+        assert re.findall(r'"label": "(\w+)"', printed) == ["NOUN", "VERB", "NOUN", "PUNCT"], (
+            command
+        )
 
 
 def test_the_node_client(address):

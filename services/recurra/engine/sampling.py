@@ -12,7 +12,6 @@ Ids = NDArray[np.int64]
 
 _BLOCK = 128
 _COLDEST = 1e-6  # below it, only the likeliest token has any chance
-_FAINTEST = np.float32(-80)  # past this, `exp` gives denormal numbers, which are slow
 
 
 def uniform(seeds: Sequence[int], positions: Sequence[int]) -> NDArray[np.float64]:
@@ -28,15 +27,17 @@ def _mixed(x: NDArray[np.uint64]) -> NDArray[np.uint64]:
 
 
 def choose(scores: Floats, settings: Sequence[Decoding], chances: NDArray[np.float64]) -> Ids:
-    """`scores` are log-probabilities: [rows, ids]. Each of `chances` is uniform in [0, 1)."""
-    temperatures = np.array([[max(one.temperature, _COLDEST)] for one in settings], np.float32)
-    weights = scores - scores.max(1, keepdims=True)
-    if (temperatures != 1).any():
-        weights /= temperatures
-    possible = weights > _FAINTEST if weights.min() <= _FAINTEST else None
-    np.exp(weights if possible is None else np.maximum(weights, _FAINTEST), out=weights)
-    if possible is not None:
-        weights *= possible
+    """`scores` are log-probabilities: [rows, ids], with one above -80 in each row. Each of
+    `chances` is uniform in [0, 1)."""
+    if tempered := [row for row, one in enumerate(settings) if one.temperature != 1]:
+        rows = tempered if len(tempered) < len(scores) else slice(None)
+        scores, changed = scores.copy(), scores[rows]
+        changed = changed - changed.max(1, keepdims=True)
+        changed /= np.array(
+            [[max(settings[row].temperature, _COLDEST)] for row in tempered], np.float32
+        )
+        scores[rows] = changed
+    weights = np.exp(scores)
     narrowed = [row for row, one in enumerate(settings) if one.top_k or one.top_p < 1]
     for row in narrowed:
         weights[row] *= weights[row] >= _least_kept(weights[row], settings[row])
@@ -51,7 +52,9 @@ def _least_kept(weights: Floats, settings: Decoding) -> np.float32:
         return np.float32(weights.min())
     # The tokens below this floor hold too little between them to be needed.
     total = weights.sum()
-    ranked = np.sort(weights[weights >= min(1, total * (1 - settings.top_p) / len(weights))])[::-1]
+    ranked = np.sort(
+        weights[weights >= min(weights.max(), total * (1 - settings.top_p) / len(weights))]
+    )[::-1]
     least: np.float32 = ranked[ranked[:-1].cumsum().searchsorted(total * settings.top_p)]
     return least
 

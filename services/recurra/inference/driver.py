@@ -25,6 +25,9 @@ _QUIET_SHARE = 0.05
 _LONGEST_QUIET_S = 200e-6
 # Live audio trickles in evenly, and a turn for two chunks costs nearly as much as one for ten.
 _GATHER_S = 0.015
+# gRPC hands over unary calls one by one, so each would get a turn to itself however many wait. While
+# they overlap, a turn waits until none comes. Now and then a lone one waits too, to find that out.
+_CALLS_QUIET_S, _CALLS_LONGEST_S, _CALLS_BETWEEN_PROBES = 300e-6, 0.01, 32
 
 
 class Signal:
@@ -52,6 +55,7 @@ class Driver:
         self.links: set[Link] = set()
         self._loop = asyncio.get_running_loop()
         self._scheduled = self._poked = self.draining = False
+        self._predicting = self._until_probe = 0
         self._gathering: asyncio.TimerHandle | None = None
 
     async def model(self, reference: str) -> Model:
@@ -64,9 +68,22 @@ class Driver:
     ) -> list[Result]:
         news = Signal()
         with predicting(self.engine, model, inputs, decoding, news.set) as prediction:
-            while not prediction.collect():
-                self.poke()
-                await news.wait()
+            self._until_probe = 0 if self._predicting else self._until_probe - 1
+            if self._until_probe < 0 and not (self._scheduled or self._gathering):
+                self._scheduled, self._until_probe, now = (
+                    True,
+                    _CALLS_BETWEEN_PROBES,
+                    perf_counter(),
+                )
+                times = _CALLS_QUIET_S, now + _CALLS_QUIET_S, now + _CALLS_LONGEST_S
+                self._loop.call_soon(self._let_in, *times)
+            self._predicting += 1
+            try:
+                while not prediction.collect():
+                    self.poke()
+                    await news.wait()
+            finally:
+                self._predicting -= 1
         return prediction.results()
 
     def poke(self) -> None:

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from onnx import helper, numpy_helper
 
 CONTRIB_DOMAIN = "com.microsoft"
-INT8_PRODUCT = "MatMulIntegerToFloat"
+INT8_PRODUCT, INT8_LSTM = "MatMulIntegerToFloat", "DynamicQuantizeLSTM"
 Weights = NDArray[np.float32]
 
 # Without VNNI, a CPU adds pairs of uint8 x int8 products in 16 bits. 2 x 255 x 63 fits.
@@ -24,6 +24,12 @@ class Term(NamedTuple):
     value: str
     weights: Weights  # [inputs, outputs]
     bounded: bool
+
+
+def quantized(weights: Weights) -> tuple[NDArray[np.int8], Weights]:
+    """With a scale for each column."""
+    scales = np.maximum(np.abs(weights).max(0), np.float32(1e-12)) / np.float32(_WEIGHT_STEPS)
+    return np.rint(weights / scales).astype(np.int8), scales
 
 
 class Builder:
@@ -75,12 +81,11 @@ class Builder:
         return total
 
     def _int8_product(self, terms: Sequence[Term], bias: Weights | None) -> str:
-        weights = np.concatenate([term.weights for term in terms])
-        scales = np.maximum(np.abs(weights).max(0), np.float32(1e-12)) / np.float32(_WEIGHT_STEPS)
+        steps, scales = quantized(np.concatenate([term.weights for term in terms]))
         return self.op(
             INT8_PRODUCT,
             self._quantize(*(term.value for term in terms)),
-            self.constant(np.rint(weights / scales).astype(np.int8)),
+            self.constant(steps),
             self.constant(_ACTIVATION_SCALE),
             self.constant(scales),
             self.constant(_ACTIVATION_ZERO),

@@ -3,7 +3,8 @@
 import onnx
 
 from recurra.runtime.bound import BoundGraph
-from recurra.runtime.builder import INT8_PRODUCT
+from recurra.runtime.builder import INT8_LSTM, INT8_PRODUCT
+from recurra.runtime.convolutions import as_products
 from recurra.runtime.device import Device
 from recurra.runtime.session import Graph
 from recurra.runtime.tune import tune
@@ -19,9 +20,10 @@ class Loader:
         self.precision = "float32"  # until a graph is loaded that has int8 products
 
     def graph(self, name: str, *, one_step: bool, ours: bool = True) -> Graph:
-        """One that is not `ours` is rewritten only for int8, in which form it has been checked."""
+        """One that is not `ours` is tuned only for int8, in which form it has been checked."""
         model = onnx.load_from_string(self.files[f"{name}.onnx"])
         device = self._device
+        model = model if ours or device.bound else as_products(model)
         if (int8 := self._int8 and not device.bound) or ours:
             model = tune(model, one_step=one_step, int8=int8)
         if has_int8(model.graph):
@@ -31,6 +33,7 @@ class Loader:
 
 def has_int8(graph: onnx.GraphProto) -> bool:
     return any(
-        node.op_type == INT8_PRODUCT or any(has_int8(attribute.g) for attribute in node.attribute)
+        node.op_type in (INT8_PRODUCT, INT8_LSTM)
+        or any(has_int8(attribute.g) for attribute in node.attribute)
         for node in graph.node
     )

@@ -1,6 +1,6 @@
 """Tune a portable graph when it is loaded, so that stored models gain from later work.
 
-Recurrent nodes are written out as matrix products, which may then be int8. A node that is not one
+Recurrent nodes become matrix products, which may then be int8, or a fused int8 node. A node that is not one
 of `CELLS` exactly is left as it is.
 """
 
@@ -14,6 +14,7 @@ from onnx import helper, numpy_helper
 
 from recurra.runtime.builder import CONTRIB_DOMAIN, Builder, Term, Weights
 from recurra.runtime.cells import CELLS, Gates, Project
+from recurra.runtime.fused import fused_lstm
 
 _RESHAPES = {"Identity", "Reshape", "Squeeze", "Transpose", "Unsqueeze"}
 _MAX_FOLDED_BYTES = 128 * 2**20
@@ -30,6 +31,8 @@ def tune(model: onnx.ModelProto, *, one_step: bool, int8: bool) -> onnx.ModelPro
     for node in graph.node:
         if tuner.knows(node) and one_step:
             tuner.expand_step(node)
+        elif tuner.knows(node) and tuner.should_fuse(node):
+            tuner.fuse(node)
         elif tuner.knows(node) and tuner.should_scan(node):
             tuner.expand_whole(node)
         elif not tuner.quantize(node):
@@ -38,6 +41,11 @@ def tune(model: onnx.ModelProto, *, one_step: bool, int8: bool) -> onnx.ModelPro
     tuned = helper.make_graph(tuner.builder.nodes, graph.name, graph.input, graph.output, constants)
     opsets = [*model.opset_import, helper.make_opsetid(CONTRIB_DOMAIN, 1)]
     return helper.make_model(tuned, opset_imports=opsets, ir_version=model.ir_version)
+
+
+def _is_whole(node: onnx.NodeProto) -> bool:
+    """Whether a recurrent node has lengths, and no state in or out."""
+    return any(node.input[4:5]) and not any([*node.input[5:], *node.output[1:]])
 
 
 class _Tuner:
@@ -69,8 +77,18 @@ class _Tuner:
             and all(name in self._tensors for name in node.input[1:4])
         )
 
+    def should_fuse(self, node: onnx.NodeProto) -> bool:
+        wide = self._tensors[node.input[2]].dims[2] >= _NARROWEST_QUANTIZED
+        fits = node.op_type == "LSTM" and _is_whole(node) and self._bounded(node.input[0])
+        return self.builder.int8 and wide and fits
+
+    def fuse(self, node: onnx.NodeProto) -> None:
+        inward, recurrent, bias = map(self._weights, node.input[1:4])
+        y = fused_lstm(self.builder, node.input[0], node.input[4], inward, recurrent, bias)
+        self.builder.rename(y, node.output[0])
+
     def should_scan(self, node: onnx.NodeProto) -> bool:
-        if len(node.input) < 5 or not node.input[4] or any([*node.input[5:], *node.output[1:]]):
+        if not _is_whole(node):
             return False
         # The simple RNN's fused kernel rounds differently with the size of the batch.
         wide = self._tensors[node.input[2]].dims[2] >= _NARROWEST_SCANNED

@@ -8,7 +8,11 @@ Chunking cannot change the result, because no token's pattern looks behind its s
 barrier, or that much text, follows its start.
 """
 
+from itertools import chain
+
 import regex
+
+from recurra.tasks.cache import WordCache
 
 WINDOW = 512
 
@@ -45,9 +49,24 @@ _LAST_BARRIER = regex.compile(rf"(?r)(?P<space>[{_SPACE}])|[{_IDEOGRAPH}]")
 
 
 def words_of(text: str) -> list[str]:
+    """With no offsets or sentences to find, what lies between spaces can be looked up."""
+    return list(chain.from_iterable(map(_words_between_spaces, text.split())))
+
+
+def settled_words(text: str) -> tuple[list[str], str]:
+    """Those of a text that may go on, and what to hold back."""
+    last = text.rsplit(maxsplit=1)[-1] if text[-1:].strip() else ""
+    words = words_of(text[: len(text) - len(last)])
+    return words, scan(last, 0, False, words, [], [])
+
+
+def _scanned(text: str) -> list[str]:
     words: list[str] = []
     scan(text, 0, True, words, [], [])
     return words
+
+
+_words_between_spaces = WordCache(_scanned).__getitem__
 
 
 def scan(

@@ -12,19 +12,19 @@ import re
 import struct
 import unicodedata
 from collections import Counter
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from typing import Self
 
 import numpy as np
 from numpy.typing import NDArray
+
+from recurra.tasks.cache import WordCache
 
 FILE = "codec.json"
 
 # Ids 0 to width - 1 stand for an unknown feature in that slot. Then come the id that follows
 # the end of a sentence, and the known features.
 _SUBWORD_WIDTH = 10
-_CACHED_WORDS = 100_000
-_LONGEST_CACHED = 32
 _DIGIT = re.compile(r"\d")
 _RUN = re.compile(r"(.)\1{2,}", re.DOTALL)
 _PLAIN_QUOTES = str.maketrans("‘’“”", "''\"\"")
@@ -55,21 +55,6 @@ def _features(word: str, subwords: bool) -> list[str]:
     ]
 
 
-class _Cache(dict[str | None, bytes]):
-    """Packed ids by word, bounded. A hit costs no Python call, which `lru_cache` cannot match."""
-
-    def __init__(self, compute: Callable[[str | None], bytes]) -> None:
-        self._compute = compute
-
-    def __missing__(self, word: str | None) -> bytes:
-        packed = self._compute(word)
-        if len(self) >= _CACHED_WORDS:
-            self.clear()
-        if word is None or len(word) <= _LONGEST_CACHED:
-            self[word] = packed
-        return packed
-
-
 class WordCodec:
     """For entities, the network's labels are BIOES. `prefixes` are those that it answers with in
     place of B, I, E and S."""
@@ -86,7 +71,7 @@ class WordCodec:
         self.size = self.width + 1 + len(features)
         self.ids = {feature: i for i, feature in enumerate(features, self.width + 1)}
         self._pack = struct.Struct(f"{self.width}i").pack
-        self._packed = _Cache(self._encode_one).__getitem__
+        self._packed = WordCache(self._encode_one).__getitem__
 
     @classmethod
     def fit(

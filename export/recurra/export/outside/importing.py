@@ -18,6 +18,7 @@ from recurra.export.outside import reading, running
 from recurra.export.outside.roles import Roles, guesses
 from recurra.export.outside.running import STREAMS, Chunks
 from recurra.export.outside.wrapping import wrap
+from recurra.runtime.convolutions import as_products
 from recurra.runtime.device import Device
 from recurra.runtime.loader import has_int8
 from recurra.runtime.session import Array, Graph
@@ -79,7 +80,7 @@ def import_model(
     )
     int8 = False
     if sample:
-        int8 = _int8_holds(wrapped, roles, signature, sample, int8_max_error, say)
+        int8 = _int8_holds(as_products(wrapped), roles, signature, sample, int8_max_error, say)
     say(f"takes {', '.join(map(str, signature.inputs))}")
     say(f"gives {', '.join(map(str, signature.outputs))}")
     files = {"step.onnx": wrapped.SerializeToString()}
@@ -139,7 +140,7 @@ def _single_ports(trial: _Trial) -> list[Port]:
 
 
 def _agrees(model: onnx.ModelProto, trial: _Trial, ports: list[Port], batch: int) -> bool:
-    graph = Graph(model, Device())
+    graph = Graph(as_products(model), Device())
     for first in range(0, STREAMS, batch):
         chunks = [one[:, first : first + batch] for one in trial.chunks]
         for port, got in zip(ports, running.run_wrapped(graph, trial.roles, chunks), strict=False):

@@ -15,6 +15,7 @@ from recurra.core.errors import BadInput, TooLarge
 from recurra.core.files import read_bytes
 from recurra.core.signature import FREE
 from recurra.core.tensors import CODES
+from recurra.runtime.convolutions import graphs
 
 _MAX_BYTES = 2**31 - 2**24  # protobuf's limit, less room for what import adds
 _OLDEST_OPSET = 13  # of the nodes that import and the runtime add
@@ -113,14 +114,6 @@ def plain(model: onnx.ModelProto) -> onnx.ModelProto:
                 for dim in value.type.tensor_type.shape.dim:
                     dim.Clear()
     return copy
-
-
-def graphs(graph: onnx.GraphProto) -> Iterator[onnx.GraphProto]:
-    yield graph
-    for node in graph.node:
-        for attribute in node.attribute:
-            for inner in [attribute.g] if attribute.HasField("g") else attribute.graphs:
-                yield from graphs(inner)
 
 
 def declared(model: onnx.ModelProto) -> tuple[dict[str, Declared], dict[str, Declared]]:

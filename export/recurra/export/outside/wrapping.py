@@ -11,9 +11,9 @@ import onnx
 from onnx import TensorProto, helper
 
 from recurra.core.signature import FREE, Port
-from recurra.export.outside.reading import graphs
 from recurra.export.outside.roles import Roles
 from recurra.runtime.builder import Builder
+from recurra.runtime.convolutions import graphs
 
 _PREFIX = "model/"
 _LAST = np.iinfo(np.int64).max

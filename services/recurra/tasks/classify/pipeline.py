@@ -113,12 +113,16 @@ def _read(row: int, carry: Carry, chunks: list[Chunk]) -> tuple[list[_Text], Car
         if text is None:
             texts.append(text := _Text(row, carry))
         if isinstance(chunk, str):
-            ended = after < len(chunks) and chunks[after] is FLUSH  # spares a second scan
-            text.held = segment.scan(text.held + chunk, 0, ended, text.words, [], [])
+            if after < len(chunks) and chunks[after] is FLUSH:
+                text.held += chunk
+            else:
+                words, text.held = segment.settled_words(text.held + chunk)
+                text.words += words
             text.end += len(chunk)
             continue
         if text.held and chunk:
-            text.held = segment.scan(text.held, 0, True, text.words, [], [])
+            text.words += segment.words_of(text.held)
+            text.held = ""
         if isinstance(chunk, list):
             text.words += chunk
             text.end += len("".join(chunk)) + len(chunk)

@@ -31,7 +31,7 @@ from recurra.tasks.sentences import Offset
 _SAMPLING = "max_tokens", "temperature", "top_k", "top_p", "stop", "seed"
 # A turn is short, so that no stream waits long for another's.
 _READ_A_STREAM, _READ_A_TURN, _WRITTEN_A_TURN = 32, 1024, 4
-_HEAD_SCORES = 2**20  # in one run, so that they stay in the CPU's cache
+_HEAD_SCORES = 2**18  # in one run, so that they stay in the CPU's cache
 
 
 class Rest(NamedTuple):
@@ -237,7 +237,7 @@ class Generator(Pipeline):
             scores = self._log_probabilities(y[part])
             for row, draft in enumerate(drafts[part]):
                 if draft.drops_space and not draft.tokens:  # the prompt's last word is complete
-                    scores[row, self._joins] = -np.inf
+                    scores[row] = np.where(self._joins, -np.inf, np.maximum(scores[row], -80))
             ids = sampling.choose(scores, settings[part], chances[part])
             chosen += zip(ids.tolist(), scores[np.arange(len(ids)), ids].tolist(), strict=True)
         return chosen

@@ -100,7 +100,7 @@ class Segmenter:
         whole = "\n".join([one.held.text for one in found]) + "\n" * (lookahead + 1)
         codes, edges = code_points(whole), np.array([*marks, len(whole)])
         ids, firsts, limits = self._letters.ids(codes), edges[:-1:3], edges[2::3]
-        new = np.repeat(np.tile([False, True, False], len(found)), edges[1:] - edges[:-1])
+        new = np.array([False, True, False] * len(found)).repeat(edges[1:] - edges[:-1])
         solid, line_ends = ids > GAP, ids == LINE_END
         steps = np.flatnonzero(new & solid)
         labels, states = self._run(found, ids, steps, np.flatnonzero(line_ends), firsts)
@@ -136,7 +136,7 @@ class Segmenter:
                 raise FloatingPointError("the segmenter's state is not finite")
             states[runs] = after
         # Each text's last line is the one before the next text's first.
-        return labels, states[np.roll(first_lines, -1) - 1].tobytes()
+        return labels, states[np.append(first_lines[1:], 0) - 1].tobytes()
 
     def _deal(
         self,

@@ -1,0 +1,81 @@
+"""Short one-dimensional convolutions as matrix products, for the CPU.
+
+ONNX Runtime convolves one row of a batch at a time. A streaming model's rows are a few steps long,
+and one product for the whole batch is then several times faster.
+"""
+
+import tempfile
+from collections.abc import Iterator
+from itertools import count
+from pathlib import Path
+
+import numpy as np
+import onnx
+import onnxruntime
+from onnx import helper, numpy_helper
+
+from recurra.runtime.builder import Builder
+
+_MOST_STEPS = 32
+
+
+def graphs(graph: onnx.GraphProto) -> Iterator[onnx.GraphProto]:
+    """It, and every graph inside it."""
+    yield graph
+    for node in graph.node:
+        for attribute in node.attribute:
+            for inner in [attribute.g] if attribute.HasField("g") else attribute.graphs:
+                yield from graphs(inner)
+
+
+def as_products(model: onnx.ModelProto) -> onnx.ModelProto:
+    """Those whose weights and length are fixed."""
+    if not any(node.op_type == "Conv" for graph in graphs(model.graph) for node in graph.node):
+        return model
+    folded = onnx.shape_inference.infer_shapes(_folded(model))
+    graph, b = folded.graph, Builder((f"product_{number}" for number in count()), int8=False)
+    weights = {tensor.name: tensor for tensor in graph.initializer}
+    shapes = {v.name: v.type.tensor_type.shape.dim for v in (*graph.input, *graph.value_info)}
+    for node in graph.node:
+        fixed = node.op_type == "Conv" and all(name in weights for name in node.input[1:] if name)
+        shape = shapes.get(node.input[0], ()) if fixed else ()
+        arrays = (numpy_helper.to_array(weights[name]) for name in node.input[1:] if name)
+        if not (len(shape) == 3 and _rewrite(b, node, shape[2].dim_value, *arrays)):
+            b.nodes.append(node)
+    if not b.constants:
+        return model
+    constants = [*graph.initializer, *b.constants]
+    new = helper.make_graph(b.nodes, graph.name, model.graph.input, model.graph.output, constants)
+    return helper.make_model(new, opset_imports=model.opset_import, ir_version=model.ir_version)
+
+
+def _folded(model: onnx.ModelProto) -> onnx.ModelProto:
+    """With its constants worked out, and the branches that they choose taken."""
+    options = onnxruntime.SessionOptions()
+    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_ENABLE_BASIC
+    options.intra_op_num_threads, options.log_severity_level = 1, 4
+    with tempfile.TemporaryDirectory() as folder:
+        options.optimized_model_filepath = str(path := Path(folder, "folded.onnx"))
+        onnxruntime.InferenceSession(model.SerializeToString(), options, ["CPUExecutionProvider"])
+        return onnx.load_from_string(path.read_bytes())
+
+
+def _rewrite(
+    b: Builder, node: onnx.NodeProto, length: int, kernel: np.ndarray, *bias: np.ndarray
+) -> bool:
+    given = {one.name: helper.get_attribute_value(one) for one in node.attribute}
+    (before, after), (stride,) = given.get("pads", (0, 0)), given.get("strides", (1,))
+    taps = np.arange(kernel.shape[2]) * given.get("dilations", (1,))[0]
+    starts = np.arange(0, length + before + after - taps[-1], stride)
+    plain = given.get("group", 1) == 1 and given.get("auto_pad", b"NOTSET") == b"NOTSET"
+    if not (plain and length and 0 < len(starts) <= _MOST_STEPS and kernel.dtype == np.float32):
+        return False
+    x = b.op("Transpose", node.input[0], perm=[0, 2, 1])  # [batch, time, channels]
+    if before or after:
+        x = b.op("Pad", x, b.constant([0, before, 0, 0, after, 0]))
+    windows = b.op("Gather", x, b.constant(starts[:, None] + taps), axis=1)
+    windows = b.op("Reshape", windows, b.constant([0, 0, -1]))
+    y = b.op("MatMul", windows, b.constant(kernel.transpose(2, 1, 0).reshape(-1, len(kernel))))
+    y = b.op("Add", y, b.constant(bias[0])) if bias else y
+    b.rename(b.op("Transpose", y, perm=[0, 2, 1]), node.output[0])
+    return True
