@@ -25,8 +25,8 @@ _QUIET_SHARE = 0.05
 _LONGEST_QUIET_S = 200e-6
 # Live audio trickles in evenly, and a turn for two chunks costs nearly as much as one for ten.
 _GATHER_S = 0.015
-# gRPC hands over unary calls one by one, so each would get a turn to itself however many wait. While
-# they overlap, a turn waits until none comes. Now and then a lone one waits too, to find that out.
+# gRPC hands over unary calls one by one, so each would get a turn to itself however many wait.
+# While they overlap, a turn waits until none comes. Now and then a lone one waits, to find out.
 _CALLS_QUIET_S, _CALLS_LONGEST_S, _CALLS_BETWEEN_PROBES = 300e-6, 0.01, 32
 
 

@@ -8,6 +8,7 @@ import tempfile
 from collections.abc import Iterator
 from itertools import count
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import onnx
@@ -38,7 +39,7 @@ def as_products(model: onnx.ModelProto) -> onnx.ModelProto:
     shapes = {v.name: v.type.tensor_type.shape.dim for v in (*graph.input, *graph.value_info)}
     for node in graph.node:
         fixed = node.op_type == "Conv" and all(name in weights for name in node.input[1:] if name)
-        shape = shapes.get(node.input[0], ()) if fixed else ()
+        shape: Any = shapes.get(node.input[0], ()) if fixed else ()
         arrays = (numpy_helper.to_array(weights[name]) for name in node.input[1:] if name)
         if not (len(shape) == 3 and _rewrite(b, node, shape[2].dim_value, *arrays)):
             b.nodes.append(node)

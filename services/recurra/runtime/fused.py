@@ -1,8 +1,9 @@
 """An LSTM over whole sequences as ONNX Runtime's fused int8 node, with its scales held still.
 
 That node scales its input, and its state at every step, by their range over the batch, so a row
-would depend on its batch mates. Here every row gains two input columns and two hidden units, with no
-weights, that hold the largest and the least value that any other can have. So the range never moves.
+would depend on its batch mates. Here every row gains two input columns and two hidden units, with
+no weights, that hold the largest and the least value that any other can have. So the range never
+moves.
 """
 
 from functools import cache
@@ -21,8 +22,9 @@ _SATURATED = 30
 
 @cache
 def peak(operator: str, low: float, high: float) -> float:
-    """Where an activation is largest. The runtime's pass 1 slightly before they level off."""
-    text = f'<ir_version: 9, opset_import: ["": 18]> g (float[n] x) => (float[n] y) {{y = {operator}(x)}}'
+    """Where an activation is largest. Its approximation passes 1 just before it levels off."""
+    text = '<ir_version: 9, opset_import: ["": 18]> g (float[n] x) => (float[n] y) '
+    text += f"{{ y = {operator}(x) }}"
     first, last = np.array([low, high], np.float32).view(np.int32)
     every = np.arange(first, last, dtype=np.int32).view(np.float32)
     (values,) = Graph(onnx.parser.parse_model(text), Device()).run(["y"], {"x": every})
@@ -36,7 +38,7 @@ def fused_lstm(
     directions, _, hidden = recurrent.shape
 
     def widened(weights: Weights) -> list[str]:
-        gates = weights.reshape(directions, 4, hidden, -1)
+        gates: Weights = weights.reshape(directions, 4, hidden, -1)
         gates = np.pad(gates, [(0, 0), (0, 0), (0, 2), (0, 2)]).reshape(
             directions, 4 * (hidden + 2), -1
         )

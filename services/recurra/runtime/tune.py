@@ -1,7 +1,7 @@
 """Tune a portable graph when it is loaded, so that stored models gain from later work.
 
-Recurrent nodes become matrix products, which may then be int8, or a fused int8 node. A node that is not one
-of `CELLS` exactly is left as it is.
+Recurrent nodes become matrix products, which may then be int8, or a fused int8 node. A node that is
+not one of `CELLS` exactly is left as it is.
 """
 
 from collections import defaultdict
