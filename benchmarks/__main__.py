@@ -4,7 +4,18 @@ import argparse
 import json
 from pathlib import Path
 
-from benchmarks import footprint, imported, report, speech, streams, tagging, text, translation
+from benchmarks import (
+    adding,
+    footprint,
+    imported,
+    report,
+    series,
+    speech,
+    streams,
+    tagging,
+    text,
+    translation,
+)
 from benchmarks.processes import CLIENT_CORE, pin
 
 PARTS = {
@@ -16,6 +27,10 @@ PARTS = {
     "pytorch": text.speed,
     "silero": imported.silero,
     "protocol": imported.protocol,
+    "forecasts": series.accuracy,
+    "adapting": series.adapting,
+    "sensors": series.speed,
+    "adding": adding.run,
     "joey": translation.run,
     "speech": speech.accuracy,
     "sphinx": speech.speed,
@@ -37,7 +52,9 @@ parser.add_argument("--ewt", help="UD English EWT's test file")
 parser.add_argument(
     "--an4", type=absolute, help="the folder of AN4's dictionary and language model"
 )
-parser.add_argument("--corpora", type=absolute, help="the folder of the sets that text.py names")
+parser.add_argument(
+    "--corpora", type=absolute, help="the folder of the sets that text.py and series.py name"
+)
 parser.add_argument("--speech", type=absolute, default="build/speech", help="made by speech_data")
 parser.add_argument("--work", type=absolute, default="build/bench", help="for models and results")
 parser.add_argument("--seconds", type=float, default=3, help="of each timing of streams")

@@ -42,7 +42,8 @@ class Classifying(_Loop):
     def __init__(self, bundle):
         recipe = ClassifyRecipe(**bundle.manifest.recipe)
         words = WordInput(recipe, ["a"], [], bundle.files)
-        self.codec, self.network = words.codec, ClassifyNetwork(recipe, words)
+        self.codec = codec = words.codec
+        self.network = ClassifyNetwork(recipe, words.embedding, codec.width, len(codec.labels))
         self.network.load_state_dict(safetensors.torch.load(bundle.files[WEIGHTS_FILE]))
 
     def answer(self, model, texts):

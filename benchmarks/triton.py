@@ -39,15 +39,15 @@ _SOURCE = Path(__file__).parents[1] / "services"
 _sequence_ids = itertools.count(random.SystemRandom().randrange(1 << 40, 1 << 41))
 
 
-def write_repository(folder, bundle):
+def write_repository(folder, bundle, config=CONFIG):
     """A model repository for any Triton whose Python has onnx and onnxruntime."""
     version = folder / reference.NAME / "1"
     version.mkdir(parents=True, exist_ok=True)
-    (version.parent / "config.pbtxt").write_text(CONFIG)
+    (version.parent / "config.pbtxt").write_text(config)
     shutil.copy(Path(__file__).with_name("triton_model.py"), version / "model.py")
     shutil.copytree(_SOURCE / "recurra", version / "recurra", dirs_exist_ok=True)
     portable = onnx.load_from_string(bundle.files["step.onnx"])
-    onnx.save(tune(portable, one_step=True, int8=True), version / "tuned.onnx")
+    onnx.save(tune(portable, one_step=True, int8=bundle.manifest.int8), version / "tuned.onnx")
 
 
 @contextmanager

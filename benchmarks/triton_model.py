@@ -1,7 +1,8 @@
-"""The reference model for Triton's Python backend.
+"""A step graph for Triton's Python backend.
 
 It runs Recurra's own tuned int8 graph, ragged batching and state arena, so the comparison is
-between the servers alone. It takes ready ids and returns label ids.
+between the servers alone. It takes ready ids and returns label ids, or for a
+forecaster takes scaled rows and returns its answers.
 """
 
 from pathlib import Path
@@ -19,7 +20,8 @@ from recurra.runtime.session import Graph
 class TritonPythonModel:
     def initialize(self, _):
         graph = Graph(onnx.load(Path(__file__).with_name("tuned.onnx")), Device())
-        self.runner = StepRunner(graph, ["label"])
+        self.width = graph.input_shapes["x"][2]
+        self.runner = StepRunner(graph, ["label" if self.width == 1 else "y"])
         self.arena = Arena(8192, self.runner.state_size)
         self.rows = {}
 
@@ -33,8 +35,8 @@ class TritonPythonModel:
                 ended.append(sequence)
             rows.append(self.rows[sequence])
             chunks.append(request.inputs()[0].as_numpy())
-        lengths = [chunk.size for chunk in chunks]
-        ids = np.concatenate(chunks, 1).reshape(-1, 1)
+        lengths = [chunk.size // self.width for chunk in chunks]
+        ids = np.concatenate(chunks, 1).reshape(-1, self.width)
         (labels,), state = self.runner.run(ids, lengths, self.arena.gather(rows))
         self.arena.commit(rows, state)
         for sequence in ended:

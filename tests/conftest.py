@@ -12,8 +12,10 @@ from recurra.runtime.mover import mover_for
 from recurra.store.store import Store
 from support import (
     CLASSIFIERS,
+    FORECASTERS,
     MODELS,
     ON_CUDA,
+    OTHER_TAGGERS,
     RECOGNISERS,
     SPLITTERS,
     TRANSLATORS,
@@ -21,8 +23,10 @@ from support import (
     Server,
     bound_device,
     make_classifier,
+    make_forecaster,
     make_model,
     make_recogniser,
+    make_series_classifier,
     make_splitter,
     make_total,
     make_translator,
@@ -62,6 +66,8 @@ def store(tmp_path_factory, trainables):
     made = Store(tmp_path_factory.mktemp("store"))
     makers = [(make_model, MODELS), (make_translator, TRANSLATORS), (make_recogniser, RECOGNISERS)]
     makers += [(make_splitter, SPLITTERS), (make_classifier, CLASSIFIERS), (make_writer, WRITERS)]
+    makers += [(make_model, OTHER_TAGGERS), (make_forecaster, FORECASTERS)]
+    makers += [(make_series_classifier, {"sense": {}})]
     for make, recipes in makers:
         for name, recipe in recipes.items():
             trainables[name], bundle = make(**recipe)

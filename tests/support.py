@@ -18,6 +18,7 @@ ON_CUDA = os.environ.get("TEST_DEVICE") == "cuda"  # `make test-gpu` sets it
 ROOT = Path(__file__).parents[1]
 CLI = [sys.executable, "-m", "recurra.cli"]
 CELLS = ("lstm", "gru", "rnn")
+MORE_CELLS = ("gru_before", "residual", "logistic", "relu", "delay")
 MODELS = {
     **{f"{cell}-bi": {"cell": cell} for cell in CELLS},
     **{f"{cell}-ahead": {"cell": cell, "bidirectional": False, "lookahead": 2} for cell in CELLS},
@@ -48,7 +49,23 @@ WRITERS = {
     "write-words": {"units": "words"},
     "write-pieces": {"units": "subwords", "cell": "gru", "layers": 1, "one_hot": True},
 }
-EVERY_MODEL = MODELS | TRANSLATORS | RECOGNISERS | SPLITTERS | CLASSIFIERS | WRITERS
+OTHER_TAGGERS = {
+    **{f"{cell}-bi": {"cell": cell, "layers": 1} for cell in ("gru_before", "relu", "delay")},
+    **{
+        f"{cell}-now": {"cell": cell, "layers": 1, "bidirectional": False}
+        for cell in ("residual", "logistic")
+    },
+}
+FORECASTERS = {
+    "cast-before": {"cell": "gru_before", "layers": 2, "horizon": 3, "feedback": True},
+    "cast-delay": {"cell": "delay", "layers": 2, "simulate": True},
+    "cast-narx": {"cell": "narx", "simulate": True, "taps": 3, "input_taps": 2},
+    "cast-linear": {"cell": "linear", "gaps": "estimate"},
+    "cast-window": {"lookback": 6, "segment": 2, "horizon": 2, "input_columns": ""},
+    "cast-adapt": {"cell": "relu", "hidden": 5, "adapt": True},
+}
+SERIES_MODELS = FORECASTERS | {"sense": {}}
+EVERY_MODEL = MODELS | TRANSLATORS | RECOGNISERS | SPLITTERS | CLASSIFIERS | WRITERS | OTHER_TAGGERS
 # The running total of the last chunk's last value and this chunk's, looked up in a table. It keeps
 # its state time-major, counts chunks past what float32 can, and branches on a constant.
 TOTAL = """
@@ -144,9 +161,15 @@ def _untrained(task, data, spread, **values):
     from recurra.training.bundle import export_bundle
 
     torch.manual_seed(0)
-    recipe = tasks.data_side(task).RECIPE(**{"hidden": 20, "embedding": 16, **values})
-    trainable = tasks.training_side(task).prepare(recipe, data, data, None)
-    for parameter in trainable.network.parameters():
+    kind = tasks.data_side(task).RECIPE
+    recipe = kind(
+        **{"hidden": 20} | ({"embedding": 16} if "embedding" in kind.model_fields else {}) | values
+    )
+    side = tasks.training_side(task)
+    if hasattr(side, "settle"):
+        recipe, data, _ = side.settle(recipe, data, data)
+    trainable = side.prepare(recipe, data, data, None)
+    for parameter in filter(lambda one: one.requires_grad, trainable.network.parameters()):
         torch.nn.init.normal_(parameter, std=spread)
     trainable.network.eval()
     return trainable, export_bundle(task, trainable, recipe).with_manifest(int8=True)
@@ -173,6 +196,29 @@ def make_classifier(**values):
 def make_writer(**values):
     text = "".join(f"{text}\n" for text, _ in labelled_texts(50))
     return _untrained("generate", [text], 0.4, pieces=330, max_tokens=9, **values)
+
+
+def measurements(count, seed=0):
+    """Rows of two targets, which follow the third column."""
+    rng, a = random.Random(seed), 0
+    for step in range(count):
+        drive = math.sin(step / 3) + rng.gauss(0, 0.1)
+        a = 0.7 * a + drive
+        yield 100 + 10 * a, math.cos(step / 5), drive
+
+
+def make_forecaster(input_columns="u", **values):
+    from recurra.tasks.forecast.data import Series
+
+    columns = (["a", "b"], ["u"]) if input_columns else (["a", "b", "u"], [])
+    return _untrained("forecast", [Series(None, *columns, list(measurements(90)))], 0.25, **values)
+
+
+def make_series_classifier():
+    from recurra.tasks.classify_series.data import Example
+
+    data = [Example(["a", "b", "u"], list(measurements(9, n)), "xy"[n % 2]) for n in range(4)]
+    return _untrained("classify_series", data, 0.25)
 
 
 def imported(text, **hints):

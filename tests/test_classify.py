@@ -9,7 +9,7 @@ import torch
 from recurra.catalog.local import Local
 from recurra.client import FLUSH, Client, Decoding, errors
 from recurra.tasks.classify import data
-from recurra.tasks.classify.training import ClassifyTraining, _Encoded, _split
+from recurra.tasks.classify.training import ClassifyTraining, _split
 from recurra.v1 import inference_pb2 as pb
 from recurra.wire.results import read_verdicts
 from support import CLASSIFIERS, TEXT, finals, labelled_texts, recurra
@@ -97,7 +97,7 @@ def local(store):
 @pytest.mark.parametrize("name", CLASSIFIERS)
 def test_what_is_served_is_what_training_computes(local, trainables, name):
     trainable, texts = trainables[name], ["dog", "the old dog", TEXT, TEXT * 3]
-    encoded = _Encoded(_split([(text, "") for text in texts]), trainable.codec, trainable._recipe)
+    encoded = trainable.encoded(_split([(text, "") for text in texts]))
     features, lengths, shares = encoded.batch(np.arange(len(texts)), torch.device("cpu"))
     wanted = (
         shares @ trainable.network.logits(trainable.network.embed(features), lengths)

@@ -36,7 +36,7 @@ KERNELS = {
 
 
 def faults(model):
-    assert [one.version for one in model.opset_import if not one.domain] == [18]
+    assert [one.version for one in model.opset_import if not one.domain] in ([18], [16])  # imported
     for node, types in typed_nodes(model):
         allowed = KERNELS.get(node.op_type, {})
         if (

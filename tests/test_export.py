@@ -127,9 +127,8 @@ def test_the_forget_gate_starts_open():
 def test_a_graph_of_another_equation_is_refused_and_left_untuned(store, trainables):
     model = portable(store, "gru-now")
     for node in model.graph.node:
-        for attribute in node.attribute:
-            if attribute.name == "linear_before_reset":
-                attribute.i = 0
+        if node.op_type == "GRU":
+            node.attribute.append(onnx.helper.make_attribute("clip", 0.1))
     with pytest.raises(TrainingFailed, match="differs from PyTorch"):
         verify(trainables["gru-now"].graphs()["step"], model)
     assert "GRU" in [node.op_type for node in tune(model, one_step=True, int8=True).graph.node]

@@ -8,6 +8,7 @@ import signal
 import time
 
 import grpc
+import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -27,6 +28,7 @@ from support import (
     chunk,
     finals,
     free_address,
+    measurements,
     raw_audio,
     scrape,
     sentences,
@@ -38,7 +40,15 @@ from test_service import Duplex, connect, refusal
 PHONE = AudioFormat(8000, "mulaw")
 SONG = raw_audio(sung(["do", "re", "mi", "a"] * 12), PHONE)
 NAMES = ["lstm-ahead", "gru-bi", "to-lstm", "hear-lstm", "hear-both"]
-NAMES += ["raw-bi", "raw-ahead", "class-max", "class-now-mean", "write-pieces", "total"]
+NAMES += [
+    "raw-bi",
+    "raw-ahead",
+    "class-max",
+    "class-now-mean",
+    "write-pieces",
+    "total",
+    "cast-adapt",
+]
 
 
 @pytest.fixture
@@ -57,6 +67,10 @@ def script(name, seed):
             "audio": PHONE,
             "decoding": Decoding(phrases=["do"]),
         }
+    if name == "cast-adapt":
+        return [
+            {"values": rows} for rows in np.split(np.array([*measurements(1600, seed)]), 40)
+        ], {}
     if name == "total":
         return [FLUSH if n == 9 else chunk(*[seed, n] * rng.randint(1, 999)) for n in range(40)], {}
     lines = [

@@ -114,6 +114,7 @@ def test_the_python_examples_in_the_docs_run():
         ("transcribe", "speech.md"),
         ("classify", "classification.md"),
         ("generate", "generation.md"),
+        ("forecast", "forecasting.md"),
     ],
 )
 def test_every_recipe_key_is_documented(task, page):

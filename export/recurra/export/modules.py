@@ -164,13 +164,11 @@ def _as_nodes(layer: nn.RNNBase, cell: str, x: Tensor, hx: Any) -> Any:
     ways = ["", "_reverse"][: 1 + layer.bidirectional]
     zeros = x.new_zeros(layer.num_layers * len(ways), x.shape[1], layer.hidden_size)
     before = [zeros] * (1 + (cell == "lstm")) if hx is None else tree_leaves(hx)
-    relu = {"activations": ["Relu"] * len(ways)} if layer.mode == "RNN_RELU" else {}
+    cell = "relu" if layer.mode == "RNN_RELU" else cell
     after = []
     for depth in range(layer.num_layers):
         own = [part[depth * len(ways) : (depth + 1) * len(ways)] for part in before]
-        y, *own = recurrent_node(
-            cell, [(layer, f"l{depth}{way}") for way in ways], x, None, own, relu
-        )
+        y, *own = recurrent_node(cell, [(layer, f"l{depth}{way}") for way in ways], x, None, own)
         x = y.transpose(1, 2).flatten(2)
         after.append(own)
     state = tuple(torch.cat(parts) for parts in zip(*after, strict=True))

@@ -1132,24 +1132,34 @@ class StreamSeriesResponse(_message.Message):
     FINAL_FIELD_NUMBER: _builtins.int
     MODEL_FIELD_NUMBER: _builtins.int
     CHECKPOINT_FIELD_NUMBER: _builtins.int
+    VERDICTS_FIELD_NUMBER: _builtins.int
+    RUNNING_FIELD_NUMBER: _builtins.int
     model: _builtins.str
     """NAME@VERSION, in the first response."""
     @_builtins.property
     def final(self) -> _containers.RepeatedCompositeFieldContainer[Global___Tensors]:
-        """One for each chunk, in order."""
+        """In order: one for each chunk, or from a forecaster for each row."""
 
     @_builtins.property
     def checkpoint(self) -> Global___Checkpoint: ...
+    @_builtins.property
+    def verdicts(self) -> _containers.RepeatedCompositeFieldContainer[Global___Verdict]:
+        """In place of `final`, from a classifier."""
+
+    @_builtins.property
+    def running(self) -> Global___Verdict: ...
     def __init__(
         self,
         *,
         final: _abc.Iterable[Global___Tensors] | None = ...,
         model: _builtins.str = ...,
         checkpoint: Global___Checkpoint | None = ...,
+        verdicts: _abc.Iterable[Global___Verdict] | None = ...,
+        running: Global___Verdict | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["checkpoint", b"checkpoint"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["checkpoint", b"checkpoint", "running", b"running"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["checkpoint", b"checkpoint", "final", b"final", "model", b"model"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["checkpoint", b"checkpoint", "final", b"final", "model", b"model", "running", b"running", "verdicts", b"verdicts"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -96,7 +96,7 @@ class InferenceServicer:
         raise NotImplementedError('Method not implemented!')
 
     def StreamSeries(self, request_iterator, context):
-        """One stream of tensors, with an answer for each chunk.
+        """One stream of tensors, such as a sensor's measurements.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

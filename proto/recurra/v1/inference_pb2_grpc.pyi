@@ -40,7 +40,7 @@ class InferenceStub:
     StreamSpeech: _grpc.StreamStreamMultiCallable[_inference_pb2.StreamSpeechRequest, _inference_pb2.StreamSpeechResponse]
     """One stream of audio: its configuration, then its samples as they are spoken."""
     StreamSeries: _grpc.StreamStreamMultiCallable[_inference_pb2.StreamSeriesRequest, _inference_pb2.StreamSeriesResponse]
-    """One stream of tensors, with an answer for each chunk."""
+    """One stream of tensors, such as a sensor's measurements."""
     Multiplex: _grpc.StreamStreamMultiCallable[_inference_pb2.MultiplexRequest, _inference_pb2.MultiplexResponse]
     """Many streams on one call, in columns. The fastest way to serve many small streams."""
     ListModels: _grpc.UnaryUnaryMultiCallable[_inference_pb2.ListModelsRequest, _inference_pb2.ListModelsResponse]
@@ -56,7 +56,7 @@ class InferenceAsyncStub(InferenceStub):
     StreamSpeech: _aio.StreamStreamMultiCallable[_inference_pb2.StreamSpeechRequest, _inference_pb2.StreamSpeechResponse]  # type: ignore[assignment]
     """One stream of audio: its configuration, then its samples as they are spoken."""
     StreamSeries: _aio.StreamStreamMultiCallable[_inference_pb2.StreamSeriesRequest, _inference_pb2.StreamSeriesResponse]  # type: ignore[assignment]
-    """One stream of tensors, with an answer for each chunk."""
+    """One stream of tensors, such as a sensor's measurements."""
     Multiplex: _aio.StreamStreamMultiCallable[_inference_pb2.MultiplexRequest, _inference_pb2.MultiplexResponse]  # type: ignore[assignment]
     """Many streams on one call, in columns. The fastest way to serve many small streams."""
     ListModels: _aio.UnaryUnaryMultiCallable[_inference_pb2.ListModelsRequest, _inference_pb2.ListModelsResponse]  # type: ignore[assignment]
@@ -93,7 +93,7 @@ class InferenceServicer(metaclass=_abc_1.ABCMeta):
         request_iterator: _MaybeAsyncIterator[_inference_pb2.StreamSeriesRequest],
         context: _ServicerContext,
     ) -> _typing.Union[_abc.Iterator[_inference_pb2.StreamSeriesResponse], _abc.AsyncIterator[_inference_pb2.StreamSeriesResponse]]:
-        """One stream of tensors, with an answer for each chunk."""
+        """One stream of tensors, such as a sensor's measurements."""
 
     @_abc_1.abstractmethod
     def Multiplex(

@@ -7,6 +7,7 @@ import typer
 
 from recurra.cli import options
 from recurra.core.decoding import Decoding
+from recurra.core.errors import BadInput
 from recurra.core.files import UTF_8
 
 
@@ -15,6 +16,9 @@ def command(
     file: Annotated[str, typer.Argument(metavar="FILE", help="Laid out like the training file.")],
     overrides: options.Overrides = None,
     as_json: options.Json = False,
+    plot: Annotated[
+        str | None, typer.Option(metavar="FILE", help="Draw a forecaster's answers, as PNG or SVG.")
+    ] = None,
     store: options.Models = options.DEFAULT_STORE,
     server: options.Server = None,
     device: options.Device = "auto",
@@ -37,12 +41,21 @@ def command(
         data = tasks.data_side(info.task)
         recipe = check_recipe(data.RECIPE, {**info.recipe, "encoding": encoding}, overrides or ())
         examples = data.read_examples(file, recipe)
-        scores = data.evaluate(
-            examples, partial(predictor.predict_many, info.reference, decoding=decoding)
-        )
+        predict = partial(predictor.predict_many, info.reference, decoding=decoding)
+        if plot and not hasattr(data, "plot"):
+            raise BadInput(
+                f"--plot is for forecasters, and {info.reference} is a {info.task} model"
+            )
+        scores = data.evaluate(examples, predict)
+        if plot and hasattr(data, "plot"):
+            data.plot(examples, predict, plot)
     report = {**scores, "model": info.reference, "precision": info.precision}
     if as_json:
         print(json_line(report))
         return
     for key, value in report.items():
-        print(f"{key}: {value:.2f}" if isinstance(value, float) else f"{key}: {value}")
+        print(
+            f"{key}: {value:{'.2f' if abs(value) >= 10 else '.4g'}}"
+            if isinstance(value, float)
+            else f"{key}: {value}"
+        )

@@ -10,6 +10,7 @@ from recurra.cli import (
     bench,
     console,
     evaluate,
+    gradients,
     health,
     importing,
     jobs,
@@ -29,6 +30,7 @@ _EXTRA_WITH = {
     ),
     **dict.fromkeys(["grpc_health", "grpc_reflection", "prometheus_client"], _SERVING),
     **dict.fromkeys(["torch", "onnxscript", "safetensors"], _TRAINING),
+    "matplotlib": "the `plot` extra",
     "s3fs": "the `s3` extra",
 }
 
@@ -42,6 +44,7 @@ app = typer.Typer(
 app.command("train")(train.command)
 app.command("import")(importing.command)
 app.command("eval")(evaluate.command)
+app.command("gradients")(gradients.command)
 app.command("predict")(predict.command)
 app.command("stream")(stream.command)
 app.command("serve")(serve.command)
@@ -67,4 +70,6 @@ def main() -> None:
         extra = _EXTRA_WITH.get((error.name or "").partition(".")[0])
         if extra is None:
             raise
-        sys.exit(f"error: this needs {extra}; in Recurra's folder, pip install '.[cpu,train,s3]'")
+        sys.exit(
+            f"error: this needs {extra}; in Recurra's folder, pip install '.[cpu,train,plot,s3]'"
+        )

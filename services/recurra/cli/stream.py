@@ -5,7 +5,7 @@ import shutil
 import sys
 from collections.abc import Iterable, Iterator, Sequence
 from functools import partial
-from typing import TYPE_CHECKING, Annotated, cast
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
@@ -65,7 +65,6 @@ def command(
     from recurra.core.audio import SAMPLE_BYTES, AudioFormat
     from recurra.core.files import UTF_8, read_as_it_comes
     from recurra.core.results import Passage, Utterance
-    from recurra.core.tensors import Tensors
     from recurra.tasks.recipe import check_recipe
 
     if rate is None and (encoding in SAMPLE_BYTES or channels):
@@ -85,9 +84,9 @@ def command(
             audio, chunks = audio_chunks(file, raw, paced=not fast)
             (_print_json if as_json else _print_speech)(stream(chunks, audio=audio))
             return
-        if kind is Tensors:
+        if read_chunks := getattr(data, "read_chunks", None):
             recipe = check_recipe(data.RECIPE, {**info.recipe, "encoding": encoding or UTF_8})
-            _print_json(stream(cast(Chunk, one.load()) for one in data.read_inputs(file, recipe)))
+            _print_json(stream(read_chunks(file, recipe)))
             return
         # Plain output has no use for provisional labels, but shows a translation as it grows.
         finals_only = not as_json and kind is not Passage

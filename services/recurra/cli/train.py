@@ -50,10 +50,11 @@ def command(
     """Train a model, export it to ONNX and publish it. Run it again to resume."""
     from recurra import tasks
     from recurra.core.jobs import JobSpec
-    from recurra.core.tensors import Tensors
+    from recurra.core.signature import TASK as IMPORTED
     from recurra.store.store import check_name
 
-    if tasks.data_side(task).ANSWER is Tensors:
+    tasks.data_side(task)
+    if task == IMPORTED:
         raise BadInput("a model made elsewhere is not trained here; use recurra import")
     spec = JobSpec(
         task,

@@ -58,11 +58,16 @@ class _Api:
         return _json(await asyncio.to_thread(self.trainer.curves, int(request.match_info["job"])))
 
     async def predict(self, request: web.Request) -> web.Response:
-        """The body is a recording, or an imported model's JSON."""
+        """The body is a recording, or tensors as JSON."""
         info, body = await self.client.model(request.query.get("model", "")), await request.read()
         data: Data = Audio(body)
         if info.task == TASK:
-            data = parse(body.decode(errors="replace"), Signature.model_validate(info.recipe))
+            ports = Signature.model_validate(info.recipe).inputs
+            data = parse(body.decode(errors="replace"), {port.name: port.dtype for port in ports})
+        elif "fitted" in info.recipe:
+            data = parse(
+                body.decode(errors="replace"), dict.fromkeys(["values", "history"], "float64")
+            )
         result = await self.client.predict(info.reference, data)
         return _json(as_object(result, tasks.data_side(info.task).ANSWER, info.labels))
 

@@ -6,6 +6,8 @@ MAX_MESSAGE_BYTES = 4 * 1024 * 1024
 MAX_PREDICT_INPUTS = 1024
 MAX_MESSAGE_ENTRIES = 16_384  # the opens and chunks of one Multiplex message
 MAX_WORD_CHARS = 1024
+MAX_CLASSIFIED_ROWS = 10_000  # of one chunk
+MAX_ANSWERS_BYTES = 64 * 1024 * 1024  # to one chunk of a series
 MAX_TENSORS_BYTES = 2_000_000  # of one chunk, so that it fits in a stream's credit
 # The cost of the input that a multiplexed stream may have unanswered.
 STREAM_CREDIT = 65_536

@@ -19,7 +19,8 @@ def as_object(result: Result, kind: type[Any], labels: Sequence[str]) -> dict[st
         spans = {"spans": list(map(_rounded, result.spans))} if OUTSIDE in labels else {}
         return {"tokens": _token_objects(result.tokens), **spans}
     if kind is Tensors:
-        values = result.tensors[0].lists() if result.tensors else {}
+        each = [one.lists() for one in result.tensors] or [{}]
+        values = {name: [one[name] for one in each] for name in each[0]} if each[1:] else each[0]
         return {"values": {name: _finite(value) for name, value in values.items()}}
     if kind is Verdict:
         shares = result.verdicts[0].probabilities.items() if result.verdicts else ()

@@ -107,8 +107,8 @@ class Result(NamedTuple):
         return self.tokens or self.passages or self.utterances or self.verdicts or self.tensors
 
     def arrays(self) -> dict[str, Any]:
-        """An imported model's outputs, as NumPy arrays."""
-        return self.tensors[0].arrays() if self.tensors else {}
+        """The last tensors, as NumPy arrays."""
+        return self.tensors[-1].arrays() if self.tensors else {}
 
     @property
     def spans(self) -> list[Span]:

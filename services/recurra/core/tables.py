@@ -106,7 +106,9 @@ def find_separator(lines: Iterable[str], marks: str = _SEPARATORS) -> str | None
     """The one that most lines have, if over half do."""
     sample = list(islice(filter(str.strip, lines), SAMPLE_ROWS))
     counts = {mark: sum(mark in line for line in sample) for mark in marks}
-    best = "\t" if counts["\t"] > len(sample) / 2 else max(counts, key=counts.__getitem__)
+    # Beside any other that nearly all have, commas are likelier to be text or decimal marks.
+    nearly_all = (mark for mark in marks if counts[mark] >= 0.9 * max(counts.values()))
+    best = "\t" if counts["\t"] > len(sample) / 2 else next(nearly_all)
     return best if counts[best] > len(sample) / 2 else None
 
 

@@ -106,6 +106,11 @@ class SeriesLink(_SingleLink):
 
     def _results(self, reply: Reply) -> pb.StreamSeriesResponse:
         response = pb.StreamSeriesResponse()
-        for tensors in reply.final.rows()[0]:
-            write_tensors(tensors, response.final.add())
+        for item in reply.final.rows()[0]:
+            if isinstance(item, Verdict):
+                write_verdict(item, response.verdicts.add())
+            else:
+                write_tensors(item, response.final.add())
+        if reply.provisional and reply.provisional.counts[0]:
+            write_verdict(reply.provisional.rows()[0][0], response.running)
         return response

@@ -4,13 +4,16 @@ PyTorch's own exporter freezes a recurrent layer at the example's length, so und
 emits the native node itself. `recurra.export.verify` holds the two forms to the same numbers.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
+
+from recurra.nn import cells
 
 # Later opsets may miss the CUDA kernels of the recurrent nodes.
 OPSET = 18
@@ -18,17 +21,22 @@ OPSET = 18
 
 @dataclass(frozen=True)
 class _Cell:
-    module: type[nn.LSTM] | type[nn.GRU] | type[nn.RNN]
+    module: Callable[[int, int], nn.Module]
     operator: str
     gate_order: tuple[int, ...]  # PyTorch's gates, in the order that ONNX wants them
     state_parts: int
     attributes: dict[str, int]
+    activation: str = ""  # unless it is the operator's usual one
 
 
 _CELLS = {
     "lstm": _Cell(nn.LSTM, "LSTM", (0, 3, 1, 2), 2, {}),
     "gru": _Cell(nn.GRU, "GRU", (1, 0, 2), 1, {"linear_before_reset": 1}),
+    "gru_before": _Cell(cells.ResetBefore, "GRU", (1, 0, 2), 1, {}),
+    "residual": _Cell(cells.Residual, "GRU", (1, 0, 2), 1, {"linear_before_reset": 1}),
     "rnn": _Cell(nn.RNN, "RNN", (0,), 1, {}),
+    "logistic": _Cell(cells.Logistic, "RNN", (0,), 1, {}, "Sigmoid"),
+    "relu": _Cell(partial(nn.RNN, nonlinearity="relu"), "RNN", (0,), 1, {}, "Relu"),
 }
 
 
@@ -36,12 +44,16 @@ class _Layer(nn.Module):
     """One layer, in one direction or both."""
 
     def __init__(
-        self, cell: _Cell, inputs: int, hidden: int, directions: int, forget_bias: float
+        self, cell: str, inputs: int, hidden: int, directions: int, forget_bias: float, taps: int
     ) -> None:
         super().__init__()
-        self.cell, self.hidden = cell, hidden
-        self.directions: Any = nn.ModuleList(cell.module(inputs, hidden) for _ in range(directions))
-        if cell.module is nn.LSTM:
+        self.cell, self.is_node = cell, cell != "delay"
+        make = _CELLS[cell].module if self.is_node else partial(cells.Delay, taps=taps)
+        self.directions: Any = nn.ModuleList(make(inputs, hidden) for _ in range(directions))
+        self.state_sizes = (
+            [hidden] * _CELLS[cell].state_parts if self.is_node else [(taps - 1) * inputs]
+        )
+        if cell == "lstm":
             for name, bias in self.directions.named_parameters():
                 if "bias" in name:
                     bias.data[hidden : 2 * hidden] = forget_bias if "_ih_" in name else 0
@@ -50,7 +62,7 @@ class _Layer(nn.Module):
         self, x: Tensor, state: list[Tensor], lengths: Tensor | None
     ) -> tuple[Tensor, list[Tensor]]:
         # x: [time, batch, inputs]; each part of the state: [1, batch, hidden]
-        if torch.onnx.is_in_onnx_export():
+        if self.is_node and torch.onnx.is_in_onnx_export():
             y, *state = self._node(x, lengths, state)
             return y.squeeze(1), state
         parts = [part.contiguous() for part in state]
@@ -60,7 +72,7 @@ class _Layer(nn.Module):
         return y, list(last) if isinstance(last, tuple) else [last]
 
     def whole(self, x: Tensor, lengths: Tensor) -> Tensor:
-        if torch.onnx.is_in_onnx_export():
+        if self.is_node and torch.onnx.is_in_onnx_export():
             return self._node(x, lengths, [])[0].transpose(1, 2).flatten(2)
         outputs = [self.directions[0](x)[0]]
         if len(self.directions) == 2:
@@ -71,7 +83,7 @@ class _Layer(nn.Module):
 
     def _node(self, x: Tensor, lengths: Tensor | None, state: list[Tensor]) -> list[Tensor]:
         directions = [(one, "l0") for one in self.directions]
-        return recurrent_node(self.cell.operator.lower(), directions, x, lengths, state, {})
+        return recurrent_node(self.cell, directions, x, lengths, state)
 
 
 def recurrent_node(
@@ -80,7 +92,6 @@ def recurrent_node(
     x: Tensor,
     lengths: Tensor | None,
     state: Sequence[Tensor],
-    attributes: Mapping[str, Any],
 ) -> list[Tensor]:
     """The ONNX node of one layer, under export. A direction is a module, with the suffix of its
     weights there."""
@@ -88,7 +99,14 @@ def recurrent_node(
     time, batch, hidden = x.shape[0], x.shape[1], first.hidden_size
 
     def weights(name: str) -> Tensor:  # [directions, gates * hidden, ...]
-        stacked = torch.stack([getattr(one, f"{name}_{suffix}") for one, suffix in directions])
+        stacked = torch.stack(
+            [
+                one.as_gru(name)
+                if isinstance(one, cells.Residual)
+                else getattr(one, f"{name}_{suffix}")
+                for one, suffix in directions
+            ]
+        )
         return torch.cat([stacked[:, i * hidden : (i + 1) * hidden] for i in cell.gate_order], 1)
 
     bias = torch.cat([weights("bias_ih"), weights("bias_hh")], 1) if first.bias else None
@@ -99,7 +117,7 @@ def recurrent_node(
             "hidden_size": hidden,
             "direction": "bidirectional" if len(directions) == 2 else "forward",
             **cell.attributes,
-            **attributes,
+            **({"activations": [cell.activation] * len(directions)} if cell.activation else {}),
         },
         dtypes=[x.dtype] * (1 + len(state)),
         shapes=[[time, len(directions), batch, hidden], *(part.shape for part in state)],
@@ -112,12 +130,14 @@ def _mirror(x: Tensor, lengths: Tensor) -> Tensor:
     time, batch, width = x.shape
     steps = torch.arange(time, device=x.device)[:, None]
     source = torch.where(steps < lengths, lengths - 1 - steps, steps)
+    if torch.onnx.is_in_onnx_export():
+        return x.gather(0, source[:, :, None].expand(time, batch, width))
     rows = source * batch + torch.arange(batch, device=x.device)
     return x.reshape(-1, width).index_select(0, rows.flatten()).view(time, batch, width)
 
 
 class RecurrentStack(nn.Module):
-    """Layers of LSTM, GRU or simple RNN cells, time-major, with dropout between them."""
+    """Layers of one kind of cell, time-major, with dropout between them."""
 
     def __init__(
         self,
@@ -129,24 +149,29 @@ class RecurrentStack(nn.Module):
         bidirectional: bool = False,
         dropout: float = 0.0,
         forget_bias: float = 1.0,
+        taps: int = 3,
     ) -> None:
         super().__init__()
         directions = 2 if bidirectional else 1
-        self._cell, self._hidden = _CELLS[cell], hidden
         self.outputs = hidden * directions
-        self.state_size = layers * self._cell.state_parts * hidden
         self.dropout = nn.Dropout(dropout)
         self.layers: Any = nn.ModuleList(
-            _Layer(self._cell, self.outputs if depth else inputs, hidden, directions, forget_bias)
+            _Layer(cell, self.outputs if depth else inputs, hidden, directions, forget_bias, taps)
             for depth in range(layers)
         )
+        made: Any = self.layers
+        self._state_sizes = [size for layer in made for size in layer.state_sizes]
+        self.state_size: int = sum(self._state_sizes)
 
     def step(
         self, x: Tensor, state: Tensor, lengths: Tensor | None = None
     ) -> tuple[Tensor, Tensor]:
         """Carry a one-way stack on from `state`: [batch, state_size], zeros at the start. With
         `lengths`, each row stops at its own."""
-        parts, count = list(torch.split(state[None], self._hidden, -1)), self._cell.state_parts
+        parts, count = (
+            list(torch.split(state[None], self._state_sizes, -1)),
+            len(self.layers[0].state_sizes),
+        )
         after: list[Tensor] = []
         for depth, layer in enumerate(self.layers):
             own = parts[depth * count : (depth + 1) * count]
@@ -157,9 +182,9 @@ class RecurrentStack(nn.Module):
     def whole(self, x: Tensor, lengths: Tensor) -> Tensor:
         """Run padded sequences from their start. Outputs past a row's length are zero."""
         y = self.each_layer(x, lengths)[-1]
-        if torch.onnx.is_in_onnx_export():
+        if self.layers[0].is_node and torch.onnx.is_in_onnx_export():
             return y
-        return y * (torch.arange(len(y), device=y.device)[:, None] < lengths)[..., None]
+        return y * (torch.arange(y.shape[0], device=y.device)[:, None] < lengths)[..., None]
 
     def each_layer(self, x: Tensor, lengths: Tensor) -> list[Tensor]:
         """Every layer's outputs, forward direction first. Past a row's length they mean nothing."""

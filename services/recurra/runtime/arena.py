@@ -1,5 +1,7 @@
 """The recurrent state of all of a model's streams, a row a stream."""
 
+import mmap
+import sys
 from collections.abc import Sequence
 
 import numpy as np
@@ -24,7 +26,13 @@ class Arena:
 
     def __init__(self, capacity: int, state_size: int) -> None:
         self.state_size = state_size
-        self._rows = np.zeros((1 + capacity, state_size), np.float32)
+        # Or the system would refuse a wide model's table for being larger than its memory.
+        flags = mmap.MAP_PRIVATE | getattr(
+            mmap, "MAP_NORESERVE", 0x4000 * (sys.platform == "linux")
+        )
+        memory = mmap.mmap(-1, 4 * (1 + capacity) * state_size or 4, flags)
+        table = np.frombuffer(memory, np.float32, (1 + capacity) * state_size)
+        self._rows = table.reshape(1 + capacity, state_size)
         self._free: list[int] = []
         self._used = 0
 

@@ -1,7 +1,7 @@
 """Tune a portable graph when it is loaded, so that stored models gain from later work.
 
 Recurrent nodes become matrix products, which may then be int8, or a fused int8 node. A node that is
-not one of `CELLS` exactly is left as it is.
+not exactly one of `cells` is left as it is.
 """
 
 from collections import defaultdict
@@ -13,7 +13,7 @@ import onnx
 from onnx import helper, numpy_helper
 
 from recurra.runtime.builder import CONTRIB_DOMAIN, Builder, Term, Weights
-from recurra.runtime.cells import CELLS, Gates, Project
+from recurra.runtime.cells import Cell, Gates, Project, cell_of
 from recurra.runtime.fused import fused_lstm
 
 _RESHAPES = {"Identity", "Reshape", "Squeeze", "Transpose", "Unsqueeze"}
@@ -21,7 +21,6 @@ _MAX_FOLDED_BYTES = 128 * 2**20
 # On whole sequences, a narrower layer is faster as the fused float node than as an int8 loop.
 _NARROWEST_SCANNED = 256
 _NARROWEST_QUANTIZED = 64  # a thinner product is too cheap to be worth the rounding
-_NEUTRAL = {"layout": 0, "input_forget": 0}
 
 
 def tune(model: onnx.ModelProto, *, one_step: bool, int8: bool) -> onnx.ModelProto:
@@ -29,12 +28,13 @@ def tune(model: onnx.ModelProto, *, one_step: bool, int8: bool) -> onnx.ModelPro
     graph = model.graph
     tuner = _Tuner(graph, int8)
     for node in graph.node:
-        if tuner.knows(node) and one_step:
-            tuner.expand_step(node)
-        elif tuner.knows(node) and tuner.should_fuse(node):
+        cell = tuner.cell(node)
+        if cell and one_step:
+            tuner.expand_step(node, cell)
+        elif cell and tuner.should_fuse(node):
             tuner.fuse(node)
-        elif tuner.knows(node) and tuner.should_scan(node):
-            tuner.expand_whole(node)
+        elif cell and tuner.should_scan(node, cell):
+            tuner.expand_whole(node, cell)
         elif not tuner.quantize(node):
             tuner.builder.nodes.append(node)
     constants = [*graph.initializer, *tuner.builder.constants]
@@ -65,17 +65,11 @@ class _Tuner:
             if widens and node.input[0] in self._tensors:
                 self._tensors[node.output[0]] = self._tensors[node.input[0]]
 
-    def knows(self, node: onnx.NodeProto) -> bool:
-        if node.op_type not in CELLS or len(node.input) < 4 or any(node.input[7:]):
-            return False
-        given = {a.name: helper.get_attribute_value(a) for a in node.attribute}
-        direction = given.pop("direction", b"forward")
-        given = {k: v for k, v in given.items() if k != "hidden_size" and _NEUTRAL.get(k) != v}
-        return (
-            direction != b"reverse"
-            and given == CELLS[node.op_type].attributes
-            and all(name in self._tensors for name in node.input[1:4])
-        )
+    def cell(self, node: onnx.NodeProto) -> Cell | None:
+        """If it is a recurrent node that can be rewritten."""
+        if len(node.input) < 4 or any(node.input[7:]):
+            return None
+        return cell_of(node) if all(name in self._tensors for name in node.input[1:4]) else None
 
     def should_fuse(self, node: onnx.NodeProto) -> bool:
         wide = self._tensors[node.input[2]].dims[2] >= _NARROWEST_QUANTIZED
@@ -87,12 +81,11 @@ class _Tuner:
         y = fused_lstm(self.builder, node.input[0], node.input[4], inward, recurrent, bias)
         self.builder.rename(y, node.output[0])
 
-    def should_scan(self, node: onnx.NodeProto) -> bool:
+    def should_scan(self, node: onnx.NodeProto, cell: Cell) -> bool:
         if not _is_whole(node):
             return False
-        # The simple RNN's fused kernel rounds differently with the size of the batch.
         wide = self._tensors[node.input[2]].dims[2] >= _NARROWEST_SCANNED
-        return node.op_type == "RNN" or (wide and self.builder.int8)
+        return not cell.fusable or (wide and self.builder.int8)
 
     def quantize(self, node: onnx.NodeProto) -> bool:
         """Rewrite a large product with constant weights, with the bias that follows it, in int8."""
@@ -114,18 +107,23 @@ class _Tuner:
         self.builder.rename(self.builder.linear([term], bias), name)
         return True
 
-    def expand_step(self, node: onnx.NodeProto) -> None:
-        b, cell = self.builder, CELLS[node.op_type]
+    def expand_step(self, node: onnx.NodeProto, cell: Cell) -> None:
+        b = self.builder
         (inward,), (recurrent,), (bias,) = map(self._weights, node.input[1:4])
         state = node.input[5 : 5 + cell.state_parts]  # each [1, batch, hidden], like x
-        gates = Gates(b, self._projector(node.input[0], inward.T), state[0], recurrent.T, bias)
+        gates = Gates(
+            b,
+            self._projector(node.input[0], inward.T),
+            Term(state[0], recurrent.T, cell.bounded),
+            bias,
+        )
         state = cell.step(b, gates, state)
         y = b.op("Unsqueeze", state[0], b.constant([1]))
         for value, name in zip([y, *state], node.output, strict=False):
             if name:
                 b.rename(value, name)
 
-    def expand_whole(self, node: onnx.NodeProto) -> None:
+    def expand_whole(self, node: onnx.NodeProto, cell: Cell) -> None:
         b, x, lengths = self.builder, node.input[0], node.input[4]
         lengths = b.op("Cast", lengths, to=onnx.TensorProto.INT64)
         outputs = []
@@ -133,17 +131,15 @@ class _Tuner:
             if backward:  # mirrored within each row's length, so padding stays last
                 mirrored = b.op("ReverseSequence", x, lengths)
                 self._producers[mirrored] = helper.make_node("Identity", [x], [mirrored])
-                y = b.op("ReverseSequence", self._scan(node.op_type, mirrored, *weights), lengths)
+                y = b.op("ReverseSequence", self._scan(cell, mirrored, *weights), lengths)
             else:
-                y = self._scan(node.op_type, x, *weights)
+                y = self._scan(cell, x, *weights)
             outputs.append(b.op("Unsqueeze", y, b.constant([1])))
         b.rename(b.op("Concat", *outputs, axis=1), node.output[0])
 
-    def _scan(
-        self, operator: str, x: str, inward: Weights, recurrent: Weights, bias: Weights
-    ) -> str:
+    def _scan(self, cell: Cell, x: str, inward: Weights, recurrent: Weights, bias: Weights) -> str:
         """[time, batch, hidden]. The input's products are made for all steps at once."""
-        b, cell = self.builder, CELLS[operator]
+        b = self.builder
         body, project = Builder(b.names, b.int8), self._projector(x, inward.T)
         scanned: dict[str, str] = {}  # outside the loop, by its name inside
 
@@ -153,7 +149,11 @@ class _Tuner:
             return body.linear(terms, plus=name)
 
         state = [next(b.names) for _ in range(cell.state_parts)]
-        after = cell.step(body, Gates(body, project_outside, state[0], recurrent.T, bias), state)
+        after = cell.step(
+            body,
+            Gates(body, project_outside, Term(state[0], recurrent.T, cell.bounded), bias),
+            state,
+        )
         after.append(body.op("Identity", after[0]))
         inputs, outputs = (
             [helper.make_tensor_value_info(name, onnx.TensorProto.FLOAT, None) for name in names]
@@ -194,7 +194,8 @@ class _Tuner:
             return False
         if node.op_type in _RESHAPES:
             return self._bounded(node.input[0])
-        return node.op_type == "Tanh" or (self.knows(node) and value in node.output[:2])
+        cell = self.cell(node)
+        return node.op_type == "Tanh" or bool(cell and cell.bounded and value in node.output[:2])
 
     def _weights(self, name: str) -> Weights:
         return numpy_helper.to_array(self._tensors[name]).astype(np.float32)

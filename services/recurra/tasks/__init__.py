@@ -57,7 +57,12 @@ class Pack(NamedTuple):
 
 
 class DataSide(Protocol):
-    """`data.py`: a user's files. It needs only the base install."""
+    """`data.py`: a user's files. It needs only the base install.
+
+    It may also have `hold_out(examples, dev, recipe)`, which gives the examples to train on and
+    those for dev, in place of a random split; `read_chunks(source, recipe)`, if its streams are of
+    tensors; and `plot(examples, predict, path)`.
+    """
 
     RECIPE: type["Recipe"]
     ANSWER: type[Token | Passage | Utterance | Verdict | Tensors]
@@ -82,7 +87,8 @@ class ServingSide(Protocol):
 
 
 class TrainingSide(Protocol):
-    """`training.py`."""
+    """`training.py`. It may also have `settle(recipe, train, dev)`, which gives all three again
+    once the training examples have decided the rest of the recipe."""
 
     def prepare(
         self,

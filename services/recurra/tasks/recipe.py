@@ -12,6 +12,9 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError
 from recurra.core.errors import BadInput
 from recurra.core.files import UTF_8, read_lines
 
+BoundedCell = Literal["lstm", "gru", "gru_before", "residual", "rnn", "logistic"]
+Cell = Literal[BoundedCell, "relu", "delay"]
+
 
 class Recipe(BaseModel):
     """The settings of the training loop and of publishing. `docs/training.md` explains each."""
@@ -27,6 +30,9 @@ class Recipe(BaseModel):
     warmup_fraction: float = Field(0.05, ge=0, lt=1)
     weight_decay: float = Field(0.05, ge=0)
     clip_norm: float = Field(1.0, gt=0)
+    clip_value: float = Field(0.0, ge=0)
+    l1_penalty: float = Field(0.0, ge=0)
+    l2_penalty: float = Field(0.0, ge=0)
     patience: int = Field(10, ge=1)
     keep_best: bool = True
     dev_fraction: float = Field(0.1, gt=0, lt=1)

@@ -53,11 +53,11 @@ def score_bundle(bundle: Bundle, recipe: Recipe, dev: Sequence[Any], watcher: Wa
 
     scores = score(load(False))
     metric = next(iter(scores))
-    report = f"dev {metric}: {scores[metric]:.2f} in float"
+    report = f"dev {metric}: {scores[metric]:.4g} in float"
     holds = False
     if recipe.int8 and (small := load(True)).info.precision == "int8":
         small_scores = score(small)
-        report += f", {small_scores[metric]:.2f} in int8"
+        report += f", {small_scores[metric]:.4g} in int8"
         fall = scores[metric] - small_scores[metric]
         holds = (fall if data.HIGHER_IS_BETTER else -fall) <= recipe.int8_max_loss
         scores = small_scores if holds else scores

@@ -54,7 +54,7 @@ def fit(
         if gained or score == at.best_score:  # of equals, the longer trained
             at.best_score = score
             state.best_weights = {key: value.clone() for key, value in network.state_dict().items()}
-        report = f"epoch {at.epoch + 1}: loss {at.loss_sum / at.step:.4f}, dev {score:.2f}"
+        report = f"epoch {at.epoch + 1}: loss {at.loss_sum / at.step:.4f}, dev {score:.4g}"
         at.epoch, at.step, at.loss_sum = at.epoch + 1, 0, 0.0
         if checkpoint:
             state.save(checkpoint)
@@ -86,13 +86,22 @@ def _train_epoch(
         for narrow in [True, False] if mixed else [False]:
             torch.manual_seed(int(seeds[at.step]) + group.rank)
             loss = _gradients(trainable, batches[at.step], group, narrow)
+            _penalise(network, recipe)
             norm = torch.nn.utils.clip_grad_norm_(network.parameters(), recipe.clip_norm)
             if math.isfinite(loss + norm.item()):
                 break
         else:
             raise TrainingFailed(
-                f"the loss stopped being finite in epoch {at.epoch + 1}; try a lower learning_rate"
+                f"the loss stopped being finite in epoch {at.epoch + 1}; try a lower "
+                "learning_rate, clip_value, or a gated cell"
+                + (
+                    f". The last good state is in {checkpoint}"
+                    if checkpoint and checkpoint.exists()
+                    else ""
+                )
             )
+        if recipe.clip_value:
+            torch.nn.utils.clip_grad_value_(network.parameters(), recipe.clip_value)
         rate = learning_rate(recipe, (at.epoch + (at.step + 0.5) / len(batches)) / recipe.epochs)
         for optimizer in state.optimizers:
             for settings in optimizer.param_groups:
@@ -125,6 +134,14 @@ def _gradients(trainable: Trainable, batch: Sequence[Any], group: Group, mixed: 
         if parameter.grad is not None:
             parameter.grad /= scale
     return loss.item()
+
+
+@torch.no_grad()
+def _penalise(network: torch.nn.Module, recipe: Recipe) -> None:
+    """Add the gradient of l1 * sum(|w|) + l2 * sum(w ** 2), over all weights but the biases."""
+    for weight in network.parameters() if recipe.l1_penalty or recipe.l2_penalty else ():
+        if weight.ndim > 1 and weight.grad is not None:
+            weight.grad += recipe.l1_penalty * weight.sign() + 2 * recipe.l2_penalty * weight
 
 
 def _has_bfloat16(device: torch.device) -> bool:

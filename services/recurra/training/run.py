@@ -7,7 +7,7 @@ import shutil
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import safetensors.torch
 import torch
@@ -55,6 +55,8 @@ def train(
         watcher = watcher if group.leads else Watcher()
         recipe = recipe if base else recipe.settled()
         examples, dev = _read(task, recipe, train_source, dev_source)
+        if not base and (settle := getattr(tasks.training_side(task), "settle", None)):
+            recipe, examples, dev = settle(recipe, examples, dev)
         where = f"{group.size} processes" if group.size > 1 else f"{group.device}{reason}"
         watcher.say(
             f"training on {len(examples):,} examples, with {len(dev):,} for dev, on {where}"
@@ -65,7 +67,7 @@ def train(
         )
         watcher.say(trainable.summary)
         if base:
-            _start_from(base, trainable)
+            start_from(base, trainable)
         started_from = base.reference if base else ""
         identity = _digest([task, recipe.model_dump(), examples, dev, started_from])
         _check_alike(group, _digest([identity, trainable.codec_files()]))
@@ -110,8 +112,11 @@ def _read(
 ) -> tuple[Sequence[Any], Sequence[Any]]:
     data = tasks.data_side(task)
     examples = data.read_examples(train_source, recipe, training=True)
-    if dev_source is not None:
-        return examples, data.read_examples(dev_source, recipe)
+    dev = None if dev_source is None else data.read_examples(dev_source, recipe)
+    if hold_out := getattr(data, "hold_out", None):
+        return cast(tuple[Sequence[Any], Sequence[Any]], hold_out(examples, dev, recipe))
+    if dev is not None:
+        return examples, dev
     if len(examples) < 2:
         raise BadInput("the training file holds one example, so none can be held out; give --dev")
     shuffled = random.Random(recipe.seed).sample(examples, len(examples))
@@ -119,7 +124,7 @@ def _read(
     return shuffled[count:], shuffled[:count]
 
 
-def _start_from(base: Base, trainable: Trainable) -> None:
+def start_from(base: Base, trainable: Trainable) -> None:
     """What is served must all come from the base. A head that only helps training may be new."""
     weights = safetensors.torch.load(base.bundle.files[WEIGHTS_FILE])
     served = {id(p) for spec in trainable.graphs().values() for p in spec.module.parameters()}

@@ -110,7 +110,8 @@ def write_result(result: Result, message: pb.Result, spans: bool) -> None:
         if spans:
             write_spans(result.tokens, message.spans)
     elif result.tensors:
-        write_tensors(result.tensors[0], message.tensors.add())
+        for tensors in result.tensors:
+            write_tensors(tensors, message.tensors.add())
     elif result.verdicts:
         write_verdict(result.verdicts[0], message.verdicts.add())
     else:

@@ -125,14 +125,15 @@ function speaking(model) {
   return [button, file];
 }
 
-function tensors(model, { inputs, sample_shapes }) {
+function tensors(model, { inputs, sample_shapes, fitted }) {
   const zeros = ([size, ...rest]) => (size === undefined ? 0 : Array.from({ length: size }, () => zeros(rest)));
+  const sample = fitted ? [["values", [fitted.mean]]] : inputs.map(({ name }, at) => [name, zeros(sample_shapes[at])]);
   const box = textBox("JSON");
-  box.value = JSON.stringify(Object.fromEntries(inputs.map(({ name }, at) => [name, zeros(sample_shapes[at])])));
+  box.value = JSON.stringify(Object.fromEntries(sample));
   return [box, make("button", { onclick: () => post(model, box.value) }, "Run")];
 }
 
-const CONTROLS = { generate: prompting, transcribe: speaking, imported: tensors };
+const CONTROLS = { generate: prompting, transcribe: speaking, imported: tensors, forecast: tensors, classify_series: tensors };
 
 export function tryModel({ name, version, task, recipe, credit, license }) {
   const model = `${name}@${version}`;

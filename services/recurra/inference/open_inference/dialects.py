@@ -15,7 +15,7 @@ from recurra.core.errors import BadInput, TooLarge
 from recurra.core.limits import MAX_PREDICT_INPUTS
 from recurra.core.objects import as_object, as_text, json_line
 from recurra.core.results import ModelInfo, Result
-from recurra.core.signature import FREE, Port, Signature
+from recurra.core.signature import FREE, TASK, Port, Signature
 from recurra.core.tensors import CODES, Layout, Spec, Tensors
 from recurra.engine.pipeline import Takes
 from recurra.engine.streams import Model
@@ -187,8 +187,8 @@ _dialects: WeakKeyDictionary[Model, Dialect] = WeakKeyDictionary()
 
 def dialect_of(model: Model) -> Dialect:
     if (dialect := _dialects.get(model)) is None:
-        if model.pipeline.takes is Takes.AUDIO:
-            raise BadInput("speech models answer only Recurra's own calls, such as StreamSpeech")
+        if model.pipeline.takes is not Takes.TEXT and model.info.task != TASK:
+            raise BadInput("speech and series models answer only Recurra's own calls")
         kind = _OfText if model.pipeline.takes is Takes.TEXT else _OfTensors
         dialect = _dialects[model] = kind(model.info)
     return dialect

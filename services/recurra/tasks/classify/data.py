@@ -18,7 +18,7 @@ HIGHER_IS_BETTER = True
 FLUSHES_LINES = True
 
 _TEXT_NAMES = "text", "sentence", "review", "question", "message", "content", "comment", "tweet"
-_LABEL_NAMES = "label", "class", "category", "sentiment", "intent", "topic", "target", "labels"
+LABEL_NAMES = "label", "class", "category", "sentiment", "intent", "topic", "target", "labels"
 _FASTTEXT_LABEL = re.compile(r"(?<!\S)__label__(\S*)")
 _MAX_LABEL_CHARS = 200
 
@@ -55,7 +55,7 @@ def _rows(source: str, lines: Sequence[Line], recipe: ClassifyRecipe) -> Iterato
             return _fasttext(source, filled[index if index < 2 else 0 :])
     columns = {
         "text": Column(_TEXT_NAMES, recipe.text_column),
-        "label": Column(_LABEL_NAMES, recipe.label_column),
+        "label": Column(LABEL_NAMES, recipe.label_column),
     }
     table = read_table(source, lines, columns.values())
     return table.pick(_told_by_values(table, columns) or table.find(columns))
@@ -98,22 +98,25 @@ def pack(source: str, recipe: ClassifyRecipe, folder: str) -> Pack:
 
 
 def read_inputs(source: str, recipe: ClassifyRecipe) -> Iterator[Input]:
-    return (Input(line, _as_line) for _, line in read_lines(source, recipe.encoding))
+    return (Input(line, as_line) for _, line in read_lines(source, recipe.encoding))
 
 
-def _as_line(result: Result) -> str:
+def as_line(result: Result) -> str:
     return f"{result.label}\t{result.score:.4f}\n" if result.verdicts else "\n"
 
 
 def evaluate(examples: Sequence[Example], predict: Predict) -> Scores:
+    return score(predict([one.text for one in examples]), [one.label for one in examples])
+
+
+def score(results: Sequence[Result], labels: Sequence[str]) -> Scores:
     """Accuracy, and the mean of the F1 of the file's classes."""
-    got = [_key(result.label or "") for result in predict([one.text for one in examples])]
-    wanted = [_key(example.label) for example in examples]
+    got, wanted = [_key(result.label or "") for result in results], list(map(_key, labels))
     right = Counter(a for a, b in zip(got, wanted, strict=True) if a == b)
     given, due = Counter(got), Counter(wanted)
     f1 = [2 * right[label] / (given[label] + due[label]) for label in due]
     return {
         "accuracy": 100 * right.total() / len(wanted),
         "f1": 100 * sum(f1) / len(f1),
-        "texts": len(wanted),
+        "examples": len(wanted),
     }

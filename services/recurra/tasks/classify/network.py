@@ -1,32 +1,38 @@
 """The classifier's network, and the two graphs that it can be served as."""
 
+from typing import Any
+
 import torch
 from torch import Tensor, nn
 
 from recurra.export.spec import GraphSpec, sample_lengths
 from recurra.nn.layers import Dropout
 from recurra.nn.stack import RecurrentStack
-from recurra.tasks.classify.recipe import ClassifyRecipe
-from recurra.tasks.word_input import WordInput
+from recurra.tasks.classify.recipe import PoolingRecipe
+
+_FAR_BELOW = 1e30  # any output
 
 
 class ClassifyNetwork(nn.Module):
     """Embeddings, a recurrent stack, pooling over time and a linear head."""
 
-    def __init__(self, recipe: ClassifyRecipe, words: WordInput) -> None:
+    def __init__(self, recipe: PoolingRecipe, embedding: Any, width: int, classes: int) -> None:
+        """An item has `width` features: ids, or numbers if the `embedding` is a linear layer."""
         super().__init__()
         self.bidirectional, self.pooling = recipe.bidirectional, recipe.pooling
-        self.embedding, self.width = words.embedding, words.codec.width
+        self.embedding = embedding
+        self.width, self._numeric = width, isinstance(embedding, nn.Linear)
         self.dropout = Dropout(recipe.dropout)
         self.stack = RecurrentStack(
             recipe.cell,
-            self.embedding.embedding_dim,
+            self.embedding.out_features if self._numeric else self.embedding.embedding_dim,
             recipe.hidden,
             recipe.layers,
             bidirectional=recipe.bidirectional,
             dropout=recipe.dropout,
+            taps=recipe.taps,
         )
-        self.head = nn.Linear(self.stack.outputs, len(words.codec.labels))
+        self.head = nn.Linear(self.stack.outputs, classes)
 
     def embed(self, features: Tensor) -> Tensor:
         # Bounded, so that the first layer's product can be int8.
@@ -37,7 +43,7 @@ class ClassifyNetwork(nn.Module):
         y = self.stack.each_layer(x, lengths)[-1]
         real = (torch.arange(y.shape[0], device=y.device)[:, None] < lengths)[..., None]
         if self.pooling == "max":
-            pooled = (y + (real.to(y.dtype) - 1) * 2).amax(0)
+            pooled = (y + (real.to(y.dtype) - 1) * _FAR_BELOW).amax(0)
         elif self.pooling == "mean":
             # ReduceSum adds in an order that depends on the batch's shape, and CumSum in turn.
             pooled = _at_end(y.cumsum(0), lengths) / lengths[:, None]
@@ -50,6 +56,8 @@ class ClassifyNetwork(nn.Module):
     def graphs(self) -> dict[str, GraphSpec]:
         def features(time: int, batch: int) -> Tensor:
             shape = (time, batch, self.width)
+            if self._numeric:
+                return torch.randn(shape)
             return torch.randint(self.embedding.num_embeddings, shape, dtype=torch.int32)
 
         def padded(time: int, batch: int) -> tuple[Tensor, Tensor]:

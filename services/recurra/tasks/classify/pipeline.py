@@ -5,6 +5,7 @@ at a time, and keeps the sum of the windows' logits, each weighted by its length
 """
 
 from abc import abstractmethod
+from collections.abc import Callable
 from operator import add
 from typing import Annotated, Any, NamedTuple
 
@@ -19,6 +20,7 @@ from recurra.engine.step import StepRunner
 from recurra.engine.whole import WholeRunner
 from recurra.runtime.arena import START_ROW, Arena
 from recurra.runtime.loader import Loader
+from recurra.runtime.session import Array
 from recurra.tasks import segment
 from recurra.tasks.classify.recipe import ClassifyRecipe
 from recurra.tasks.sentences import Offset
@@ -37,14 +39,14 @@ class Carry(NamedTuple):
     waiting: tuple[_Word, ...] = ()  # for their window to fill
 
 
-class _Text:
+class Text:
     """The part of one text that a batch has."""
 
     __slots__ = ("end", "ended", "held", "logits", "read", "row", "start", "words")
 
     def __init__(self, row: int, carry: Carry) -> None:
         self.end, self.held, self.start, self.read, self.logits, waiting = carry
-        self.row, self.words, self.ended = row, list(waiting), False
+        self.row, self.words, self.ended = row, list[Any](waiting), False
 
     def carry(self) -> Carry:
         fields = self.end, self.held, self.start, self.read, self.logits, tuple(self.words)
@@ -59,8 +61,39 @@ class _Classifier(Pipeline):
     _max_waiting = 0
 
     def __init__(self, loader: Loader) -> None:
-        self._codec = WordCodec.from_bytes(loader.files[FILE])
-        self.labels = self._codec.labels
+        self._encode, self.labels = self._codec(loader)
+
+    def _codec(self, loader: Loader) -> tuple[Callable[[list[Any]], Array], list[str]]:
+        codec = WordCodec.from_bytes(loader.files[FILE])
+        return codec.encode, codec.labels
+
+    def _read(self, row: int, carry: Carry, chunks: list[Chunk]) -> tuple[list[Text], Carry | None]:
+        """One stream's texts, and its next carry if the last of them has ended."""
+        texts: list[Text] = []
+        text = None
+        for after, chunk in enumerate(chunks, 1):
+            if text is None:
+                texts.append(text := Text(row, carry))
+            self._add(text, chunk, after < len(chunks) and chunks[after] is FLUSH)
+            if chunk is FLUSH:
+                carry = tuple.__new__(Carry, (text.end, "", text.end, 0, (), ()))
+                text.ended, text = True, None
+        return texts, None if text else carry
+
+    def _add(self, text: Text, chunk: Chunk, last: bool) -> None:
+        if isinstance(chunk, str):
+            text.held += chunk
+            text.end += len(chunk)
+            if not last:
+                words, text.held = segment.settled_words(text.held)
+                text.words += words
+            return
+        if text.held and chunk:
+            text.words += segment.words_of(text.held)
+            text.held = ""
+        if isinstance(chunk, list):
+            text.words += chunk
+            text.end += len("".join(chunk)) + len(chunk)
 
     def parse_carry(self, data: bytes, fresh: Carry) -> Carry:
         carry = _CARRY.validate_json(data)
@@ -72,7 +105,7 @@ class _Classifier(Pipeline):
     def advance(
         self, arena: Arena, rows: list[int], carries: list[Any], inputs: list[list[Chunk]]
     ) -> Advance:
-        by_stream = list(map(_read, rows, carries, inputs))
+        by_stream = list(map(self._read, rows, carries, inputs))
         texts = [text for own, _ in by_stream for text in own if text.words]
         written = self._run(arena, texts) if texts else ()
         ended = [[text for text in own if text.ended and text.read] for own, _ in by_stream]
@@ -80,14 +113,14 @@ class _Classifier(Pipeline):
         return Advance(self._verdicts(ended), after, *written)
 
     @abstractmethod
-    def _run(self, arena: Arena, texts: list[_Text]) -> tuple[Any, ...]:
+    def _run(self, arena: Arena, texts: list[Text]) -> tuple[Any, ...]:
         """Move words into each text's `read` and `logits`. Gives the rows and state to commit."""
 
-    def _logits(self, texts: list[_Text]) -> Any:
+    def _logits(self, texts: list[Text]) -> Any:
         return np.array([text.logits for text in texts])
 
-    def _verdicts(self, by_stream: list[list[_Text]]) -> Columns:
-        texts, labels = [text for own in by_stream for text in own], self._codec.labels
+    def _verdicts(self, by_stream: list[list[Text]]) -> Columns:
+        texts, labels = [text for own in by_stream for text in own], self.labels
         if not texts:
             return Columns.of(Verdict, by_stream)
         logits = self._logits(texts)
@@ -105,33 +138,6 @@ class _Classifier(Pipeline):
         return Columns(list(map(len, by_stream)), fields, Verdict)
 
 
-def _read(row: int, carry: Carry, chunks: list[Chunk]) -> tuple[list[_Text], Carry | None]:
-    """One stream's texts, and its next carry if the last of them has ended."""
-    texts: list[_Text] = []
-    text = None
-    for after, chunk in enumerate(chunks, 1):
-        if text is None:
-            texts.append(text := _Text(row, carry))
-        if isinstance(chunk, str):
-            if after < len(chunks) and chunks[after] is FLUSH:
-                text.held += chunk
-            else:
-                words, text.held = segment.settled_words(text.held + chunk)
-                text.words += words
-            text.end += len(chunk)
-            continue
-        if text.held and chunk:
-            text.words += segment.words_of(text.held)
-            text.held = ""
-        if isinstance(chunk, list):
-            text.words += chunk
-            text.end += len("".join(chunk)) + len(chunk)
-        else:
-            carry = tuple.__new__(Carry, (text.end, "", text.end, 0, (), ()))
-            text.ended, text = True, None
-    return texts, None if text else carry
-
-
 class OneWayClassifier(_Classifier):
     guesses_cheaply = True
 
@@ -140,9 +146,9 @@ class OneWayClassifier(_Classifier):
         self._runner = StepRunner(loader.graph("step", one_step=True), ["logits"])
         self.state_size = self._runner.state_size
 
-    def _run(self, arena: Arena, texts: list[_Text]) -> tuple[Any, ...]:
+    def _run(self, arena: Arena, texts: list[Text]) -> tuple[Any, ...]:
         lengths = [len(text.words) for text in texts]
-        x = self._codec.encode([word for text in texts for word in text.words])
+        x = self._encode([word for text in texts for word in text.words])
         state = arena.gather([text.row if text.read else START_ROW for text in texts])
         (logits,), state = self._runner.run(x, lengths, state)
         for text, last in zip(texts, logits[np.cumsum(lengths) - 1].tolist(), strict=True):
@@ -152,7 +158,7 @@ class OneWayClassifier(_Classifier):
 
     def guess(self, carries: list[Any]) -> Columns:
         """The verdict on the words that are settled."""
-        return self._verdicts([[_Text(0, carry)] if carry.read else [] for carry in carries])
+        return self._verdicts([[Text(0, carry)] if carry.read else [] for carry in carries])
 
 
 class BidirectionalClassifier(_Classifier):
@@ -161,7 +167,7 @@ class BidirectionalClassifier(_Classifier):
         self._runner = WholeRunner(loader.graph("whole", one_step=False), [], ["logits"])
         self._max_waiting = recipe.window_words
 
-    def _run(self, arena: Arena, texts: list[_Text]) -> tuple[Any, ...]:
+    def _run(self, arena: Arena, texts: list[Text]) -> tuple[Any, ...]:
         size, owners, lengths = self._max_waiting, [], []
         words: list[str] = []
         for text in texts:
@@ -172,14 +178,14 @@ class BidirectionalClassifier(_Classifier):
             words += text.words[:ready]
             del text.words[:ready]
         if words:
-            (logits,) = self._runner.run(self._codec.encode(words), lengths)
+            (logits,) = self._runner.run(self._encode(words), lengths)
             weighted = (logits * np.array(lengths)[:, None]).tolist()
             for text, length, row in zip(owners, lengths, weighted, strict=True):
                 text.logits = tuple(map(add, text.logits, row) if text.read else row)
                 text.read += length
         return ()
 
-    def _logits(self, texts: list[_Text]) -> Any:
+    def _logits(self, texts: list[Text]) -> Any:
         return super()._logits(texts) / np.array([[text.read] for text in texts])
 
     def guess(self, carries: list[Any]) -> Columns:

@@ -4,14 +4,17 @@ from typing import Literal
 
 from pydantic import Field
 
+from recurra.tasks.recipe import Cell, Recipe
 from recurra.tasks.text_recipe import WordRecipe
 
 
-class ClassifyRecipe(WordRecipe):
-    text_column: str = ""
+class PoolingRecipe(Recipe):
+    """Of any classifier of sequences."""
+
     label_column: str = ""
 
-    cell: Literal["lstm", "gru", "rnn"] = "lstm"
+    cell: Cell = "lstm"
+    taps: int = Field(3, ge=2, le=64)
     layers: int = Field(1, ge=1, le=16)
     hidden: int = Field(128, ge=1, le=4096)
     bidirectional: bool = True
@@ -25,3 +28,7 @@ class ClassifyRecipe(WordRecipe):
     adversarial: float = Field(0.3, ge=0)
     label_smoothing: float = Field(0.05, ge=0, lt=1)
     int8_max_loss: float = Field(0.3, ge=0)
+
+
+class ClassifyRecipe(PoolingRecipe, WordRecipe):
+    text_column: str = ""

@@ -17,25 +17,27 @@ from recurra.nn.batching import length_buckets
 from recurra.tasks import segment, words
 from recurra.tasks.classify.data import Example
 from recurra.tasks.classify.network import ClassifyNetwork
-from recurra.tasks.classify.recipe import ClassifyRecipe
+from recurra.tasks.classify.recipe import ClassifyRecipe, PoolingRecipe
 from recurra.tasks.word_input import WordInput
 
 _MAX_CLASSES = 10_000
 _MAX_WORDS = 20_000  # of one training text; backpropagation holds them all
 
 
-class _Encoded:
-    """Texts as windows of features. A one-way network reads a text as one window."""
+class Encoded:
+    """Sequences as windows of features. A one-way network reads a sequence as one window."""
 
     def __init__(
-        self, texts: Sequence[tuple[list[str], str]], by: words.WordCodec, recipe: ClassifyRecipe
+        self,
+        sequences: Sequence[Tensor],
+        labels: Sequence[str],
+        classes: Sequence[str],
+        recipe: PoolingRecipe,
     ) -> None:
-        ids = {label.casefold(): i for i, label in enumerate(by.labels)}
-        ids |= {label: i for i, label in enumerate(by.labels)}
-        self.lengths = np.array([len(text) for text, _ in texts])
-        self.labels = torch.tensor([ids.get(one, ids.get(one.casefold(), -1)) for _, one in texts])
-        features = torch.tensor(by.encode([word for text, _ in texts for word in text]))
-        self._texts = torch.split(features, self.lengths.tolist())
+        ids = {label.casefold(): i for i, label in enumerate(classes)}
+        ids |= {label: i for i, label in enumerate(classes)}
+        self._texts, self.lengths = sequences, np.array(list(map(len, sequences)))
+        self.labels = torch.tensor([ids.get(one, ids.get(one.casefold(), -1)) for one in labels])
         self._window = recipe.window_words if recipe.bidirectional else _MAX_WORDS
 
     def batch(self, rows: NDArray[np.int64], device: torch.device) -> tuple[Tensor, Tensor, Tensor]:
@@ -55,39 +57,32 @@ def _split(examples: Sequence[Example]) -> list[tuple[list[str], str]]:
     return texts
 
 
-class ClassifyTraining:
-    higher_is_better = True
+class Classifying:
+    """A subclass encodes the examples and makes the network."""
 
-    def __init__(
-        self,
-        recipe: ClassifyRecipe,
-        train: Sequence[Example],
-        dev: Sequence[Example],
-        base: Mapping[str, bytes] | None = None,
-    ):
-        self._recipe, counts = recipe, Counter(example.label for example in train)
+    higher_is_better = True
+    network: ClassifyNetwork
+    _train: Encoded
+    _dev: Encoded
+
+    def __init__(self, recipe: PoolingRecipe, labels: Sequence[str]) -> None:
+        self._recipe, counts = recipe, Counter(labels)
         if len(counts) < 2:
             raise BadInput(
-                f"every training text has the class {train[0].label!r}, and a classifier needs two "
-                "or more; if that is the wrong column, add --set label_column=..."
+                f"every training example has the class {labels[0]!r}, and a classifier "
+                "needs two or more; to use another column, add --set label_column=..."
             )
-        if len(counts) > min(_MAX_CLASSES, max(10, 0.8 * len(train))):
+        if len(counts) > min(_MAX_CLASSES, max(10, 0.8 * len(labels))):
             raise BadInput(
-                f"the training file has {len(counts):,} classes for {len(train):,} texts; name its "
-                "columns with --set text_column=... --set label_column=..."
+                f"the file has {len(counts):,} classes for {len(labels):,} examples; name the "
+                "right column with --set label_column=..."
             )
-        texts, dev_texts = _split(train), _split(dev)
-        long = sum(len(text) > _MAX_WORDS for text, _ in texts)
-        texts, dev_texts = ([(t[:_MAX_WORDS], c) for t, c in part] for part in (texts, dev_texts))
-        self._words = WordInput(recipe, [word for text, _ in texts for word in text], counts, base)
-        self.codec = self._words.codec
-        self._train, self._dev = (_Encoded(p, self.codec, recipe) for p in (texts, dev_texts))
-        self.network = ClassifyNetwork(recipe, self._words)
         shown = [f"{label} ({count:,})" for label, count in counts.most_common(20)]
         self.summary = f"{len(counts)} classes: {', '.join(shown)}" + " ..." * (len(counts) > 20)
-        if long:
-            self.summary += f"; {long:,} texts are learned from their first {_MAX_WORDS:,} words"
-        self.summary += self._words.summary
+        self.classes = sorted(counts)
+
+    def _hide_some(self, features: Tensor) -> Tensor:
+        return features
 
     def batches(self, rng: np.random.Generator) -> list[NDArray[np.int64]]:
         return length_buckets(self._train.lengths, self._recipe.batch_tokens, rng)
@@ -100,7 +95,7 @@ class ClassifyTraining:
             logits = (shares @ self.network.logits(x, lengths)).float()
             return cross_entropy(logits, labels, label_smoothing=recipe.label_smoothing)
 
-        x = self.network.embed(self._words.hide_some(features))
+        x = self.network.embed(self._hide_some(features))
         if not recipe.adversarial:
             return loss_at(x)
         # Each window's embeddings are moved a fixed distance in the direction that harms it most.
@@ -119,6 +114,39 @@ class ClassifyTraining:
 
     def graphs(self) -> dict[str, GraphSpec]:
         return self.network.graphs()
+
+
+class ClassifyTraining(Classifying):
+    def __init__(
+        self,
+        recipe: ClassifyRecipe,
+        train: Sequence[Example],
+        dev: Sequence[Example],
+        base: Mapping[str, bytes] | None = None,
+    ):
+        super().__init__(recipe, [example.label for example in train])
+        texts, dev_texts = _split(train), _split(dev)
+        long = sum(len(text) > _MAX_WORDS for text, _ in texts)
+        texts, dev_texts = ([(t[:_MAX_WORDS], c) for t, c in part] for part in (texts, dev_texts))
+        self._words = WordInput(
+            recipe, [word for text, _ in texts for word in text], self.classes, base
+        )
+        self.codec = self._words.codec
+        self._train, self._dev = map(self.encoded, (texts, dev_texts))
+        self.network = ClassifyNetwork(
+            recipe, self._words.embedding, self.codec.width, len(self.codec.labels)
+        )
+        if long:
+            self.summary += f"; {long:,} texts are learned from their first {_MAX_WORDS:,} words"
+        self.summary += self._words.summary
+
+    def encoded(self, texts: Sequence[tuple[list[str], str]]) -> Encoded:
+        features = torch.tensor(self.codec.encode([word for text, _ in texts for word in text]))
+        sequences = torch.split(features, [len(text) for text, _ in texts])
+        return Encoded(sequences, [label for _, label in texts], self.codec.labels, self._recipe)
+
+    def _hide_some(self, features: Tensor) -> Tensor:
+        return self._words.hide_some(features)
 
     def codec_files(self) -> dict[str, bytes]:
         return {words.FILE: self.codec.to_bytes()}

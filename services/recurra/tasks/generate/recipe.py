@@ -5,6 +5,7 @@ from typing import ClassVar, Literal
 from pydantic import Field
 
 from recurra.core.limits import MAX_OUTPUT_TOKENS
+from recurra.tasks.recipe import BoundedCell
 from recurra.tasks.text_recipe import TextRecipe
 
 
@@ -16,7 +17,7 @@ class GenerateRecipe(TextRecipe):
     max_words: int = Field(20_000, ge=3, le=200_000)
     min_count: int = Field(2, ge=1)
 
-    cell: Literal["lstm", "gru", "rnn"] = "lstm"
+    cell: BoundedCell = "lstm"
     layers: int = Field(2, ge=1, le=16)
     hidden: int = Field(256, ge=2, le=4096)
     tied_embeddings: bool = True

@@ -16,6 +16,7 @@ from torch import Tensor, nn
 from recurra.core.errors import BadInput
 from recurra.export.spec import GraphSpec
 from recurra.nn.batching import FEWEST_BATCHES
+from recurra.nn.carried import Carried
 from recurra.nn.losses import head_loss
 from recurra.tasks.generate import codec, lines, network
 from recurra.tasks.generate.recipe import GenerateRecipe
@@ -30,17 +31,6 @@ Batch = NDArray[np.int64]  # a line for each place: its number, its first token,
 
 def _lines(blocks: Sequence[str]) -> list[str]:
     return [line for done, rest in map(lines.cut, blocks) for line in (*done, rest) if line]
-
-
-class _Carried(nn.Module):
-    """Each place's state, in the network so that a checkpoint holds it. A step reads one copy and
-    writes the other, so it can be taken again."""
-
-    states: Tensor
-
-    def __init__(self, places: int, size: int) -> None:
-        super().__init__()
-        self.register_buffer("states", torch.zeros(2, places, size))
 
 
 class GenerateTraining:
@@ -66,7 +56,7 @@ class GenerateTraining:
         most = min(recipe.batch_tokens, tokens // FEWEST_BATCHES)
         self._places = max(1, most // recipe.bptt)
         self.decoder = network.make_network(recipe, size)
-        self._carried = _Carried(self._places, self.decoder.state_size)
+        self._carried = Carried(self._places, self.decoder.state_size)
         self.network = nn.ModuleList([self.decoder, self._carried])
         self.summary = f"{tokens:,} tokens of {size:,} {recipe.units}, {unknown:.1%} unknown"
         self.summary += start_words(
@@ -84,14 +74,14 @@ class GenerateTraining:
         return [np.stack([places, firsts + n * bptt, np.full_like(places, n)], 1) for n in steps]
 
     def loss(self, batch: Batch, device: torch.device) -> Tensor:
-        recipe, decoder, states = self._recipe, self.decoder, self._carried.states
+        recipe, decoder = self._recipe, self.decoder
         places, step = torch.tensor(batch[:, 0]), int(batch[0, 2])
         at = torch.tensor(batch[:, 1]) + torch.arange(recipe.bptt + 1)[:, None]
         ids = self._train[at % len(self._train)].to(device)  # [time, batch]
         hidden = torch.rand(ids[:-1].shape, device=device) < recipe.token_dropout
-        state = states[step % 2, places] if step else torch.zeros_like(states[0, places])
+        state = self._carried.before(step, places)
         y, state = decoder(torch.where(hidden, UNKNOWN, ids[:-1]), state, None)
-        states[1 - step % 2, places] = state.detach().float()
+        self._carried.keep(step, places, state)
         y, head = decoder.dropout(y).flatten(0, 1), decoder.head
         return head_loss(y, head.weight, head.bias, ids[1:].flatten(), 0.0)
 

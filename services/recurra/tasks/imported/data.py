@@ -24,25 +24,29 @@ FLUSHES_LINES = HIGHER_IS_BETTER = False
 
 
 def read_inputs(source: str, recipe: ImportedRecipe) -> Iterator[Input]:
+    return (Input(chunk, as_line) for chunk in read_chunks(source, recipe))
+
+
+def read_chunks(source: str, recipe: ImportedRecipe) -> Iterator[Tensors]:
     for number, line in read_lines(source, recipe.encoding):
         if line.strip():
             try:
-                yield Input(parse(line, recipe), _as_line)
+                yield parse(line, {port.name: port.dtype for port in recipe.inputs})
             except BadInput as error:
                 raise BadInput(f"{source}:{number}: {error}") from None
 
 
-def parse(text: str, signature: Signature) -> Tensors:
-    """A model with one input may be given its lists alone."""
+def parse(text: str, dtypes: dict[str, str]) -> Tensors:
+    """Lists alone are the first input."""
     try:
         values = json.loads(text)
     except (ValueError, RecursionError) as error:
         raise BadInput(f"not JSON: {error}") from None
-    values = values if isinstance(values, dict) else {signature.inputs[0].name: values}
-    return Tensors.from_lists(values, {port.name: port.dtype for port in signature.inputs})
+    values = values if isinstance(values, dict) else {next(iter(dtypes)): values}
+    return Tensors.from_lists(values, dtypes)
 
 
-def _as_line(result: Result) -> str:
+def as_line(result: Result) -> str:
     return json_line(as_object(result, Tensors, ())) + "\n"
 
 

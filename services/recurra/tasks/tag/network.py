@@ -30,6 +30,7 @@ class TagNetwork(nn.Module):
             recipe.layers,
             bidirectional=recipe.bidirectional,
             dropout=recipe.dropout,
+            taps=recipe.taps,
             forget_bias=recipe.forget_bias,
         )
         self.head = nn.Linear(self.stack.outputs, len(codec.labels))

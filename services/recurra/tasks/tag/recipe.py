@@ -1,9 +1,10 @@
 """The tagger's settings. `docs/tagging.md` explains each."""
 
-from typing import Literal, Self
+from typing import Self
 
 from pydantic import Field, model_validator
 
+from recurra.tasks.recipe import Cell
 from recurra.tasks.text_recipe import WordRecipe
 
 
@@ -12,7 +13,8 @@ class TagRecipe(WordRecipe):
     label_column: str = ""
     helper_columns: str = ""
 
-    cell: Literal["lstm", "gru", "rnn"] = "lstm"
+    cell: Cell = "lstm"
+    taps: int = Field(3, ge=2, le=64)
     layers: int = Field(2, ge=1, le=16)
     hidden: int = Field(128, ge=1, le=4096)
     bidirectional: bool = True

@@ -1,11 +1,9 @@
 """The recogniser's settings. `docs/speech.md` explains each."""
 
-from typing import Literal
-
 from pydantic import Field
 
 from recurra.core.limits import MAX_BEAM
-from recurra.tasks.recipe import Recipe
+from recurra.tasks.recipe import BoundedCell, Recipe
 
 
 class TranscribeRecipe(Recipe):
@@ -15,7 +13,7 @@ class TranscribeRecipe(Recipe):
 
     sample_rate: int = Field(0, ge=0, le=48_000, multiple_of=8000)
     mels: int = Field(40, ge=16, le=128, multiple_of=2)
-    cell: Literal["lstm", "gru"] = "lstm"
+    cell: BoundedCell = "lstm"
     layers: int = Field(2, ge=1, le=16)
     hidden: int = Field(240, ge=2, le=4096, multiple_of=2)
     bidirectional: bool = False

@@ -1,10 +1,11 @@
 """The translator's settings. `docs/translation.md` explains each."""
 
-from typing import ClassVar, Literal, Self
+from typing import ClassVar, Self
 
 from pydantic import Field, model_validator
 
 from recurra.core.limits import MAX_BEAM
+from recurra.tasks.recipe import BoundedCell
 from recurra.tasks.text_recipe import TextRecipe
 
 SOURCE_FILE, TARGET_FILE = "source.spm", "target.spm"
@@ -20,7 +21,7 @@ class TranslateRecipe(TextRecipe):
     target_characters: bool = False
     max_sentence_pieces: int = Field(128, ge=8, le=512)
 
-    cell: Literal["lstm", "gru"] = "lstm"
+    cell: BoundedCell = "lstm"
     target_vectors: str = ""
     hidden: int = Field(256, ge=2, le=4096)
     encoder_layers: int = Field(2, ge=1, le=16)

@@ -1,0 +1,41 @@
+"""Serving it as a one-way classifier whose words are rows. Offsets count rows."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from recurra.core.errors import BadInput, TooLarge
+from recurra.core.limits import MAX_CLASSIFIED_ROWS
+from recurra.core.tensors import Tensors
+from recurra.engine.pipeline import Takes
+from recurra.runtime.loader import Loader
+from recurra.runtime.session import Array
+from recurra.tasks.classify.pipeline import OneWayClassifier, Text
+from recurra.tasks.classify_series.recipe import SeriesClassifyRecipe
+from recurra.tasks.scaling import Scaling
+
+
+class SeriesClassifier(OneWayClassifier):
+    takes = Takes.TENSORS
+
+    def _codec(self, loader: Loader) -> tuple[Callable[[list[Any]], Array], list[str]]:
+        recipe = SeriesClassifyRecipe.model_validate(loader.recipe)
+        fitted, required = recipe.fitted, slice(None if recipe.gaps == "refuse" else 0)
+        assert fitted
+        self._scaling = scaling = Scaling(fitted.columns, fitted.mean, fitted.scale)
+        self.sample = Tensors.of({"values": scaling.mean})
+        return lambda rows: scaling.scaled(np.array(rows), required), fitted.classes
+
+    def _add(self, text: Text, chunk: Any, last: bool) -> None:
+        if not isinstance(chunk, Tensors) or not chunk.layout:
+            return
+        if [spec.name for spec in chunk.layout] != ["values"]:
+            raise BadInput("a chunk has one tensor, `values`")
+        if (count := self._scaling.count(chunk.layout[0])) > MAX_CLASSIFIED_ROWS:
+            raise TooLarge(f"a chunk has {count:,} rows; the limit is {MAX_CLASSIFIED_ROWS:,}")
+        text.words += list(chunk.arrays()["values"].reshape(count, len(self._scaling.columns)))
+        text.end += count
+
+
+load = SeriesClassifier

@@ -1,0 +1,1 @@
+# One-way, so that a stream gets a running verdict. Every key has its default.

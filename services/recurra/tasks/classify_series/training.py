@@ -1,0 +1,63 @@
+"""Training the classifier's network on rows of numbers in place of words."""
+
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+import torch
+
+from recurra.core.errors import BadInput
+from recurra.core.limits import MAX_CLASSIFIED_ROWS
+from recurra.tasks.classify.network import ClassifyNetwork
+from recurra.tasks.classify.training import Classifying, Encoded
+from recurra.tasks.classify_series.data import Example
+from recurra.tasks.classify_series.recipe import Fitted, SeriesClassifyRecipe
+from recurra.tasks.scaling import Scaling, fit_scale
+
+
+def settle(
+    recipe: SeriesClassifyRecipe, train: Sequence[Example], dev: Sequence[Example]
+) -> tuple[SeriesClassifyRecipe, Sequence[Example], Sequence[Example]]:
+    columns, classes = train[0].columns, sorted({one.label for one in train})
+    if dev[0].columns != columns:
+        raise BadInput(f"the dev file's columns must be {', '.join(columns)}, in that order")
+    mean, scale = fit_scale([row for one in train for row in one.rows], columns)
+    fitted = Fitted(columns=columns, mean=mean, scale=scale, classes=classes)
+    return recipe.model_copy(update={"fitted": fitted}), train, dev
+
+
+class SeriesClassifyTraining(Classifying):
+    def __init__(
+        self,
+        recipe: SeriesClassifyRecipe,
+        train: Sequence[Example],
+        dev: Sequence[Example],
+        base: Mapping[str, bytes] | None = None,
+    ):
+        super().__init__(recipe, [one.label for one in train])
+        fitted = recipe.fitted
+        assert fitted
+        if new := [label for label in self.classes if label not in fitted.classes]:
+            raise BadInput(
+                f"fine-tuning keeps the model's labels, and {new[0]!r} is not among them"
+            )
+        if (longest := max(len(one.rows) for one in (*train, *dev))) > MAX_CLASSIFIED_ROWS:
+            raise BadInput(f"a series has {longest:,} rows; the limit is {MAX_CLASSIFIED_ROWS:,}")
+        scaling, width = Scaling(fitted.columns, fitted.mean, fitted.scale), 2 * len(fitted.columns)
+        self._train, self._dev = (
+            Encoded(
+                [torch.from_numpy(scaling.scaled(np.array(one.rows))) for one in part],
+                [one.label for one in part],
+                fitted.classes,
+                recipe,
+            )
+            for part in (train, dev)
+        )
+        embedding = torch.nn.Linear(width, recipe.embedding)
+        self.network = ClassifyNetwork(recipe, embedding, width, len(fitted.classes))
+        self.summary += f"; from {', '.join(fitted.columns):.300}"
+
+    def codec_files(self) -> dict[str, bytes]:
+        return {}
+
+
+prepare = SeriesClassifyTraining

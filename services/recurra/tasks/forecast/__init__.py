@@ -1,0 +1,1 @@
+"""Forecasts and simulation of measurements in time."""

@@ -1,0 +1,149 @@
+"""Serving a forecaster: each row of `values` gets an answer, and of `history` only the last.
+
+A long chunk is taken a few rows a turn. Its other rows wait in the carry, which at rest says only
+whether the next row starts from a fresh state.
+"""
+
+from functools import lru_cache
+from itertools import repeat
+from typing import Any, NamedTuple
+
+import numpy as np
+from pydantic import StrictBool, TypeAdapter
+
+from recurra.core.chunks import FLUSH, Chunk
+from recurra.core.errors import BadInput, TooLarge
+from recurra.core.limits import MAX_ANSWERS_BYTES
+from recurra.core.results import Columns
+from recurra.core.tensors import Layout, Spec, Tensors
+from recurra.engine.pipeline import Advance, Pipeline, Takes
+from recurra.engine.step import StepRunner
+from recurra.runtime.arena import START_ROW, Arena
+from recurra.runtime.loader import Loader
+from recurra.runtime.rows import all_finite
+from recurra.tasks.forecast.recipe import ForecastRecipe
+from recurra.tasks.scaling import Doubles, Scaling
+
+_ROWS_A_TURN = 32
+_FRESH = TypeAdapter(StrictBool)
+
+
+class _Waiting(NamedTuple):
+    """The carry of a stream that is at work."""
+
+    fresh: bool
+    parts: tuple[tuple[Doubles, int] | None, ...]  # rows, and how many are unanswered; or a flush
+
+
+class Forecasting(Pipeline):
+    takes, start = Takes.TENSORS, True
+
+    def __init__(self, loader: Loader) -> None:
+        recipe = ForecastRecipe.model_validate(loader.recipe)
+        fitted = recipe.fitted
+        assert fitted
+        self.labels, count = fitted.columns, len(fitted.targets)
+        self._scaling = Scaling(fitted.columns, fitted.mean, fitted.scale)
+        self._required = slice(count * recipe.simulate, None if recipe.gaps == "refuse" else 0)
+        self._runner = StepRunner(loader.graph("step", one_step=not recipe.lookback), ["y"])
+        self.state_size, self._count = self._runner.state_size, lru_cache(64)(self._rows_in)
+        shape = (count,) if recipe.simulate else (recipe.horizon, count)
+        more = ["surprise", *["reset"] * recipe.adapt]
+        self._layout = (
+            *(Spec(name, "float64", shape) for name in ("forecast", "low", "high")),
+            *(Spec(name, "float64", ()) for name in more),
+        )
+        self._scale, self._mean = (
+            np.array(values[:count] * 3 * recipe.horizon + [plain] * len(more))
+            for values, plain in ((fitted.scale, 1), (fitted.mean, 0))
+        )
+        self.sample = Tensors.of({"values": np.array(fitted.mean)})
+
+    def parse_carry(self, data: bytes, fresh: bool) -> bool:
+        return _FRESH.validate_json(data)
+
+    def _rows_in(self, layout: Layout) -> dict[str, int]:
+        counts = {spec.name: self._scaling.count(spec) for spec in layout}
+        if len(counts) < len(layout) or not counts.keys() <= {"history", "values"}:
+            raise BadInput(f"a chunk has `values`, `history` or both, not {', '.join(counts):.100}")
+        if (size := counts.get("values", 0) * self._scale.nbytes) > MAX_ANSWERS_BYTES:
+            raise TooLarge(
+                f"the chunk's answers would have {size:,} bytes, and the limit is "
+                f"{MAX_ANSWERS_BYTES:,}; send fewer rows, or send them as `history`"
+            )
+        return counts
+
+    def advance(
+        self, arena: Arena, rows: list[int], carries: list[Any], inputs: list[list[Any]]
+    ) -> Advance:
+        # Live streams mostly send one row each, and all alike.
+        firsts = [one[0] for one in inputs if len(one) == 1 and one[0] is not FLUSH]
+        layouts = {chunk.layout for chunk in firsts} if len(firsts) == len(rows) else set()
+        if len(layouts) == 1 and list(self._count(layout := layouts.pop()).values()) == [1]:
+            values = np.frombuffer(b"".join([chunk.data for chunk in firsts]), layout[0].dtype)
+            ones = [1] * len(rows)
+            y, state = self._run(arena, rows, carries, values.reshape(len(rows), -1), ones)
+            return Advance(self._answers(y, ones), [False] * len(rows), rows, state)
+        return self._advance_any(arena, rows, carries, inputs)
+
+    def _advance_any(
+        self, arena: Arena, rows: list[int], carries: list[Any], inputs: list[list[Chunk]]
+    ) -> Advance:
+        taken: list[Doubles] = []
+        running, fresh_at, lengths, answered, counts, after = [], [], [], [], [], list[Any]()
+        for row, carry, chunks in zip(rows, carries, inputs, strict=True):
+            fresh, parts = carry if isinstance(carry, _Waiting) else (carry, ())
+            queue, length, count = [*parts, *self._parts(chunks)], 0, 0
+            while queue and length < _ROWS_A_TURN and not (length and queue[0] is None):
+                if (part := queue.pop(0)) is None:
+                    fresh = True
+                    continue
+                (values, silent), room = part, _ROWS_A_TURN - length
+                taken.append(values[:room])
+                answered.append(np.arange(len(taken[-1])) >= silent)
+                length, count = length + len(taken[-1]), count + max(0, len(taken[-1]) - silent)
+                if len(values) > room:
+                    queue.insert(0, (values[room:], max(0, silent - room)))
+            if length:
+                running.append(row)
+                fresh_at.append(fresh)
+                lengths.append(length)
+            fresh = fresh and not length
+            counts.append(count)
+            after.append(_Waiting(fresh, tuple(queue)) if any(queue) else fresh or bool(queue))
+        working = [isinstance(carry, _Waiting) for carry in after]
+        if not running:
+            return Advance(Columns(counts, [[], []], Tensors), after, working=working)
+        y, state = self._run(arena, running, fresh_at, np.concatenate(taken), lengths)
+        return Advance(
+            self._answers(y[np.concatenate(answered)], counts), after, running, state, working
+        )
+
+    def _parts(self, chunks: list[Any]) -> list[tuple[Doubles, int] | None]:
+        parts: list[tuple[Doubles, int] | None] = []
+        for chunk in chunks:
+            if chunk is FLUSH:
+                parts.append(None)
+                continue
+            counts, arrays = self._count(chunk.layout), chunk.arrays()
+            for name in filter(counts.get, ("history", "values")):
+                rows = arrays[name].reshape(counts[name], -1)
+                parts.append((rows, len(rows) - 1 if name == "history" else 0))
+        return parts
+
+    def _run(
+        self, arena: Arena, rows: list[int], fresh: list[bool], values: Any, lengths: list[int]
+    ) -> tuple[Any, Any]:
+        x = self._scaling.scaled(values, self._required)
+        state = arena.gather(np.where(fresh, START_ROW, rows))
+        (y,), state = self._runner.run(x, lengths, state)
+        if not (all_finite(y) and all_finite(state)):
+            raise BadInput("on these values the model's answer would not be finite")
+        return y, state
+
+    def _answers(self, y: Any, counts: list[int]) -> Columns:
+        each = (y * self._scale + self._mean).view(f"V{self._scale.nbytes}").ravel().tolist()
+        return Columns(counts, [list(repeat(self._layout, len(each))), each], Tensors)
+
+
+load = Forecasting
