@@ -79,7 +79,7 @@ def accuracy(options):
 
 
 def _write_system(path, count, seed, changed):
-    """A noisy second-order system. The change turns its input round, and moves its poles and level."""
+    """A noisy second-order system. The change negates its input, and moves its poles and level."""
     rng, y, rows = np.random.default_rng(seed), [0.0, 0.0], ["y,u\n"]
     first, second, gain, level = (0.3, 0.3, -0.8, 0.5) if changed else (0.6, -0.2, 1.0, 0.0)
     for u, noise in rng.normal(size=(count, 2)):

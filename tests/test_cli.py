@@ -99,12 +99,12 @@ def test_bench(where, via):
 @pytest.mark.parametrize(
     "arguments, message",
     [
-        (["predict", "nope"], "the models are: gru-ahead"),
+        (["predict", "nope"], "gru-ahead, gru-bi"),
         (["predict", "lstm-bi", "missing.txt"], "cannot read missing.txt: no such file"),
         (["stream", "lstm-bi", "."], "cannot read ."),
         (["eval", "lstm-bi", "-"], "no labelled words"),
         (["bench", "lstm-bi", "-", "--chunk", "9-2"], "such as 1-15"),
-        (["train", "dream", "--train", "a", "--name", "m"], "the tasks are: tag"),
+        (["train", "dream", "--train", "a", "--name", "m"], "tag, transcribe"),
         (["train", "tag", "--train", "a", "--name", "m", "--set", "x=1"], "the keys are"),
         (["train", "tag", "--train", "a", "--name", "../m"], "not a model name"),
         (["serve", "--listen", "50051"], "HOST:PORT"),

@@ -19,6 +19,7 @@ KERNELS = {
     **{name: {"T": ANY, "Tind": INDEX} for name in ("Gather", "GatherElements", "ScatterElements", "Slice")},
     **{name: {"T": FLOATS, "T1": {"int32"}} for name in ("GRU", "LSTM", "RNN")},
     "Cast": {"T1": ANY, "T2": ANY},
+    "Clip": {"T": FLOATS | {"int64"}},
     "ConstantOfShape": {"T1": {"int64"}, "T2": ANY},
     "CumSum": {"T": NUMBERS, "T2": INDEX},
     "GatherND": {"T": ANY - {"int32"}},

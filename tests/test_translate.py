@@ -188,7 +188,7 @@ async def test_every_interface_gives_the_same_translation(server, store):
         ("to-lstm", {"beam": 17}, "OUT_OF_RANGE", "beam is 17; the limit is 16"),
         ("to-lstm", {"max_tokens": 1025}, "OUT_OF_RANGE", "the limit is 1024"),
         ("to-lstm", {"beam": 2, "alternatives": 3}, "INVALID_ARGUMENT", "cannot give 3"),
-        ("lstm-bi", {"beam": 2}, "INVALID_ARGUMENT", "does not search"),
+        ("lstm-bi", {"beam": 2}, "INVALID_ARGUMENT", "takes no beam"),
     ],
 )
 def test_bad_settings_are_refused(server, model, decoding, code, message):

@@ -52,6 +52,7 @@ class Table(NamedTuple):
     rows: list[Cells]  # none is empty
     width: int
     ragged: bool = False  # whether a row may have more cells than that
+    lacking: Mapping[int, int] = {}  # for a column, the first line whose object has no such key
 
     def find(self, columns: Mapping[str, Column]) -> list[int]:
         """Where each column is."""
@@ -65,6 +66,9 @@ class Table(NamedTuple):
                     f"({', '.join(columns[key].usual)}), or --set {key}_column=NAME; it starts "
                     f"{', '.join(first)!r:.100}"
                 )
+            if place in self.lacking:
+                where = f"{self.source}:{self.lacking[place]}"
+                raise BadInput(f"{where}: expected an object with {self.names[place]!r}")
             places.append(place)
         return places
 
@@ -190,7 +194,8 @@ def _objects(source: str, lines: Sequence[Line]) -> Table:
             objects.append((number, row))
     names = list({name: None for _, row in objects[:SAMPLE_ROWS] for name in row})
     rows = [(number, [_cell(row.get(name)) for name in names]) for number, row in objects]
-    return Table(source, names, rows, len(names))
+    lacking = {at: n for at, name in enumerate(names) for n, row in objects[::-1] if name not in row}
+    return Table(source, names, rows, len(names), lacking=lacking)
 
 
 def _cell(value: object) -> str:

@@ -70,6 +70,8 @@ class Queue:
             if number > FORMAT:
                 raise SetupError(f"{path} has format {number}, which is newer; upgrade Recurra")
             self._db.execute("PRAGMA journal_mode = WAL")
+            # A short log is soon written over, so a job can say that it failed on a full disk.
+            self._db.execute("PRAGMA wal_autocheckpoint = 16")
             if steps := "".join(_MIGRATIONS[number:]):
                 self._db.executescript(
                     f"BEGIN IMMEDIATE; {steps} PRAGMA user_version = {FORMAT}; COMMIT;"

@@ -2,7 +2,8 @@
 simulate: true
 hidden: 8
 method: full
-epochs: 40
-patience: 40
+epochs: 100
+patience: 100
 keep_best: false
 learning_rate: 0.02
+optimizer: adamw
