@@ -22,7 +22,7 @@ install: $(VENV)/installed
 
 $(VENV)/installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv $(VENV)
-	$(BIN)/pip install -q -c constraints.txt -e '.[cpu,train,plot,s3,dev]'
+	$(BIN)/pip install -q -c constraints.txt -e '.[cpu,train,caption,plot,s3,dev]'
 	touch $@
 
 demo: install

@@ -12,7 +12,7 @@ from recurra.tasks.recipe import Recipe
 from recurra.training.optimizers import make_optimizers
 
 LENGTHS, CELLS = (10, 25, 50, 100, 200), ("rnn", "gru", "lstm")
-_STEPS, _BATCH, _HIDDEN, _SOLVED = 3000, 32, 32, 0.005
+_STEPS, _BATCH, _HIDDEN, _SOLVED = 5000, 32, 32, 0.005
 
 
 def _problems(length, count):
@@ -26,7 +26,7 @@ def _problems(length, count):
 def _error(cell, length):
     """On new problems, after `_STEPS` steps or once it is solved."""
     torch.manual_seed(0)
-    stack, head = RecurrentStack(cell, 2, _HIDDEN, 1, forget_bias=3), nn.Linear(_HIDDEN, 1)
+    stack, head = RecurrentStack(cell, 2, _HIDDEN, 1, forget_bias=5), nn.Linear(_HIDDEN, 1)
     network = nn.ModuleList([stack, head])
     (optimizer,) = make_optimizers(network, Recipe(optimizer="adamw", weight_decay=0))
     for group in optimizer.param_groups:

@@ -19,14 +19,10 @@ from benchmarks import reference, triton
 from benchmarks.processes import cpu_seconds, recurra_server
 from benchmarks.rounds import medians, run_async
 from benchmarks.streams import measure
-from recurra.catalog.local import Local
+from benchmarks.trained import scores, trained
 from recurra.client import AsyncClient, Tensors
-from recurra.core.jobs import Watcher
 from recurra.nn import rtrl
 from recurra.store.store import Store
-from recurra.tasks.forecast import data
-from recurra.tasks.recipe import check_recipe, shipped_values
-from recurra.training import run
 from recurra.v1 import inference_pb2 as pb
 from recurra.v1.inference_pb2_grpc import InferenceStub
 from recurra.wire.tensors import write_tensor_columns
@@ -35,21 +31,7 @@ _STREAMS, _A_MESSAGE, _SEEDS = 10_000, 250, 5
 
 
 def _trained(options, name, recipe, overrides, train, dev=None):
-    """Gives the store. A model is trained once, into the work folder."""
-    store = Store(options.work / "series-models")
-    if not store.versions(name):
-        torch.set_num_threads(1)
-        recipe = check_recipe(data.RECIPE, shipped_values("forecast", recipe), overrides)
-        run.train(
-            "forecast", name, recipe, str(train), dev and str(dev), store=store, watcher=Watcher()
-        )
-    return store
-
-
-def _scores(store, name, file, *overrides):
-    local = Local(store.root, device="cpu")
-    recipe = check_recipe(data.RECIPE, local.model(name).recipe, overrides)
-    return data.evaluate(data.read_examples(str(file), recipe), partial(local.predict_many, name))
+    return trained(options, "forecast", name, overrides, train, dev, recipe)
 
 
 def accuracy(options):
@@ -57,7 +39,7 @@ def accuracy(options):
         options.corpora / "etth1/ETTh1.csv.gz",
         options.corpora / "cascaded-tanks/dataBenchmark.csv.gz",
     )
-    rows = {"ETTh1": _scores(_trained(options, "etth1", "etth1", [], ett), "etth1", ett)}
+    rows = {"ETTh1": scores(_trained(options, "etth1", "etth1", [], ett), "etth1", ett)}
     kinds = {
         "gru": [],
         "narx": ["cell=narx", "hidden=16"],
@@ -70,7 +52,7 @@ def accuracy(options):
             store = _trained(
                 options, name, "simulate", [*columns, *settings, f"seed={seed}"], tanks, tanks
             )
-            runs.append(_scores(store, name, tanks, "target_columns=yVal", "input_columns=uVal"))
+            runs.append(scores(store, name, tanks, "target_columns=yVal", "input_columns=uVal"))
         rows[f"Tanks, {kind}"] = {
             key: statistics.median(one[key] for one in runs) for key in runs[0]
         }
@@ -127,7 +109,7 @@ def adapting(options):
         rows[title] = {}
         for kind, on in ("frozen", "false"), ("adapting", "true"):
             store = _trained(options, f"{name}-{kind}", "adapt", [*settings, f"adapt={on}"], file)
-            rows[title][kind] = 1000 * _scores(store, f"{name}-{kind}", test)["mse"]
+            rows[title][kind] = 1000 * scores(store, f"{name}-{kind}", test)["mse"]
     return {"Squared error, thousandths": rows, "RTRL, megabytes": {"Memory": _rtrl_memory()}}
 
 

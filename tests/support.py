@@ -154,7 +154,7 @@ def labelled_texts(count, seed=0):
     return [(" ".join(words), words[0]) for words, _ in sentences(count, seed)]
 
 
-def _untrained(task, data, spread, **values):
+def untrained(task, data, spread, **values):
     import torch
 
     from recurra import tasks
@@ -183,19 +183,19 @@ def make_splitter(gap, prefixes, **values):
         print(entity_text(50, gap=gap, prefixes=prefixes), file=file, flush=True)
         examples = data.read_examples(file.name, data.RECIPE())
     sizes = {"segmenter_hidden": 20, "layers": 1, "max_sentence_tokens": MAX_SENTENCE}
-    return _untrained("tag", examples, 0.5, **sizes, **values)
+    return untrained("tag", examples, 0.5, **sizes, **values)
 
 
 def make_classifier(**values):
     from recurra.tasks.classify.data import Example
 
     data = [Example(*pair) for pair in labelled_texts(50)]
-    return _untrained("classify", data, 0.25, window_words=MAX_SENTENCE, **values)
+    return untrained("classify", data, 0.25, window_words=MAX_SENTENCE, **values)
 
 
 def make_writer(**values):
     text = "".join(f"{text}\n" for text, _ in labelled_texts(50))
-    return _untrained("generate", [text], 0.4, pieces=330, max_tokens=9, **values)
+    return untrained("generate", [text], 0.4, pieces=330, max_tokens=9, **values)
 
 
 def measurements(count, seed=0):
@@ -211,14 +211,14 @@ def make_forecaster(input_columns="u", **values):
     from recurra.tasks.forecast.data import Series
 
     columns = (["a", "b"], ["u"]) if input_columns else (["a", "b", "u"], [])
-    return _untrained("forecast", [Series(None, *columns, list(measurements(90)))], 0.25, **values)
+    return untrained("forecast", [Series(None, *columns, list(measurements(90)))], 0.25, **values)
 
 
 def make_series_classifier():
     from recurra.tasks.classify_series.data import Example
 
     data = [Example(["a", "b", "u"], list(measurements(9, n)), "xy"[n % 2]) for n in range(4)]
-    return _untrained("classify_series", data, 0.25)
+    return untrained("classify_series", data, 0.25)
 
 
 def imported(text, **hints):

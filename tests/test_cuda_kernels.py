@@ -14,7 +14,7 @@ ANY = NUMBERS | {"bool"}
 # operator that is missing here.
 KERNELS = {
     **{name: {"T": NUMBERS} for name in ("Add", "Sub", "Mul", "Div", "Max", "Min", "ReduceMax", "ReduceSum")},
-    **{name: {"T": FLOATS} for name in ("ArgMax", "Gemm", "Log", "LogSoftmax", "MatMul", "Relu", "Sigmoid", "Softmax", "Sum", "Tanh")},
+    **{name: {"T": FLOATS} for name in ("ArgMax", "Conv", "Erf", "Gemm", "Log", "LogSoftmax", "MatMul", "Relu", "Sigmoid", "Softmax", "Sum", "Tanh")},
     **{name: {"T": ANY} for name in ("Concat", "Expand", "Flatten", "Reshape", "ReverseSequence", "ScatterND", "Split", "Squeeze", "Transpose", "Unsqueeze")},
     **{name: {"T": ANY, "Tind": INDEX} for name in ("Gather", "GatherElements", "ScatterElements", "Slice")},
     **{name: {"T": FLOATS, "T1": {"int32"}} for name in ("GRU", "LSTM", "RNN")},

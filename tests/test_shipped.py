@@ -11,7 +11,9 @@ import pytest
 from recurra import tasks
 from recurra.catalog.local import Local
 from recurra.core.audio import Audio
+from recurra.core.image import Image
 from recurra.store.manifest import FORMAT
+from structures import picture, saved
 from support import ROOT, Server, audio_file, chunk, finals, sung
 
 STARTERS = ROOT / "models"
@@ -22,7 +24,12 @@ def test_models_of_every_format_still_give_their_output(number):
     folder = ROOT / "tests/formats" / str(number)
     expected = json.loads((folder / "expected.json").read_text("utf-8"))
     local = Local(folder, int8=False)
-    assert [info.name for info in local.models()] == list(expected["models"])
+    assert {info.name for info in local.models()} == {*expected["models"], *expected["others"]}
+    for name, (given, text, numbers) in expected["others"].items():
+        given = {"values": np.array(given)} if isinstance(given, list) else given
+        result = local.predict(name, Image(saved(picture(given))) if name == "caption" else given)
+        got = result.arrays()["forecast"].ravel().tolist() if result.tensors else [result.score]
+        assert (result.label or result.text, got) == (text, pytest.approx(numbers, abs=1e-3))
     for name, rows in expected["models"].items():
         if name.startswith("transcribe"):
             heard = local.predict(name, Audio(audio_file(sung(expected["song"])))).utterances
@@ -115,6 +122,9 @@ def test_the_python_examples_in_the_docs_run():
         ("classify", "classification.md"),
         ("generate", "generation.md"),
         ("forecast", "forecasting.md"),
+        ("tree", "trees.md"),
+        ("graph", "graphs.md"),
+        ("caption", "captions.md"),
     ],
 )
 def test_every_recipe_key_is_documented(task, page):

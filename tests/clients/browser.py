@@ -8,8 +8,9 @@ import pytest
 import soundfile
 from playwright.sync_api import expect, sync_playwright
 
-from recurra.client import Client, JobSpec, Trainer
+from recurra.client import Client, Image, JobSpec, Trainer
 from recurra.store.store import Store
+from structures import make_captioner, make_graph, make_tree, picture, saved
 from support import ROOT, Console, Server, column_text, make_classifier, make_total, make_writer
 
 MARKUP = '<img src=x onerror="document.title=1"> <b>bold</b> &amp;'
@@ -21,6 +22,9 @@ expect.set_options(timeout=30_000)
 def services(tmp_path_factory):
     folder = tmp_path_factory.mktemp("console")
     store = Store(shutil.copytree(ROOT / "models", folder / "models"))
+    store.publish("trees", make_tree()[1])
+    store.publish("graphs", make_graph(target="hub")[1])
+    store.publish("sees", make_captioner()[1])
     store.publish("sums", make_total())
     store.publish("writes", make_writer(units="words")[1].with_manifest(credit=MARKUP))
     store.publish("sorts", make_classifier(bidirectional=False)[1])
@@ -54,12 +58,19 @@ def page(browser, services, request):
     )
     page.on("pageerror", lambda error: faults.append(error))
     page.on("console", lambda line: "Content Security" in line.text and faults.append(line.text))
-    page.on("request", lambda sent: sent.url.startswith(url) or faults.append(sent.url))
+    page.on(
+        "request",
+        lambda sent: sent.url.removeprefix("blob:").startswith(url) or faults.append(sent.url),
+    )
     page.goto(url)
     yield page
     if folder := os.environ.get("SCREENSHOTS"):
         page.screenshot(path=f"{folder}/{request.node.name}.png", full_page=True)
-    assert (faults, page.title(), page.locator("main img").count()) == ([], "Recurra", 0)
+    assert (faults, page.title(), page.locator("main img:not(.picture)").count()) == (
+        [],
+        "Recurra",
+        0,
+    )
     page.close()
 
 
@@ -122,6 +133,27 @@ def test_translation_classes_and_tensors(page, services):
         page.get_by_label("Input").fill(text)
         page.get_by_role("button", name="Run").click()
         expect(page.locator(place)).to_contain_text(wanted)
+
+
+def test_graphs_and_trees(page):
+    choose(page, "graphs@1")
+    page.get_by_role("button", name="Run").click()
+    expect(page.locator(".token > span")).to_have_text(["0", "1", "2"])
+    choose(page, "trees@1")
+    page.get_by_role("button", name="Run").click()
+    expect(page.locator(".tree .token .token .token .token > span")).to_have_text(["very", "good"])
+    expect(page.locator(".share")).to_have_count(2)
+
+
+def test_an_image_is_shown_and_captioned(page, services):
+    choose(page, "sees@1")
+    file = {"name": "a.png", "mimeType": "image/png", "buffer": saved(picture("red"))}
+    page.get_by_label("An image").set_input_files(file)
+    with Client(services[0].address) as client:
+        expect(page.locator("#answer")).to_have_text(
+            client.predict("sees", Image(file["buffer"])).text
+        )
+    expect(page.locator(".picture")).to_have_js_property("naturalWidth", 48)
 
 
 def test_speech_from_a_file_and_from_the_microphone(page):

@@ -23,3 +23,13 @@ def sample_lengths(time: int, batch: int) -> torch.Tensor:
     lengths = torch.randint(1, time + 1, (batch,), dtype=torch.int32)
     lengths[batch // 2] = time
     return lengths
+
+
+def rows_graph(module: torch.nn.Module, **inputs: Callable[[int], torch.Tensor]) -> GraphSpec:
+    """For a module that takes each row of [1, rows, ...] alone, and gives `y`. Each input has a
+    function from a number of rows to a sample."""
+
+    def sample(time: int, batch: int) -> tuple[torch.Tensor, ...]:
+        return tuple(make(time * batch) for make in inputs.values())
+
+    return GraphSpec(module, {name: {1: "rows"} for name in inputs}, ["y"], sample)

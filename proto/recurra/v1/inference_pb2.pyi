@@ -86,8 +86,8 @@ class _ChunkKindEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_ChunkKind.V
     """Flush, and end the stream once all its input is answered."""
     CHUNK_KIND_CANCEL: _ChunkKind.ValueType  # 5
     """End the stream now, with no reply."""
-    CHUNK_KIND_AUDIO: _ChunkKind.ValueType  # 6
-    """The next entry of `audio`, and no strings."""
+    CHUNK_KIND_BYTES: _ChunkKind.ValueType  # 6
+    """The next entry of `data`, and no strings."""
     CHUNK_KIND_TENSORS: _ChunkKind.ValueType  # 7
     """The next entry of `tensors`, and no strings."""
 
@@ -103,8 +103,8 @@ CHUNK_KIND_CLOSE: ChunkKind.ValueType  # 4
 """Flush, and end the stream once all its input is answered."""
 CHUNK_KIND_CANCEL: ChunkKind.ValueType  # 5
 """End the stream now, with no reply."""
-CHUNK_KIND_AUDIO: ChunkKind.ValueType  # 6
-"""The next entry of `audio`, and no strings."""
+CHUNK_KIND_BYTES: ChunkKind.ValueType  # 6
+"""The next entry of `data`, and no strings."""
 CHUNK_KIND_TENSORS: ChunkKind.ValueType  # 7
 """The next entry of `tensors`, and no strings."""
 Global___ChunkKind: _TypeAlias = ChunkKind  # noqa: Y015
@@ -234,6 +234,7 @@ class Verdict(_message.Message):
     START_FIELD_NUMBER: _builtins.int
     END_FIELD_NUMBER: _builtins.int
     PROBABILITIES_FIELD_NUMBER: _builtins.int
+    NODES_FIELD_NUMBER: _builtins.int
     label: _builtins.str
     score: _builtins.float
     """Its probability."""
@@ -243,6 +244,10 @@ class Verdict(_message.Message):
     def probabilities(self) -> _containers.ScalarMap[_builtins.str, _builtins.float]:
         """Of every class."""
 
+    @_builtins.property
+    def nodes(self) -> _containers.RepeatedCompositeFieldContainer[Global___Token]:
+        """Of a tree, each before its children. Only a leaf has text."""
+
     def __init__(
         self,
         *,
@@ -251,10 +256,11 @@ class Verdict(_message.Message):
         start: _builtins.int = ...,
         end: _builtins.int = ...,
         probabilities: _abc.Mapping[_builtins.str, _builtins.float] | None = ...,
+        nodes: _abc.Iterable[Global___Token] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["end", b"end", "label", b"label", "probabilities", b"probabilities", "score", b"score", "start", b"start"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["end", b"end", "label", b"label", "nodes", b"nodes", "probabilities", b"probabilities", "score", b"score", "start", b"start"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -674,7 +680,11 @@ class Input(_message.Message):
     WORDS_FIELD_NUMBER: _builtins.int
     AUDIO_FIELD_NUMBER: _builtins.int
     TENSORS_FIELD_NUMBER: _builtins.int
+    IMAGE_FIELD_NUMBER: _builtins.int
     text: _builtins.str
+    """A tree is text in brackets, and a graph is node-link JSON."""
+    image: _builtins.bytes
+    """A JPEG, PNG or WebP file."""
     @_builtins.property
     def words(self) -> Global___Words:
         """One sentence."""
@@ -690,12 +700,13 @@ class Input(_message.Message):
         words: Global___Words | None = ...,
         audio: Global___Audio | None = ...,
         tensors: Global___Tensors | None = ...,
+        image: _builtins.bytes = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["audio", b"audio", "data", b"data", "tensors", b"tensors", "text", b"text", "words", b"words"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["audio", b"audio", "data", b"data", "image", b"image", "tensors", b"tensors", "text", b"text", "words", b"words"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["audio", b"audio", "data", b"data", "tensors", b"tensors", "text", b"text", "words", b"words"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["audio", b"audio", "data", b"data", "image", b"image", "tensors", b"tensors", "text", b"text", "words", b"words"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType_data: _TypeAlias = _typing.Literal["text", "words", "audio", "tensors"]  # noqa: Y015
+    _WhichOneofReturnType_data: _TypeAlias = _typing.Literal["text", "words", "audio", "tensors", "image"]  # noqa: Y015
     _WhichOneofArgType_data: _TypeAlias = _typing.Literal["data", b"data"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType_data) -> _WhichOneofReturnType_data | None: ...
 
@@ -904,11 +915,14 @@ class StreamTextRequest(_message.Message):
     CONFIG_FIELD_NUMBER: _builtins.int
     TEXT_FIELD_NUMBER: _builtins.int
     WORDS_FIELD_NUMBER: _builtins.int
+    IMAGE_FIELD_NUMBER: _builtins.int
     FLUSH_FIELD_NUMBER: _builtins.int
     CLOSE_FIELD_NUMBER: _builtins.int
     RESUME_FIELD_NUMBER: _builtins.int
     text: _builtins.str
     """Any piece of the text. It may end inside a word."""
+    image: _builtins.bytes
+    """Any piece of an image file, for a model that writes captions. A flush ends the file."""
     flush: _builtins.bool
     """After this message's data, end the word and the sentence."""
     close: _builtins.bool
@@ -929,15 +943,16 @@ class StreamTextRequest(_message.Message):
         config: Global___StreamConfig | None = ...,
         text: _builtins.str = ...,
         words: Global___Words | None = ...,
+        image: _builtins.bytes = ...,
         flush: _builtins.bool = ...,
         close: _builtins.bool = ...,
         resume: Global___Resume | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["config", b"config", "data", b"data", "resume", b"resume", "text", b"text", "words", b"words"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["config", b"config", "data", b"data", "image", b"image", "resume", b"resume", "text", b"text", "words", b"words"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["close", b"close", "config", b"config", "data", b"data", "flush", b"flush", "resume", b"resume", "text", b"text", "words", b"words"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["close", b"close", "config", b"config", "data", b"data", "flush", b"flush", "image", b"image", "resume", b"resume", "text", b"text", "words", b"words"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType_data: _TypeAlias = _typing.Literal["text", "words"]  # noqa: Y015
+    _WhichOneofReturnType_data: _TypeAlias = _typing.Literal["text", "words", "image"]  # noqa: Y015
     _WhichOneofArgType_data: _TypeAlias = _typing.Literal["data", b"data"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType_data) -> _WhichOneofReturnType_data | None: ...
 
@@ -1200,7 +1215,7 @@ Global___OpenStreams: _TypeAlias = OpenStreams  # noqa: Y015
 @_typing.final
 class MultiplexRequest(_message.Message):
     """Each stream starts with a credit of 65,536. Text costs its code points, a ready word its code
-    points and 4, audio 1 for each 32 bytes begun, tensors the same and 16, and every chunk but a
+    points and 4, bytes 1 for each 32 bytes begun, tensors the same and 16, and every chunk but a
     close or cancel at least 1.
     Responses give credit back. A stream that overspends fails. A client that counts credit as
     returned only when its application has read the response makes an unread stream stall itself
@@ -1214,7 +1229,7 @@ class MultiplexRequest(_message.Message):
     KINDS_FIELD_NUMBER: _builtins.int
     LENGTHS_FIELD_NUMBER: _builtins.int
     STRINGS_FIELD_NUMBER: _builtins.int
-    AUDIO_FIELD_NUMBER: _builtins.int
+    DATA_FIELD_NUMBER: _builtins.int
     TENSORS_FIELD_NUMBER: _builtins.int
     @_builtins.property
     def open(self) -> _containers.RepeatedCompositeFieldContainer[Global___OpenStreams]:
@@ -1233,7 +1248,9 @@ class MultiplexRequest(_message.Message):
     @_builtins.property
     def strings(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]: ...
     @_builtins.property
-    def audio(self) -> _containers.RepeatedScalarFieldContainer[_builtins.bytes]: ...
+    def data(self) -> _containers.RepeatedScalarFieldContainer[_builtins.bytes]:
+        """Samples of audio, or pieces of an image file."""
+
     @_builtins.property
     def tensors(self) -> Global___TensorColumns: ...
     def __init__(
@@ -1244,12 +1261,12 @@ class MultiplexRequest(_message.Message):
         kinds: _abc.Iterable[Global___ChunkKind.ValueType] | None = ...,
         lengths: _abc.Iterable[_builtins.int] | None = ...,
         strings: _abc.Iterable[_builtins.str] | None = ...,
-        audio: _abc.Iterable[_builtins.bytes] | None = ...,
+        data: _abc.Iterable[_builtins.bytes] | None = ...,
         tensors: Global___TensorColumns | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["tensors", b"tensors"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["audio", b"audio", "kinds", b"kinds", "lengths", b"lengths", "open", b"open", "streams", b"streams", "strings", b"strings", "tensors", b"tensors"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["data", b"data", "kinds", b"kinds", "lengths", b"lengths", "open", b"open", "streams", b"streams", "strings", b"strings", "tensors", b"tensors"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -1316,6 +1333,7 @@ class VerdictColumns(_message.Message):
     END_FIELD_NUMBER: _builtins.int
     CLASSES_FIELD_NUMBER: _builtins.int
     PROBABILITIES_FIELD_NUMBER: _builtins.int
+    NODES_FIELD_NUMBER: _builtins.int
     @_builtins.property
     def counts(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
         """How many belong to each entry of the response's `streams`."""
@@ -1334,6 +1352,10 @@ class VerdictColumns(_message.Message):
 
     @_builtins.property
     def probabilities(self) -> _containers.RepeatedScalarFieldContainer[_builtins.float]: ...
+    @_builtins.property
+    def nodes(self) -> Global___TokenColumns:
+        """For trees. Its `counts` has an entry for each verdict."""
+
     def __init__(
         self,
         *,
@@ -1344,10 +1366,11 @@ class VerdictColumns(_message.Message):
         end: _abc.Iterable[_builtins.int] | None = ...,
         classes: _abc.Iterable[_builtins.str] | None = ...,
         probabilities: _abc.Iterable[_builtins.float] | None = ...,
+        nodes: Global___TokenColumns | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["nodes", b"nodes"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["classes", b"classes", "counts", b"counts", "end", b"end", "label", b"label", "probabilities", b"probabilities", "score", b"score", "start", b"start"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["classes", b"classes", "counts", b"counts", "end", b"end", "label", b"label", "nodes", b"nodes", "probabilities", b"probabilities", "score", b"score", "start", b"start"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -26,10 +26,11 @@ from recurra.core.errors import RecurraError
 _SERVING, _TRAINING = "the `cpu` or `gpu` extra", "the `train` extra"
 _EXTRA_WITH = {
     **dict.fromkeys(
-        ["onnxruntime", "onnx", "regex", "sentencepiece", "sacrebleu", "jiwer"], _SERVING
+        ["onnxruntime", "onnx", "regex", "sentencepiece", "sacrebleu", "jiwer", "PIL"], _SERVING
     ),
     **dict.fromkeys(["grpc_health", "grpc_reflection", "prometheus_client"], _SERVING),
     **dict.fromkeys(["torch", "onnxscript", "safetensors"], _TRAINING),
+    **dict.fromkeys(["transformers", "huggingface_hub"], "the `caption` extra"),
     "matplotlib": "the `plot` extra",
     "s3fs": "the `s3` extra",
 }
@@ -71,5 +72,5 @@ def main() -> None:
         if extra is None:
             raise
         sys.exit(
-            f"error: this needs {extra}; in Recurra's folder, pip install '.[cpu,train,plot,s3]'"
+            f"error: this needs {extra}; in Recurra's folder, pip install '.[cpu,train,caption,plot,s3]'"
         )

@@ -86,7 +86,8 @@ def command(
             return
         if read_chunks := getattr(data, "read_chunks", None):
             recipe = check_recipe(data.RECIPE, {**info.recipe, "encoding": encoding or UTF_8})
-            _print_json(stream(read_chunks(file, recipe)))
+            own = stream(read_chunks(file, recipe))
+            _print_plain(own) if kind is Passage and not as_json else _print_json(own, info.labels)
             return
         # Plain output has no use for provisional labels, but shows a translation as it grows.
         finals_only = not as_json and kind is not Passage

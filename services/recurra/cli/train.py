@@ -13,7 +13,7 @@ if TYPE_CHECKING:
     from recurra.core.jobs import JobSpec
 
 _ON_THE_TRAINER = "data:"
-_READING = re.compile(r"\s*(\w+_columns?|encoding)\s*=")
+_READING = re.compile(r"\s*(\w+_columns?|\w+_folder|encoding)\s*=")
 
 
 def command(
@@ -137,6 +137,9 @@ def _sent(spec: "JobSpec", trainer: "Trainer") -> "JobSpec":
         }
         names = {key: pack.source for key, pack in packs.items()}
         overrides += packs["train"].overrides
+        if not spec.base and (pack_start := getattr(data, "pack_start", None)):
+            packs["start"] = pack_start(recipe)
+            overrides += packs["start"].overrides
         spec = spec._replace(upload=trainer.upload(f for p in packs.values() for f in p.files))
     overrides += [f"{key}={names[key]}" for key in recipe.files]
     return spec._replace(train=names["train"], dev=names.get("dev", ""), overrides=overrides)

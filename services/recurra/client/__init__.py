@@ -8,6 +8,7 @@ from recurra.core.audio import Audio, AudioFormat
 from recurra.core.chunks import FLUSH
 from recurra.core.decoding import Decoding
 from recurra.core.errors import RecurraError
+from recurra.core.image import Image
 from recurra.core.jobs import Job, JobSpec, JobState
 from recurra.core.results import (
     Alternative,
@@ -34,6 +35,7 @@ __all__ = [
     "Boundary",
     "Client",
     "Decoding",
+    "Image",
     "Job",
     "JobSpec",
     "JobState",

@@ -24,20 +24,20 @@ class Config(NamedTuple):
 
 
 class _Draft:
-    __slots__ = ("audio", "cancels", "entries", "opens", "size", "strings", "tensors")
+    __slots__ = ("cancels", "data", "entries", "opens", "size", "strings", "tensors")
 
     def __init__(self) -> None:
         # By configuration and whether they are resumed.
         self.opens: dict[tuple[Config, bool], dict[int, pb.Resume | None]] = {}
         self.entries: list[tuple[int, Any, int]] = []  # stream, kind, length
         self.strings: list[str] = []
-        self.audio: list[bytes] = []
+        self.data: list[bytes] = []
         self.tensors: list[Tensors] = []
         self.size = 0
         self.cancels = False
 
     def message(self) -> pb.MultiplexRequest:
-        request = pb.MultiplexRequest(strings=self.strings, audio=self.audio)
+        request = pb.MultiplexRequest(strings=self.strings, data=self.data)
         if self.tensors:
             write_tensor_columns(self.tensors, request.tensors)
         for (config, _), streams in self.opens.items():
@@ -80,8 +80,8 @@ class Drafts:
             self.mark(stream_id, pb.CHUNK_KIND_FLUSH)
         else:
             draft = self._last(len(chunk) // AUDIO_BYTES_A_SIZE)
-            draft.entries.append((stream_id, pb.CHUNK_KIND_AUDIO, 0))
-            draft.audio.append(chunk)
+            draft.entries.append((stream_id, pb.CHUNK_KIND_BYTES, 0))
+            draft.data.append(chunk)
 
     def mark(self, stream_id: int, kind: Any) -> None:
         draft = self._last(0)

@@ -151,8 +151,6 @@ class BaseStream:
 
     def _pieces(self, chunk: Any) -> Sequence[tuple[Chunk, int]]:
         size = checked_cost(chunk := Tensors.of(chunk) if type(chunk) is dict else chunk)
-        if type(chunk) is bytes and self._config.settings.audio is None:
-            raise BadInput("bytes are audio, and the stream was opened with no audio format")
         if size <= MAX_WORD_CHARS:
             return ((chunk, size),)
         return [(piece, cost(piece)) for piece in split(chunk, _PIECE_COST)]

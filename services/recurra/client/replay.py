@@ -2,6 +2,8 @@
 
 from recurra.core.chunks import Chunk, after, cost
 
+_LONGEST_JOINED = 16_384
+
 
 class Replay:
     __slots__ = ("checkpoint", "chunks", "delivered", "position", "sent")
@@ -17,6 +19,7 @@ class Replay:
         keep the garbage collector busy, and be slower to replay."""
         chunks = self.chunks
         last = chunks[-1] if chunk and chunks else None
+        last = None if isinstance(last, str) and len(last) > _LONGEST_JOINED else last
         self.sent += size
         if last and isinstance(last, list) and isinstance(chunk, list):
             last += chunk

@@ -27,7 +27,7 @@ _PATIENCE_S = 5.0
 
 
 class _Opening(BaseModel):
-    """A socket's first message. Text or float32 samples follow, and an empty text ends them."""
+    """A socket's first message. Text, float32 samples or an image follow, and then no text."""
 
     model: str
     rate: int | None = None
@@ -58,10 +58,12 @@ class _Api:
         return _json(await asyncio.to_thread(self.trainer.curves, int(request.match_info["job"])))
 
     async def predict(self, request: web.Request) -> web.Response:
-        """The body is a recording, or tensors as JSON."""
+        """The body is a recording, a tree, or a graph or tensors as JSON."""
         info, body = await self.client.model(request.query.get("model", "")), await request.read()
         data: Data = Audio(body)
-        if info.task == TASK:
+        if info.task in ("tree", "graph"):
+            data = body.decode("utf-8-sig", "replace")
+        elif info.task == TASK:
             ports = Signature.model_validate(info.recipe).inputs
             data = parse(body.decode(errors="replace"), {port.name: port.dtype for port in ports})
         elif "fitted" in info.recipe:

@@ -1,4 +1,4 @@
-"""A stream's input: raw text, ready words, audio, tensors or a flush. Also what each costs.
+"""A stream's input: raw text, ready words, bytes, tensors or a flush. Also what each costs.
 
 Cost is the one measure of input. It bounds queues, sizes batches and is the unit of credit.
 The pieces of a split chunk cost together what the chunk did.
@@ -11,6 +11,7 @@ from typing import Any
 
 from recurra.core.audio import Audio
 from recurra.core.errors import BadInput, TooLarge
+from recurra.core.image import Image
 from recurra.core.limits import MAX_TENSORS_BYTES, MAX_WORD_CHARS
 from recurra.core.tensors import Tensors
 
@@ -26,7 +27,7 @@ class Mark(Enum):
 FLUSH = Mark.FLUSH
 """Ends the word and the sentence, or the utterance."""
 
-Data = str | list[str] | Audio | Tensors  # a whole input
+Data = str | list[str] | Audio | Image | Tensors  # a whole input
 Chunk = str | list[str] | bytes | Tensors | Mark
 Arrays = Mapping[str, Any]  # a caller may give these in place of `Tensors`
 
@@ -59,7 +60,7 @@ def checked_cost(chunk: Chunk) -> int:
             str.encode("".join(chunk) if isinstance(chunk, list) else chunk)
     except TypeError:
         raise BadInput(
-            f"input is a str, a list of str, bytes of audio or a dict of arrays, not {chunk!r:.60}"
+            f"input is a str, a list of str, bytes or a dict of arrays, not {chunk!r:.60}"
         ) from None
     except UnicodeEncodeError as error:
         raise BadInput(f"the text has a lone surrogate at position {error.start}") from None

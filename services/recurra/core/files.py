@@ -3,6 +3,7 @@
 import codecs
 import io
 import os
+import posixpath
 import sys
 import zlib
 from collections.abc import Iterator
@@ -33,10 +34,31 @@ def within(root: Path, source: str) -> Path:
     return path
 
 
+def is_confined() -> bool:
+    return _confined_to is not None
+
+
+def confined(source: str) -> str:
+    """`source`, if this process may read it."""
+    return source if _confined_to is None else str(within(_confined_to, source))
+
+
+def locate(path: str, manifest: str, *folders: str) -> str:
+    """A file that a manifest names: beside it, in one of `folders` there, or in the working
+    folder."""
+    if path in ("", "-"):
+        raise BadInput("the row names no file")
+    if "://" in path:
+        return path
+    beside, slashed = posixpath.dirname(manifest), path.replace("\\", "/")
+    places = [*(posixpath.join(beside, folder, slashed) for folder in ("", *folders)), path]
+    return places[0] if "://" in manifest else next(filter(os.path.exists, places), places[0])
+
+
 @contextmanager
 def open_bytes(source: str) -> Iterator[BinaryIO]:
     """Open `source`. A failure to open or read it is raised as `BadInput`."""
-    located = source if _confined_to is None else str(within(_confined_to, source))
+    located = confined(source)
     if located == "-":
         # Unbuffered, so a read returns what has arrived, and a waiting reader holds no lock.
         with io.FileIO(sys.stdin.fileno(), closefd=False) as stdin:

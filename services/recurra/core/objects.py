@@ -14,7 +14,8 @@ _BOUNDARY_NAMES = {boundary.value: boundary.name.lower() for boundary in Boundar
 
 
 def as_object(result: Result, kind: type[Any], labels: Sequence[str]) -> dict[str, Any]:
-    """`labels` are the model's."""
+    """`kind` is what an empty result is to look like, and `labels` are the model's."""
+    kind = type(result.items[0]) if result.items else kind
     if kind is Token:
         spans = {"spans": list(map(_rounded, result.spans))} if OUTSIDE in labels else {}
         return {"tokens": _token_objects(result.tokens), **spans}
@@ -26,7 +27,8 @@ def as_object(result: Result, kind: type[Any], labels: Sequence[str]) -> dict[st
         shares = result.verdicts[0].probabilities.items() if result.verdicts else ()
         score = round(result.score, 4) if shares else None
         rounded = {label: round(share, 4) for label, share in shares}
-        return {"label": result.label, "score": score, "probabilities": rounded}
+        nodes = {"tokens": _token_objects(v.nodes) for v in result.verdicts[:1] if v.nodes}
+        return {"label": result.label, "score": score, "probabilities": rounded, **nodes}
     if kind is Utterance:
         utterances = list(map(_rounded, result.utterances))
         score = round(result.score, 4) if utterances else None
@@ -45,6 +47,8 @@ def as_object(result: Result, kind: type[Any], labels: Sequence[str]) -> dict[st
 def as_text(result: Result) -> str:
     if result.tokens:
         return " ".join([f"{token.text}/{token.label}" for token in result.tokens])
+    if result.tensors:
+        return json_line(as_object(result, Tensors, ())["values"])
     return result.label or result.text
 
 

@@ -8,6 +8,7 @@ from recurra.core.audio import Audio, AudioFormat
 from recurra.core.chunks import Arrays, Chunk, Data, checked_cost, packed
 from recurra.core.decoding import MODELS_CHOICE, Decoding
 from recurra.core.errors import BadInput, RecurraError
+from recurra.core.image import Image
 from recurra.core.recording import Allowance, Recording
 from recurra.core.results import ModelInfo, Result, Update
 from recurra.core.tensors import Tensors
@@ -47,7 +48,7 @@ class Request(NamedTuple):
     def as_stream(self) -> tuple[Iterable[Chunk], AudioFormat | None]:
         (data,) = self.inputs
         if not isinstance(data, Audio):
-            return [data], None
+            return [data.data if isinstance(data, Image) else data], None
         recording = Recording(data, Allowance())
         return recording.blocks(), recording.format
 
@@ -63,7 +64,7 @@ class Request(NamedTuple):
 
 def requests(inputs: Iterable[Data | Arrays]) -> Iterator[Request]:
     """Group inputs into requests."""
-    if isinstance(inputs, str | Audio | Tensors | dict):
+    if isinstance(inputs, str | Audio | Image | Tensors | dict):
         raise BadInput("predict_many takes a list of inputs; use predict for one")
     group: list[Data] = []
     first = total = 0
@@ -80,7 +81,9 @@ def requests(inputs: Iterable[Data | Arrays]) -> Iterator[Request]:
 
 def _size(data: Data) -> int:
     if isinstance(data, bytes):
-        raise BadInput("give a recording as Audio(data), or as Audio.read(path)")
+        raise BadInput("give a file's bytes as Audio(data) or Image(data)")
+    if isinstance(data, Image):
+        return 1 + len(data.data) // AUDIO_BYTES_A_SIZE
     if isinstance(data, Tensors):
         return checked_cost(data) + len(data.data) // AUDIO_BYTES_A_SIZE
     if not isinstance(data, Audio):

@@ -45,6 +45,7 @@ class Verdict(NamedTuple):
     start: int
     end: int
     probabilities: Mapping[str, float]  # of every class
+    nodes: tuple[Token, ...] = ()  # of a tree, each before its children; only a leaf has text
 
 
 class Alternative(NamedTuple):

@@ -194,7 +194,9 @@ def _objects(source: str, lines: Sequence[Line]) -> Table:
             objects.append((number, row))
     names = list({name: None for _, row in objects[:SAMPLE_ROWS] for name in row})
     rows = [(number, [_cell(row.get(name)) for name in names]) for number, row in objects]
-    lacking = {at: n for at, name in enumerate(names) for n, row in objects[::-1] if name not in row}
+    lacking = {
+        at: n for at, name in enumerate(names) for n, row in objects[::-1] if name not in row
+    }
     return Table(source, names, rows, len(names), lacking=lacking)
 
 

@@ -40,6 +40,10 @@ class DecodeRunner:
         self._searches: list[Search] = []  # by slot
         self._state: Stored = np.zeros((0, decoder.input_shapes["state"][1]), np.float32)
 
+    @property
+    def idle(self) -> bool:
+        return not self._searches
+
     def room(self) -> tuple[int, int]:
         """How many more searches may join, and how many more hypotheses."""
         hypotheses = sum([search.beam.room for search in self._searches])

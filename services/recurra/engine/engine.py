@@ -16,9 +16,10 @@ from recurra.core.config import StreamConfig
 from recurra.core.errors import BadInput, InternalError, RecurraError, ServerFull, StreamExpired
 from recurra.core.limits import MAX_CHECKPOINT_BYTES, MAX_WORD_CHARS, Limits
 from recurra.core.results import Columns, output_size, without_first
+from recurra.core.tensors import Tensors
 from recurra.engine import snapshot
 from recurra.engine.admission import Permits
-from recurra.engine.pipeline import Advance, Takes
+from recurra.engine.pipeline import Advance
 from recurra.engine.scheduler import SLICE_COST, Batch, Scheduler
 from recurra.engine.streams import (
     NO_NEWS,
@@ -35,6 +36,7 @@ from recurra.engine.streams import (
 _log = logging.getLogger(__name__)
 _lane_of, _active_at = attrgetter("lane"), attrgetter("active_at")
 _SAVED_AT_ONCE = 128
+_KINDS = {str: "text", list: "text", bytes: "bytes", Tensors: "tensors"}
 
 
 class Observer(Protocol):
@@ -74,7 +76,7 @@ class Engine:
         if stream_id in call.streams:
             raise BadInput(f"stream {stream_id} is already open on this call")
         if (config.audio is not None) != model.pipeline.hears:
-            raise _wrong_kind(model, bytes if config.audio else str)
+            raise _wrong_kind(model, "audio" if config.audio else "text or an image")
         carry = model.pipeline.begin(config)
         call.permits.take()
         try:
@@ -133,7 +135,7 @@ class Engine:
             raise BadInput("the stream is closed, and takes no more input")
         lane = stream.lane
         if type(chunk) not in lane.takes:
-            raise _wrong_kind(lane.model, type(chunk))
+            raise _wrong_kind(lane.model, _KINDS[type(chunk)])
         if self.observer and not stream.inbox:
             stream.active_at = self._clock()
         size = cost(chunk)
@@ -291,8 +293,7 @@ class Engine:
                 self._scheduler.add(stream.lane)
 
 
-def _wrong_kind(model: Model, kind: type) -> BadInput:
-    given = next(one.name.lower() for one in Takes if kind in one.value[0])
+def _wrong_kind(model: Model, given: str) -> BadInput:
     return BadInput(
         f"model {model.info.reference} takes {model.pipeline.takes.value[1]}, not {given}"
     )
@@ -307,7 +308,8 @@ def _with_news(reply: Reply) -> Reply:
 
 def _save(streams: list[Stream]) -> list[Checkpoint]:
     """One that is at work, or holds too much, is saved after a later turn."""
-    checkpoints, resting = [], [stream for stream in streams if not stream.working]
+    checkpoints = []
+    resting = [s for s in streams if not s.working and s.lane.model.pipeline.can_save(s.carry)]
     for stream, checkpoint in zip(resting, snapshot.save(resting), strict=True):
         if len(checkpoint.data) <= MAX_CHECKPOINT_BYTES:
             checkpoints.append(checkpoint)

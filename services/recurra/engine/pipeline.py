@@ -26,6 +26,7 @@ class Takes(Enum):
 
     TEXT = (str, list), "text"
     AUDIO = (bytes,), "audio in a stated format"
+    IMAGE = (bytes,), "an image"
     TENSORS = (Tensors,), "tensors"
 
 
@@ -54,6 +55,7 @@ class Pipeline(ABC):
     takes: Takes = Takes.TEXT
     sample: Data = "A first try."  # to warm it up with
     marks_spans: bool = False  # whether its labels are those of entities
+    longest_unsaved: int = 0  # the cost of the input that may pass while `can_save` is false
     guesses: bool = False  # whether `guess` has anything to say
     guesses_cheaply: bool = False  # so that it need never be skipped
 
@@ -78,6 +80,10 @@ class Pipeline(ABC):
     def guess(self, carries: list[Any]) -> Columns:
         """Provisional results for what each stream holds back."""
         raise NotImplementedError
+
+    def can_save(self, carry: Any) -> bool:
+        """Whether a checkpoint may be made now."""
+        return True
 
     def dump_carry(self, carry: Any) -> bytes:
         """What `parse_carry` needs. The parts that `begin` makes may be left out."""

@@ -9,7 +9,8 @@ from recurra.core.audio import Audio
 from recurra.core.chunks import Data
 from recurra.core.config import StreamConfig
 from recurra.core.decoding import Decoding
-from recurra.core.errors import RecurraError, TooLarge
+from recurra.core.errors import BadInput, RecurraError, TooLarge
+from recurra.core.image import Image
 from recurra.core.limits import MAX_PREDICT_INPUTS
 from recurra.core.recording import Allowance, Recording
 from recurra.core.results import Result
@@ -20,7 +21,7 @@ from recurra.engine.streams import Call, Failure, Model, Reply, Stream
 
 _RECORDINGS_AT_ONCE = 64
 
-Ready = str | list[str] | Tensors | Recording
+Ready = str | list[str] | Image | Tensors | Recording
 
 
 def make_ready(inputs: Sequence[Data]) -> list[Ready]:
@@ -31,6 +32,8 @@ def make_ready(inputs: Sequence[Data]) -> list[Ready]:
     allowance = Allowance()
     try:
         for data in inputs:
+            if isinstance(data, Image) and not data.data:
+                raise BadInput("the image is empty")
             ready.append(
                 Recording(data._replace(name=""), allowance) if isinstance(data, Audio) else data
             )
@@ -94,7 +97,7 @@ def predicting(
                 prediction.undecoded[stream] = data.blocks()
             else:
                 stream = engine.open(call, index, model, config)
-                engine.feed(stream, data)
+                engine.feed(stream, data.data if isinstance(data, Image) else data)
                 engine.close(stream)
         yield prediction
     finally:

@@ -84,7 +84,8 @@ def restore(stream: Stream, data: bytes, delivered: int) -> None:
     if delivered < stream.delivered:
         raise BadInput(f"the checkpoint follows {stream.delivered} results, not only {delivered}")
     stream.repeats = delivered - stream.delivered
-    stream.credit = 2 * STREAM_CREDIT  # what it replays comes on top
+    # What it replays comes on top.
+    stream.credit = 2 * STREAM_CREDIT + stream.lane.model.pipeline.longest_unsaved
 
 
 def _take_up(stream: Stream, data: bytes) -> None:

@@ -13,7 +13,7 @@ from recurra.wire.results import write_finals, write_guesses
 from recurra.wire.status import status_of
 from recurra.wire.tensors import checked, read_tensor_columns
 
-_TEXT, _WORDS, _AUDIO = pb.CHUNK_KIND_TEXT, pb.CHUNK_KIND_WORDS, pb.CHUNK_KIND_AUDIO
+_TEXT, _WORDS, _BYTES = pb.CHUNK_KIND_TEXT, pb.CHUNK_KIND_WORDS, pb.CHUNK_KIND_BYTES
 _TENSORS = pb.CHUNK_KIND_TENSORS
 
 
@@ -30,8 +30,8 @@ class MultiplexLink(Link):
                 "`streams`, `kinds` and `lengths` need one entry a chunk, and `lengths` must add "
                 "up to the number of `strings`"
             )
-        if kinds.count(_AUDIO) != len(request.audio):
-            raise BadInput("`audio` needs one entry for each chunk of that kind")
+        if kinds.count(_BYTES) != len(request.data):
+            raise BadInput("`data` needs one entry for each chunk of bytes")
         if kinds.count(_TENSORS) != len(request.tensors.data):
             raise BadInput("`tensors` needs one entry for each chunk of that kind")
         every_tensors = read_tensor_columns(request.tensors) if _TENSORS in kinds else []
@@ -40,12 +40,12 @@ class MultiplexLink(Link):
             await self._open(group)
 
         call, engine, strings, at = self.call, self.engine, request.strings[:], 0
-        audio = iter(request.audio[:])
+        data = iter(request.data[:])
         ended = set()  # one error is enough for a stream, however many chunks it has here
         for stream_id, kind, length in zip(ids, kinds, lengths, strict=True):
             stream = call.streams.get(stream_id)
             at += length
-            samples = next(audio) if kind == _AUDIO else None
+            piece = next(data) if kind == _BYTES else None
             arrays = next(tensors) if kind == _TENSORS else None
             try:
                 if stream is None:
@@ -56,8 +56,8 @@ class MultiplexLink(Link):
                     engine.feed(stream, strings[at - length : at])
                 elif kind == _TEXT and length == 1:
                     engine.feed(stream, strings[at - 1])
-                elif samples is not None and not length:
-                    engine.feed(stream, samples)
+                elif piece is not None and not length:
+                    engine.feed(stream, piece)
                 elif arrays is not None and not length:
                     if sizes.get(id(arrays.layout)) != len(arrays.data):
                         sizes[id(arrays.layout)] = len(checked(arrays).data)

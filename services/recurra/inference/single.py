@@ -64,7 +64,9 @@ class _SingleLink(Link):
 
 class TextLink(_SingleLink):
     def _chunk(self, request: pb.StreamTextRequest) -> Chunk:
-        return request.text or request.words.words[:]
+        assert self._stream is not None
+        nothing: Chunk = [] if list in self._stream.lane.takes else b""
+        return request.text or request.image or request.words.words[:] or nothing
 
     def _results(self, reply: Reply) -> pb.StreamTextResponse:
         assert self._stream is not None

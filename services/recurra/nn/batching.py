@@ -1,15 +1,20 @@
-"""Length bucketing: training batches whose rows are about equally long, so little is padding."""
+"""An epoch's batches."""
+
+from collections.abc import Sequence
+from typing import TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
 
+T = TypeVar("T")
 FEWEST_BATCHES = 24  # a small file gets smaller batches, or it would barely train
 
 
 def length_buckets(
     lengths: NDArray[np.int64], batch_items: int, rng: np.random.Generator
 ) -> list[NDArray[np.int64]]:
-    """Indexes of each batch, in random order. A padded batch holds about `batch_items` items."""
+    """Indexes of each batch, in random order. Its rows are about equally long, so little
+    is padding, and with that it holds about `batch_items` items."""
     batch_items = min(batch_items, int(lengths.sum()) // FEWEST_BATCHES)
     # The jitter gives an example other batch mates in each epoch.
     order = np.argsort(lengths * rng.uniform(0.9, 1.1, len(lengths)))
@@ -21,3 +26,12 @@ def length_buckets(
             start, longest = position, length
     batches = np.split(order, cuts)
     return [batches[index] for index in rng.permutation(len(batches))]
+
+
+def shuffled_batches(
+    examples: Sequence[T], sizes: Sequence[int], batch_items: int, rng: np.random.Generator
+) -> list[list[T]]:
+    """For examples that need no padding."""
+    order = rng.permutation(len(examples))
+    count = min(max(FEWEST_BATCHES, round(sum(sizes) / batch_items)), len(examples))
+    return [[examples[row] for row in rows] for rows in np.array_split(order, count)]

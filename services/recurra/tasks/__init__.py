@@ -60,8 +60,9 @@ class DataSide(Protocol):
     """`data.py`: a user's files. It needs only the base install.
 
     It may also have `hold_out(examples, dev, recipe)`, which gives the examples to train on and
-    those for dev, in place of a random split; `read_chunks(source, recipe)`, if its streams are of
-    tensors; and `plot(examples, predict, path)`.
+    those for dev, or None for a random split; `read_chunks(source, recipe)`, if its streams are
+    not a file's text as it comes; `pack_start(recipe)`, for what else training from nothing needs;
+    and `plot(examples, predict, path)`.
     """
 
     RECIPE: type["Recipe"]

@@ -13,6 +13,7 @@ import sentencepiece
 from recurra.core.errors import BadInput
 
 UNKNOWN, END = 0, 1  # END also starts a target
+TARGET_FILE = "target.spm"  # the vocabulary that a decoder writes
 _SPACE = "▁"
 
 

@@ -5,7 +5,8 @@ from typing import Any, ClassVar, Self
 from pydantic import Field, model_validator
 
 from recurra.core.errors import BadInput
-from recurra.tasks.recipe import Recipe
+from recurra.core.limits import MAX_BEAM
+from recurra.tasks.recipe import BoundedCell, Recipe
 from recurra.tasks.vectors import width_of
 
 _WIDEST = 4096
@@ -62,6 +63,37 @@ class WordRecipe(TextRecipe):
     subwords: bool = True
     feature_dropout: float = Field(0.1, ge=0, lt=1)
     rare_count: float = Field(3.0, ge=0)
+
+
+class DecoderRecipe(TextRecipe):
+    """For a task that writes text under search. `docs/translation.md` explains each."""
+
+    usual_embedding: ClassVar[int] = 256
+
+    target_pieces: int = Field(4000, ge=300, le=200_000)
+    target_characters: bool = False
+    max_sentence_pieces: int = Field(128, ge=8, le=512)
+
+    cell: BoundedCell = "lstm"
+    hidden: int = Field(256, ge=2, le=4096)
+    decoder_layers: int = Field(2, ge=1, le=16)
+    attention: bool = True
+    heads: int = Field(4, ge=1)
+    tied_embeddings: bool = True
+
+    dropout: float = Field(0.25, ge=0, lt=1)
+    piece_dropout: float = Field(0.05, ge=0, lt=1)
+    label_smoothing: float = Field(0.1, ge=0, lt=1)
+
+    beam: int = Field(5, ge=1, le=MAX_BEAM)
+    length_penalty: float = Field(1.0, ge=0, le=4)
+    int8_max_loss: float = Field(0.3, ge=0)
+
+    @model_validator(mode="after")
+    def _hidden_divides(self) -> Self:
+        if self.hidden % 2 or self.hidden % self.heads:
+            raise ValueError("hidden must be even, and a multiple of heads")
+        return self
 
 
 def _vector_files(values: dict[str, Any]) -> dict[str, str]:

@@ -7,7 +7,7 @@ import shutil
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, cast
+from typing import Any
 
 import safetensors.torch
 import torch
@@ -114,7 +114,7 @@ def _read(
     examples = data.read_examples(train_source, recipe, training=True)
     dev = None if dev_source is None else data.read_examples(dev_source, recipe)
     if hold_out := getattr(data, "hold_out", None):
-        return cast(tuple[Sequence[Any], Sequence[Any]], hold_out(examples, dev, recipe))
+        examples, dev = hold_out(examples, dev, recipe)
     if dev is not None:
         return examples, dev
     if len(examples) < 2:

@@ -8,6 +8,7 @@ from recurra.core.chunks import Data
 from recurra.core.config import StreamConfig
 from recurra.core.decoding import MODELS_CHOICE, Decoding
 from recurra.core.errors import BadInput
+from recurra.core.image import Image
 from recurra.core.results import ModelInfo
 from recurra.core.tensors import Tensors
 from recurra.v1 import inference_pb2 as pb
@@ -22,6 +23,8 @@ def write_input(data: Data, field: Any) -> None:
         field.add(text=data)
     elif isinstance(data, Tensors):
         write_tensors(data, field.add().tensors)
+    elif isinstance(data, Image):
+        field.add(image=data.data)
     elif isinstance(data, Audio):
         field.add(audio=pb.Audio(data=data.data, format=_write_format(data.format)))
     else:
@@ -31,7 +34,9 @@ def write_input(data: Data, field: Any) -> None:
 def read_input(message: pb.Input) -> Data:
     kind = message.WhichOneof("data")
     if kind is None:
-        raise BadInput("an input has none of `text`, `words`, `audio` and `tensors`")
+        raise BadInput("an input has none of `text`, `words`, `audio`, `image` and `tensors`")
+    if kind == "image":
+        return Image(message.image)
     if kind == "tensors":
         return checked(read_tensors(message.tensors))
     if kind == "audio":

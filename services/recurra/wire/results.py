@@ -29,7 +29,7 @@ from recurra.wire.tensors import (
 _token_fields = attrgetter(*Token._fields)
 _word_fields = attrgetter(*Word._fields)
 _passage_scalars = attrgetter(*Passage._fields[:-2])
-_verdict_scalars = attrgetter(*Verdict._fields[:-1])
+_verdict_scalars = attrgetter(*Verdict._fields[:-2])
 _utterance_scalars = attrgetter(*Utterance._fields[:-2])
 
 
@@ -68,15 +68,17 @@ def write_spans(tokens: Sequence[Token], field: Any) -> int:
 
 
 def write_verdict(verdict: tuple[Any, ...], message: pb.Verdict) -> None:
-    message.label, message.score, message.start, message.end, probabilities = verdict
+    message.label, message.score, message.start, message.end, probabilities, nodes = verdict
     message.probabilities.update(probabilities)
+    write_tokens(nodes, message.nodes)
 
 
 def read_verdicts(field: Iterable[pb.Verdict]) -> list[Verdict]:
-    # A map comes in any order, and a model's classes are sorted.
-    return [
-        Verdict._make((*_verdict_scalars(v), dict(sorted(v.probabilities.items())))) for v in field
-    ]
+    def more(one: pb.Verdict) -> tuple[Any, Any]:
+        # A map comes in any order, and a model's classes are sorted.
+        return dict(sorted(one.probabilities.items())), tuple(read_tokens(one.nodes))
+
+    return make_all(Verdict, [_verdict_scalars(one) + more(one) for one in field])
 
 
 def write_utterances(utterances: Iterable[tuple[Any, ...]], field: Any) -> None:
@@ -198,7 +200,9 @@ def _write_verdicts(columns: Columns, message: pb.VerdictColumns) -> None:
     message.counts.extend(columns.counts)
     for field, values in zip(_verdict_scalars(message), columns.fields, strict=False):
         field.extend(values)
-    if shares := columns.fields[-1]:
+    if any(columns.fields[-1]):
+        _write_columns(Columns.of(Token, columns.fields[-1]), message.nodes)
+    if shares := columns.fields[-2]:
         message.classes.extend(shares[0])
         message.probabilities.extend(list(chain.from_iterable(map(dict.values, shares))))
 
@@ -207,4 +211,5 @@ def _read_verdicts(message: pb.VerdictColumns) -> list[list[Any]]:
     fields = [field[:] for field in _verdict_scalars(message)]
     classes, values = message.classes[:], iter(message.probabilities[:])
     shares = [dict(zip(classes, values, strict=False)) for _ in fields[0]]
-    return Columns(message.counts[:], [*fields, shares], Verdict).rows()
+    nodes = list(map(tuple, _read_columns(message.nodes).rows())) or [()] * len(shares)
+    return Columns(message.counts[:], [*fields, shares, nodes], Verdict).rows()

@@ -4,6 +4,7 @@ import { nodesOf } from "./answers.js";
 import { ask, byId, make } from "./dom.js";
 
 const PAUSE_MS = 700; // after which typed text counts as ended
+const PIECE_BYTES = 2 ** 20;
 let stop = () => {}; // ends whatever is being shown
 
 const complain = (error) => (byId("problem").textContent = error.message);
@@ -133,7 +134,49 @@ function tensors(model, { inputs, sample_shapes, fitted }) {
   return [box, make("button", { onclick: () => post(model, box.value) }, "Run")];
 }
 
-const CONTROLS = { generate: prompting, transcribe: speaking, imported: tensors, forecast: tensors, classify_series: tensors };
+function tree(model) {
+  const box = textBox("A tree in brackets");
+  box.value = "(_ (_ It) (_ (_ is) (_ (_ very) (_ good))))";
+  return [box, make("button", { onclick: () => post(model, box.value) }, "Run")];
+}
+
+function graph(model, { fitted }) {
+  const usual = (features) => Object.fromEntries(features.map(({ key, categories, mean }) => [key, categories[0] ?? mean]));
+  const nodes = [0, 1, 2].map((id) => ({ id, ...usual(fitted.nodes) }));
+  const edges = fitted.directed.length ? [0, 1].map((source) => ({ source, target: source + 1, ...usual(fitted.edges) })) : [];
+  const box = textBox("Node-link JSON");
+  box.value = JSON.stringify({ directed: fitted.directed[0] ?? false, nodes, edges });
+  const file = make("input", { type: "file", accept: ".json", ariaLabel: "A graph" });
+  file.onchange = () => file.files[0] && post(model, file.files[0]);
+  return [box, make("button", { onclick: () => post(model, box.value) }, "Run"), file];
+}
+
+function picture(model) {
+  const file = make("input", { type: "file", accept: "image/jpeg,image/png,image/webp", ariaLabel: "An image" });
+  const shown = make("img", { className: "picture", alt: "" });
+  file.onchange = () => {
+    const [image] = file.files;
+    if (!image) return;
+    URL.revokeObjectURL(shown.src);
+    shown.src = URL.createObjectURL(image);
+    byId("answer").replaceChildren();
+    const stream = open({ model });
+    for (let at = 0; at < image.size; at += PIECE_BYTES) stream.send(image.slice(at, at + PIECE_BYTES));
+    stream.end();
+  };
+  return [file, shown];
+}
+
+const CONTROLS = {
+  generate: prompting,
+  transcribe: speaking,
+  imported: tensors,
+  forecast: tensors,
+  classify_series: tensors,
+  tree,
+  graph,
+  caption: picture,
+};
 
 export function tryModel({ name, version, task, recipe, credit, license }) {
   const model = `${name}@${version}`;

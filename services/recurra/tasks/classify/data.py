@@ -106,12 +106,18 @@ def as_line(result: Result) -> str:
 
 
 def evaluate(examples: Sequence[Example], predict: Predict) -> Scores:
-    return score(predict([one.text for one in examples]), [one.label for one in examples])
+    return score(
+        labels_of(predict([one.text for one in examples])), [one.label for one in examples]
+    )
 
 
-def score(results: Sequence[Result], labels: Sequence[str]) -> Scores:
+def labels_of(results: Sequence[Result]) -> list[str]:
+    return [result.label or "" for result in results]
+
+
+def score(answers: Sequence[str], labels: Sequence[str]) -> Scores:
     """Accuracy, and the mean of the F1 of the file's classes."""
-    got, wanted = [_key(result.label or "") for result in results], list(map(_key, labels))
+    got, wanted = list(map(_key, answers)), list(map(_key, labels))
     right = Counter(a for a, b in zip(got, wanted, strict=True) if a == b)
     given, due = Counter(got), Counter(wanted)
     f1 = [2 * right[label] / (given[label] + due[label]) for label in due]

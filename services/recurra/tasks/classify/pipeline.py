@@ -24,6 +24,7 @@ from recurra.runtime.session import Array
 from recurra.tasks import segment
 from recurra.tasks.classify.recipe import ClassifyRecipe
 from recurra.tasks.sentences import Offset
+from recurra.tasks.shares import shares_of, verdict_fields
 from recurra.tasks.words import FILE, WordCodec
 
 _Word = Annotated[str, Field(max_length=MAX_WORD_CHARS)]
@@ -123,18 +124,8 @@ class _Classifier(Pipeline):
         texts, labels = [text for own in by_stream for text in own], self.labels
         if not texts:
             return Columns.of(Verdict, by_stream)
-        logits = self._logits(texts)
-        if not np.isfinite(logits).all():
-            raise FloatingPointError("the classifier's logits are not finite")
-        weights = np.exp(logits - logits.max(1, keepdims=True))
-        shares = (weights / weights.sum(1, keepdims=True)).astype(np.float32)
-        fields = [
-            list(map(labels.__getitem__, shares.argmax(1).tolist())),
-            shares.max(1).tolist(),
-            [text.start for text in texts],
-            [text.end for text in texts],
-            [dict(zip(labels, row, strict=True)) for row in shares.tolist()],
-        ]
+        starts, ends = [text.start for text in texts], [text.end for text in texts]
+        fields = verdict_fields(shares_of(self._logits(texts)), labels, starts, ends)
         return Columns(list(map(len, by_stream)), fields, Verdict)
 
 

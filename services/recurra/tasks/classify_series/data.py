@@ -8,7 +8,7 @@ from recurra.core.errors import BadInput
 from recurra.core.results import Verdict
 from recurra.core.tables import Column
 from recurra.tasks import Input, Pack, Predict, Scores
-from recurra.tasks.classify.data import LABEL_NAMES, as_line, score
+from recurra.tasks.classify.data import LABEL_NAMES, as_line, labels_of, score
 from recurra.tasks.classify_series.recipe import SeriesClassifyRecipe
 from recurra.tasks.series import Measured, Row, SeriesFile, as_tensors, names_in, read_live
 
@@ -62,6 +62,5 @@ def read_chunks(source: str, recipe: SeriesClassifyRecipe) -> Iterator[Chunk]:
 
 
 def evaluate(examples: Sequence[Example], predict: Predict) -> Scores:
-    return score(
-        predict(as_tensors(values=one.rows) for one in examples), [one.label for one in examples]
-    )
+    results = predict(as_tensors(values=one.rows) for one in examples)
+    return score(labels_of(results), [one.label for one in examples])

@@ -2,15 +2,13 @@
 
 import json
 import math
-import posixpath
 from collections.abc import Iterator, Sequence
 from functools import lru_cache, partial
-from pathlib import Path
 from typing import NamedTuple
 
 from recurra.core.audio import Audio
 from recurra.core.errors import BadInput, RecurraError
-from recurra.core.files import UTF_8, read_lines
+from recurra.core.files import UTF_8, locate, read_lines
 from recurra.core.recording import Recording
 from recurra.core.results import Utterance
 from recurra.core.tables import Column, read_table
@@ -62,25 +60,12 @@ def read_examples(source: str, recipe: TranscribeRecipe, *, training: bool = Fal
     _open.cache_clear()
     for number, (path, *cells) in table.pick([*table.find(columns), *part]):
         try:
-            clips.append(_clip(_locate(path, source), *cells))
+            clips.append(_clip(locate(path, source, "clips"), *cells))
         except RecurraError as error:
             raise type(error)(f"{source}:{number}: {error}") from None
     if not any(words_of(clip.text) for clip in clips):
         raise BadInput(f"{source} has no transcribed clips")
     return clips
-
-
-def _locate(path: str, manifest: str) -> str:
-    """Beside the manifest, in Common Voice's `clips` folder there, or in the working folder."""
-    if path in ("", "-"):
-        raise BadInput("the row names no audio file")
-    if "://" in path:
-        return path
-    folder, slashed = posixpath.dirname(manifest), path.replace("\\", "/")
-    places = posixpath.join(folder, slashed), posixpath.join(folder, "clips", slashed), path
-    return (
-        places[0] if "://" in manifest else next((p for p in places if Path(p).exists()), places[0])
-    )
 
 
 def _clip(path: str, text: str, offset: str, duration: str) -> Clip:

@@ -87,14 +87,17 @@ def evaluate(examples: Sequence[Pair], predict: Predict) -> Scores:
     return score([result.text for result in results], [pair.target for pair in examples])
 
 
+def tokenizer_for(references: Sequence[str]) -> str:
+    sample = "".join(references)
+    return "zh" if sum("\u4e00" <= c <= "\u9fff" for c in sample) > len(sample) / 3 else "13a"
+
+
 def score(texts: Sequence[str], references: Sequence[str], *, chrf: bool = True) -> Scores:
     """Cased sacreBLEU and chrF on raw text, with their signatures."""
     from sacrebleu.metrics.bleu import BLEU
     from sacrebleu.metrics.chrf import CHRF
 
-    sample = "".join(references)
-    chinese = sum("\u4e00" <= c <= "\u9fff" for c in sample) > len(sample) / 3
-    metrics = {"bleu": BLEU(tokenize="zh" if chinese else "13a", force=True), "chrf": CHRF()}
+    metrics = {"bleu": BLEU(tokenize=tokenizer_for(references), force=True), "chrf": CHRF()}
     scores: Scores = {}
     for name in ("bleu", "chrf") if chrf else ("bleu",):
         scores[name] = metrics[name].corpus_score(texts, [references]).score

@@ -5,11 +5,12 @@ from torch import Tensor, nn
 
 from recurra.export.search import search_graph
 from recurra.export.spec import GraphSpec, sample_lengths
-from recurra.nn.attention import PADDING, Memory
+from recurra.nn.attention import Memory
 from recurra.nn.decoder import Decoder, ScaledEmbedding
 from recurra.nn.layers import BoundedNorm, Dropout, Hidden
 from recurra.nn.stack import RecurrentStack
 from recurra.tasks.translate.recipe import TranslateRecipe
+from recurra.tasks.writing import make_decoder, memory_of
 
 
 class Encoder(nn.Module):
@@ -50,26 +51,12 @@ class Encoder(nn.Module):
 class TranslateNetwork(nn.Module):
     def __init__(self, recipe: TranslateRecipe, source_size: int, target_size: int) -> None:
         super().__init__()
-        self.decoder = Decoder(
-            target_size,
-            cell=recipe.cell,
-            embedding=recipe.embedding,
-            width=recipe.hidden,
-            layers=recipe.decoder_layers,
-            heads=recipe.heads if recipe.attention else 0,
-            dropout=recipe.dropout,
-            tied=recipe.tied_embeddings,
-            one_hot=recipe.one_hot,
-        )
+        self.decoder = make_decoder(recipe, target_size)
         self.encoder = Encoder(recipe, source_size, self.decoder)
 
     def encode(self, ids: Tensor, lengths: Tensor) -> tuple[Tensor, Memory | None]:
         state, *seen = self.encoder(ids, lengths)
-        if not seen:
-            return state, None
-        padding = (torch.arange(len(ids), device=ids.device) >= lengths[:, None]) * PADDING
-        keys, values = seen[0].permute(1, 2, 3, 0), seen[1].permute(1, 2, 0, 3)
-        return state, Memory(keys.contiguous(), values.contiguous(), padding[:, None, None])
+        return state, memory_of(seen, lengths)
 
     def graphs(self) -> dict[str, GraphSpec]:
         def padded(time: int, batch: int) -> tuple[Tensor, Tensor]:

@@ -7,19 +7,17 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
-from torch.nn.utils.rnn import pad_sequence
 
 from recurra.core.errors import BadInput
 from recurra.export.spec import GraphSpec
 from recurra.nn.batching import length_buckets
-from recurra.nn.losses import head_loss
-from recurra.tasks.pieces import END, UNKNOWN, Vocabulary
+from recurra.tasks.pieces import END, TARGET_FILE, Vocabulary
 from recurra.tasks.pretrained import start_words
 from recurra.tasks.translate import data
 from recurra.tasks.translate.network import TranslateNetwork
-from recurra.tasks.translate.recipe import SOURCE_FILE, TARGET_FILE, TranslateRecipe
+from recurra.tasks.translate.recipe import SOURCE_FILE, TranslateRecipe
+from recurra.tasks.writing import PAD, greedy, hide_some, padded, target_loss
 
-_PAD = -1
 _MAX_DEV_PAIRS = 1000  # for choosing the epoch; the published score takes them all
 
 Ids = NDArray[np.int64]
@@ -32,26 +30,20 @@ class _Side:
     def __init__(self, sentences: Sequence[list[int]], vocabulary: Vocabulary) -> None:
         self._ids = np.fromiter(chain.from_iterable([*ids, END] for ids in sentences), np.int64)
         known = {piece: i for i, piece in enumerate(vocabulary.pieces)}
-        self._halves = np.full((vocabulary.size, 2), _PAD)
+        self._halves = np.full((vocabulary.size, 2), PAD)
         for piece, i in known.items():
             parts = [(piece[:at], piece[at:]) for at in range(1, len(piece))]
             cuts = [(known[a], known[b]) for a, b in parts if a in known and b in known]
             # The commonest pieces have the lowest ids, and rare single characters the highest.
-            self._halves[i] = min(cuts, key=sum, default=(_PAD, _PAD))
+            self._halves[i] = min(cuts, key=sum, default=(PAD, PAD))
 
     def sample(self, splitting: float, rng: np.random.Generator) -> list[Ids]:
         """The sentences with some pieces split in two, so that the network learns spelling."""
         halves = self._halves[self._ids]
-        kept = (rng.random(len(self._ids)) >= splitting) | (halves[:, 0] == _PAD)
-        halves[kept, 0], halves[kept, 1] = self._ids[kept], _PAD
-        ids = halves[halves != _PAD]
+        kept = (rng.random(len(self._ids)) >= splitting) | (halves[:, 0] == PAD)
+        halves[kept, 0], halves[kept, 1] = self._ids[kept], PAD
+        ids = halves[halves != PAD]
         return np.split(ids, np.flatnonzero(ids == END)[:-1] + 1)
-
-
-def _padded(rows: Sequence[Sequence[int] | Ids], device: torch.device) -> tuple[Tensor, Tensor]:
-    # [time, batch] and [batch]
-    ids = pad_sequence([torch.as_tensor(row) for row in rows], padding_value=_PAD).to(device)
-    return ids, (ids != _PAD).sum(0)
 
 
 class TranslateTraining:
@@ -102,20 +94,11 @@ class TranslateTraining:
         ]
 
     def loss(self, batch: Batch, device: torch.device) -> Tensor:
-        def hide_some(ids: Tensor) -> Tensor:
-            hidden = torch.rand(ids.shape, device=device) < self._recipe.piece_dropout
-            return torch.where((hidden & (ids != END)) | (ids == _PAD), UNKNOWN, ids)
-
         (sources, lengths), (targets, _) = (
-            _padded(side, device) for side in zip(*batch, strict=True)
+            padded(side, device) for side in zip(*batch, strict=True)
         )
-        state, memory = self.network.encode(hide_some(sources), lengths)
-        before = torch.cat([torch.full_like(targets[:1], END), targets[:-1]])
-        y, _ = self.network.decoder(hide_some(before), state, memory)
-        real = (targets.flatten() != _PAD).nonzero().squeeze(1)
-        y, targets = y.flatten(0, 1).index_select(0, real), targets.flatten()[real]
-        head = self.network.decoder.head
-        return head_loss(y, head.weight, head.bias, targets, self._recipe.label_smoothing)
+        state, memory = self.network.encode(hide_some(sources, self._recipe.piece_dropout), lengths)
+        return target_loss(self.network.decoder, state, memory, targets, self._recipe)
 
     def dev_score(self, device: torch.device) -> float:
         """BLEU under greedy search."""
@@ -124,20 +107,11 @@ class TranslateTraining:
         order = sorted(range(len(sources)), key=lambda row: len(sources[row]))
         texts: list[str] = []
         for start in range(0, len(order), 100):
-            batch = _padded([sources[row] for row in order[start : start + 100]], device)
-            texts += map(self.target.decode, self._greedy(*batch))
+            ids, lengths = padded([sources[row] for row in order[start : start + 100]], device)
+            seen = self.network.encode(ids.clamp(min=0), lengths)
+            texts += map(self.target.decode, greedy(self.network.decoder, *seen, 2 * len(ids) + 10))
         references = [self._dev[row].target for row in order]
         return float(data.score(texts, references, chrf=False)["bleu"])
-
-    def _greedy(self, sources: Tensor, lengths: Tensor) -> list[list[int]]:
-        state, memory = self.network.encode(sources.clamp(min=0), lengths)
-        steps = [torch.full_like(lengths, END)]
-        going = torch.ones_like(lengths, dtype=torch.bool)
-        while going.any() and len(steps) < 2 * len(sources) + 10:
-            y, state = self.network.decoder(steps[-1][None], state, memory)
-            steps.append(torch.where(going, self.network.decoder.head(y[0]).argmax(-1), END))
-            going = steps[-1] != END
-        return torch.stack(steps, 1).tolist()
 
     def graphs(self) -> dict[str, GraphSpec]:
         return self.network.graphs()

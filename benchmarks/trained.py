@@ -1,0 +1,30 @@
+"""Models that the benchmarks train, once, into the work folder."""
+
+from functools import partial
+
+import torch
+
+from recurra import tasks
+from recurra.catalog.local import Local
+from recurra.core.jobs import Watcher
+from recurra.store.store import Store
+from recurra.tasks.recipe import check_recipe, shipped_values
+from recurra.training import run
+
+
+def trained(options, task, name, overrides, train, dev=None, recipe="default"):
+    """Gives the store, which holds that task's models."""
+    store = Store(options.work / f"{task}-models")
+    if not store.versions(name):
+        torch.set_num_threads(1)
+        recipe = check_recipe(tasks.data_side(task).RECIPE, shipped_values(task, recipe), overrides)
+        run.train(task, name, recipe, str(train), dev and str(dev), store=store, watcher=Watcher())
+    return store
+
+
+def scores(store, name, file, *overrides):
+    local = Local(store.root, device="cpu")
+    info = local.model(name)
+    data = tasks.data_side(info.task)
+    examples = data.read_examples(str(file), check_recipe(data.RECIPE, info.recipe, overrides))
+    return data.evaluate(examples, partial(local.predict_many, name))

@@ -1,0 +1,1 @@
+"""Captions for images: a frozen pretrained encoder, and the translator's decoder."""

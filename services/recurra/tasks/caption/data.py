@@ -1,0 +1,172 @@
+"""A captioner's files: a manifest or COCO-style JSON to learn from or score on, and images."""
+
+import json
+import re
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from functools import partial
+from itertools import zip_longest
+from pathlib import Path, PurePosixPath
+from typing import Any, NamedTuple
+
+from recurra.core.chunks import Chunk
+from recurra.core.errors import BadInput
+from recurra.core.files import UTF_8, Line, locate, read_lines
+from recurra.core.image import Image
+from recurra.core.results import Passage
+from recurra.core.tables import Column, read_table
+from recurra.tasks import Input, Pack, Predict, Scores
+from recurra.tasks.caption import hub
+from recurra.tasks.caption.recipe import CaptionRecipe
+from recurra.tasks.translate.data import tokenizer_for
+
+RECIPE = CaptionRecipe
+ANSWER = Passage
+FLUSHES_LINES = False
+HIGHER_IS_BETTER = True
+
+_IMAGE_NAMES = "image", "file_name", "image_path", "image_name", "path", "file", "img"
+_CAPTION_NAMES = "caption", "text", "captions", "sentence", "description", "comment"
+_PUNCTUATION = re.compile(r"(?<!\w)[^\w\s]|[^\w\s](?!\w)")
+
+Row = tuple[str, str, str]  # the image, a caption and the split
+
+
+class Example(NamedTuple):
+    path: str
+    captions: list[str]
+    split: str  # "train", "val", "test", or "" if the file does not say
+
+
+def read_examples(source: str, recipe: CaptionRecipe, *, training: bool = False) -> list[Example]:
+    """Where the file names splits, training leaves out its test images and scoring takes them."""
+    examples = _all_examples(source, recipe)
+    chosen = [one for one in examples if (one.split == "test") != training]
+    if not (chosen := chosen if training else chosen or examples):
+        raise BadInput(f"{source} has no captioned images" + " to train on" * bool(examples))
+    return chosen
+
+
+def _all_examples(source: str, recipe: CaptionRecipe) -> list[Example]:
+    lines = list(read_lines(source, recipe.encoding))
+    by_image, splits = defaultdict(list), {}
+    for path, caption, split in _coco_rows(source, lines) or _table_rows(source, lines, recipe):
+        if caption := " ".join(caption.split()):
+            by_image[path].append(caption)
+            splits[path] = {"dev": "val", "valid": "val", "validation": "val"}.get(split, split)
+    # COCO keeps annotations/captions_train2017.json beside the folder train2017.
+    coco = "../" + PurePosixPath(source).name.partition(".")[0].removeprefix("captions_")
+    folders = [recipe.image_folder] if recipe.image_folder else ["images", "Images", "imgs", coco]
+    return [Example(locate(p, source, *folders), own, splits[p]) for p, own in by_image.items()]
+
+
+def _coco_rows(source: str, lines: list[Line]) -> list[Row]:
+    """With `annotations` as COCO has them, or with `sentences` in each image."""
+    text = "\n".join(line for _, line in lines)
+    if not (text.lstrip().startswith("{") and re.search(r'"images"\s*:\s*\[', text)):
+        return []
+    try:
+        whole, captions, rows = json.loads(text), defaultdict(list), []
+        for one in whole.get("annotations", ()):
+            captions[one["image_id"]].append(one["caption"])
+        for image in whole["images"]:
+            name = image["file_name"] if "file_name" in image else image["filename"]
+            path, split = (
+                str(PurePosixPath(image.get("filepath", ""), name)),
+                image.get("split", ""),
+            )
+            own = [one["raw"] for one in image.get("sentences", ())] + captions.pop(
+                image.get("id"), []
+            )
+            rows += [(path, caption.strip(), split.lower()) for caption in own]
+    except (ValueError, TypeError, KeyError, AttributeError, RecursionError) as error:
+        raise BadInput(f"{source} is not COCO-style JSON: {error!r:.200}") from None
+    for lost in captions:
+        raise BadInput(f"{source} has a caption for image {lost!r:.60}, which it does not list")
+    if not rows:
+        raise BadInput(f"{source} has no captions")
+    return rows
+
+
+def _table_rows(source: str, lines: list[Line], recipe: CaptionRecipe) -> Iterator[Row]:
+    columns = {
+        "image": Column(_IMAGE_NAMES, recipe.image_column),
+        "caption": Column(_CAPTION_NAMES, recipe.caption_column),
+    }
+    table = read_table(source, lines, columns.values())
+    places = [*table.find(columns), Column(["split"]).named_in(table.names)]
+    for number, (path, cell, split) in table.pick(places):
+        if not path:
+            raise BadInput(f"{source}:{number}: the row names no image")
+        yield from ((path, caption, split.lower()) for caption in _listed(cell))
+
+
+def _listed(cell: str) -> list[str]:
+    """A JSON list holds several captions."""
+    try:
+        values: Any = json.loads(cell) if cell.startswith('["') else [cell]
+    except (ValueError, RecursionError):
+        return [cell]
+    return list(map(str, values))
+
+
+def hold_out(
+    examples: Sequence[Example], dev: Sequence[Example] | None, recipe: CaptionRecipe
+) -> tuple[Sequence[Example], Sequence[Example] | None]:
+    """A file's own validation images come before any test images that `--dev` would give."""
+    own = [one for one in examples if one.split == "val"]
+    if not own or len(own) == len(examples):
+        return examples, dev
+    train = [one for one in examples if one.split != "val"]
+    return train, own if dev is None or dev[0].split == "test" else dev
+
+
+def pack(source: str, recipe: CaptionRecipe, folder: str) -> Pack:
+    """The images, wherever they lie, and a new manifest that names them by number."""
+    files: list[tuple[str, str | bytes]] = []
+    rows = []
+    for number, one in enumerate(read_examples(source, recipe, training=folder == "train")):
+        files.append((f"{folder}/{(name := f'{number // 1000}/{number}')}", one.path))
+        rows += [
+            json.dumps({"image": name, "caption": c, "split": one.split}) for c in one.captions
+        ]
+    files.append((manifest := f"{folder}/images.jsonl", "\n".join(rows).encode()))
+    overrides = ["image_column=", "caption_column=", "image_folder=", f"encoding={UTF_8}"]
+    return Pack(manifest, files, overrides)
+
+
+def pack_start(recipe: CaptionRecipe) -> Pack:
+    here, there = (
+        hub.encoder_folder(recipe.encoder),
+        f"encoder/{Path(recipe.encoder).resolve().name}",
+    )
+    files = [(f"{there}/{name}", str(here / name)) for name in hub.FILES]
+    return Pack(there, files, [f"encoder={there}"])
+
+
+def read_inputs(source: str, recipe: CaptionRecipe) -> Iterator[Input]:
+    yield Input(partial(Image.read, source), lambda result: result.text + "\n")
+
+
+def read_chunks(source: str, recipe: CaptionRecipe) -> Iterator[Chunk]:
+    yield Image.read(source).data
+
+
+def evaluate(examples: Sequence[Example], predict: Predict) -> Scores:
+    results = predict(Image.read(one.path) for one in examples)
+    return score([result.text for result in results], [one.captions for one in examples])
+
+
+def score(texts: Sequence[str], captions: Sequence[Sequence[str]]) -> Scores:
+    """BLEU-4 against all of an image's captions, in lower case and with no punctuation."""
+    from sacrebleu.metrics.bleu import BLEU
+
+    def plain(text: str) -> str:
+        return _PUNCTUATION.sub(" ", text).lower()
+
+    references: Any = list(zip_longest(*(map(plain, own) for own in captions)))
+    metric = BLEU(tokenize=tokenizer_for([own[0] for own in captions]), force=True)
+    return {
+        "bleu": metric.corpus_score(list(map(plain, texts)), references).score,
+        "images": len(texts),
+    }

@@ -1,0 +1,1 @@
+# DINOv2-small and an LSTM with attention. Every key has its default.

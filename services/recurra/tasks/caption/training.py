@@ -1,0 +1,128 @@
+"""The captioner's side of training. The frozen encoder sees each image once, as it is served."""
+
+import tempfile
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+import onnx
+import torch
+from torch import Tensor
+
+from recurra.core.errors import BadInput, RecurraError
+from recurra.core.image import Image
+from recurra.export.spec import GraphSpec
+from recurra.nn.attention import Memory
+from recurra.nn.batching import shuffled_batches
+from recurra.runtime.device import Device
+from recurra.runtime.session import Graph
+from recurra.tasks.caption import data
+from recurra.tasks.caption.network import CaptionNetwork
+from recurra.tasks.caption.pixels import opened, pixels
+from recurra.tasks.caption.recipe import VISION_FILE, CaptionRecipe
+from recurra.tasks.pieces import END, TARGET_FILE, Vocabulary
+from recurra.tasks.pretrained import start_words
+from recurra.tasks.writing import greedy, padded, target_loss
+
+_MAX_DEV_IMAGES = 1000  # for choosing the epoch; the published score takes them all
+
+
+class CaptionTraining:
+    higher_is_better = True
+
+    def __init__(
+        self,
+        recipe: CaptionRecipe,
+        train: Sequence[data.Example],
+        dev: Sequence[data.Example],
+        base: Mapping[str, bytes] | None = None,
+    ):
+        self._recipe, self._dev = recipe, dev[:_MAX_DEV_IMAGES]
+        for one in (*train, *dev):  # so that a bad file is found before any long work
+            _square(one.path, 0)
+        captions = [caption for one in train for caption in one.captions]
+        if base:
+            self._vision, self.target = base[VISION_FILE], Vocabulary(base[TARGET_FILE])
+        else:
+            from recurra.tasks.caption.vision import export_vision
+
+            self._vision = export_vision(recipe)
+            self.target = Vocabulary.fit(
+                captions, recipe.target_pieces, normalise=False, characters=recipe.target_characters
+            )
+        encoded = [list(map(self.target.encode, one.captions)) for one in train]
+        longest = recipe.max_sentence_pieces
+        self._captions = [[[*ids, END] for ids in own if len(ids) < longest] for own in encoded]
+        self._rows = [row for row, own in enumerate(self._captions) if own]
+        if not self._rows:
+            raise BadInput("every caption is longer than max_sentence_pieces; raise it")
+        self.seen = self._see([one.path for one in (*train, *self._dev)])
+        _, places, width = self.seen.shape
+        self.network = CaptionNetwork(recipe, places, width, self.target.size)
+        long = len(captions) - sum(map(len, self._captions))
+        self.summary = (
+            f"{len(captions):,} captions in {self.target.size:,} pieces, {long:,} left out as longer "
+            f"than max_sentence_pieces; {places} vectors of {width} for each image"
+        ) + start_words(
+            self.network.decoder.embedding.table,
+            self.target.words(),
+            recipe.vectors,
+            recipe,
+            bool(base),
+        )
+
+    def _see(self, paths: Sequence[str]) -> np.ndarray:
+        """[images, places, width], in a temporary file, since it may be larger than memory."""
+        size, device = self._recipe.image_size, Device(threads=torch.get_num_threads())
+        vision = Graph(onnx.load_from_string(self._vision), device)
+        if vision.input_shapes["x"][0] != size:
+            raise BadInput("fine-tuning keeps the model's encoder, and so its image_size")
+        with tempfile.TemporaryFile() as file:
+            for path in paths:
+                (y,) = vision.run(["y"], {"x": _square(path, size).astype(np.float32)})
+                file.write(y.clip(-6e4, 6e4).astype(np.float16).tobytes())
+            file.flush()
+            return np.memmap(file, np.float16, "r", shape=(len(paths), *y.shape))
+
+    def batches(self, rng: np.random.Generator) -> list[list[int]]:
+        sizes = [len(self._captions[row]) for row in self._rows]
+        return shuffled_batches(self._rows, sizes, self._recipe.batch_captions, rng)
+
+    def _encode(
+        self, rows: Sequence[int], counts: Sequence[int], device: torch.device
+    ) -> tuple[Tensor, Memory | None]:
+        x = torch.tensor(self.seen[list(rows)], device=device).float().transpose(0, 1)
+        return self.network.encode(x, torch.repeat_interleave(torch.tensor(counts, device=device)))
+
+    def loss(self, batch: Sequence[int], device: torch.device) -> Tensor:
+        state, memory = self._encode(batch, [len(self._captions[row]) for row in batch], device)
+        targets, _ = padded([ids for row in batch for ids in self._captions[row]], device)
+        return target_loss(self.network.decoder, state, memory, targets, self._recipe)
+
+    def dev_score(self, device: torch.device) -> float:
+        """BLEU under greedy search."""
+        texts: list[str] = []
+        for start in range(len(self._captions), len(self.seen), 100):
+            rows = range(start, min(start + 100, len(self.seen)))
+            seen = self._encode(rows, [1] * len(rows), device)
+            found = greedy(self.network.decoder, *seen, self._recipe.max_sentence_pieces)
+            texts += map(self.target.decode, found)
+        return float(data.score(texts, [one.captions for one in self._dev])["bleu"])
+
+    def graphs(self) -> dict[str, GraphSpec]:
+        return self.network.graphs()
+
+    def codec_files(self) -> dict[str, bytes]:
+        return {VISION_FILE: self._vision, TARGET_FILE: self.target.data}
+
+
+def _square(path: str, size: int) -> np.ndarray:
+    """With a size of 0, only the header is checked."""
+    file = Image.read(path)
+    try:
+        image = opened(file.data)
+        return pixels(image, size) if size else np.empty(0)
+    except RecurraError as error:
+        raise type(error)(f"{path}: {error}") from None
+
+
+prepare = CaptionTraining

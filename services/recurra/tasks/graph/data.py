@@ -1,0 +1,173 @@
+"""Files of graphs: the TU format, or node-link JSON with one graph, a list, or one a line."""
+
+import math
+import random
+from collections.abc import Iterator, Sequence
+from itertools import chain
+from typing import Any, NamedTuple
+
+import orjson
+
+from recurra.core.chunks import FLUSH, Chunk
+from recurra.core.errors import BadInput, RecurraError
+from recurra.core.files import UTF_8, read_lines
+from recurra.core.objects import as_text, json_line
+from recurra.core.results import Result, Verdict
+from recurra.tasks import Input, Pack, Predict, Scores
+from recurra.tasks.classify import data as classify
+from recurra.tasks.graph import tu
+from recurra.tasks.graph.node_link import Graph, graph_of, loads
+from recurra.tasks.graph.recipe import GraphRecipe, Predicts
+
+RECIPE = GraphRecipe
+ANSWER = Verdict
+HIGHER_IS_BETTER = True
+FLUSHES_LINES = True
+
+_TARGET_NAMES = "label", "class", "y", "target", "value"
+_FEW_GRAPHS = 10
+
+
+class Example(NamedTuple):
+    graph: Graph
+    predicts: Predicts
+    key: str  # of the attribute that holds the answer
+    answers: list[Any]  # the class; the values; or each node's class, or None
+
+
+def _objects(source: str, encoding: str) -> Iterator[tuple[str, Any]]:
+    """Each with where it is."""
+    if files := tu.files_of(source):
+        yield from ((f"{source}: graph {n}", g) for n, g in enumerate(tu.read(files, encoding), 1))
+        return
+    lines = (line for line in read_lines(source, encoding) if line[1].strip())
+    for index, (number, line) in enumerate(lines):
+        place = f"{source}:{number}"
+        if not index and not line.rstrip().endswith("}"):  # the whole file is one value
+            place, line = source, "\n".join([line, *(rest for _, rest in lines)])
+        value = _blamed(place, loads, line)
+        if isinstance(value, list):
+            yield from ((f"{place}: graph {n}", one) for n, one in enumerate(value, 1))
+        else:
+            yield place, value
+
+
+def _blamed(place: str, function: Any, *given: Any) -> Any:
+    try:
+        return function(*given)
+    except RecurraError as error:
+        raise type(error)(f"{place}: {error}") from None
+
+
+def _graphs(source: str, recipe: GraphRecipe) -> Iterator[tuple[str, Graph]]:
+    return ((at, _blamed(at, graph_of, value)) for at, value in _objects(source, recipe.encoding))
+
+
+def read_examples(source: str, recipe: GraphRecipe, *, training: bool = False) -> list[Example]:
+    if not (graphs := list(_graphs(source, recipe))):
+        raise BadInput(f"{source} has no graphs")
+    predicts, key = _target(source, [graph for _, graph in graphs], recipe)
+    return [Example(g, predicts, key, _blamed(at, _answers, g, predicts, key)) for at, g in graphs]
+
+
+def _target(source: str, graphs: list[Graph], recipe: GraphRecipe) -> tuple[Predicts, str]:
+    names, wanted = [recipe.target] if recipe.target else _TARGET_NAMES, recipe.predicts
+    places = {
+        "graph": [graph.attributes for graph in graphs] * (wanted != "nodes"),
+        "nodes": [node for graph in graphs for node in graph.nodes] * (wanted in ("auto", "nodes")),
+    }
+    for place, items in places.items():
+        keys = {key.lower(): key for key in dict.fromkeys(chain.from_iterable(items))}
+        for key in (keys[name.lower()] for name in names if name.lower() in keys):
+            if wanted != "auto":
+                return wanted, key
+            if place == "nodes":
+                return "nodes", key
+            values = [item.get(key) for item in items]
+            numeric = any(isinstance(v, list) or (isinstance(v, float) and v % 1) for v in values)
+            return "value" if numeric or key.lower() == "value" else "class", key
+    raise BadInput(
+        f"{source} has no attribute {' or '.join(names):.100}, of its graphs or their nodes; name "
+        "the one to predict with --set target=NAME"
+    )
+
+
+def _answers(graph: Graph, predicts: Predicts, key: str) -> list[Any]:
+    if predicts == "nodes":
+        return [None if node.get(key) is None else category(node[key]) for node in graph.nodes]
+    if (value := graph.attributes.get(key)) is None:
+        raise BadInput(f"the graph has no {key!r}")
+    if predicts == "class":
+        return [category(value)]
+    try:
+        values = list(map(float, value if isinstance(value, list) else [value]))
+    except (TypeError, ValueError):
+        values = []
+    if not values or not all(map(math.isfinite, values)):
+        raise BadInput(f"the graph's {key!r} is {value!r:.60}, and not one or more numbers")
+    return values
+
+
+def category(value: Any) -> str:
+    """1, 1.0 and "1" are the same one."""
+    if isinstance(value, float) and value.is_integer():
+        value = int(value)
+    return value if isinstance(value, str) else json_line(value)
+
+
+def hold_out(
+    examples: Sequence[Example], dev: Sequence[Example] | None, recipe: GraphRecipe
+) -> tuple[Sequence[Example], Sequence[Example] | None]:
+    """With few graphs, some of their nodes' labels are held out."""
+    if dev is not None or examples[0].predicts != "nodes" or len(examples) >= _FEW_GRAPHS:
+        return examples, dev
+    known = [(n, at) for n, e in enumerate(examples) for at, one in enumerate(e.answers) if one]
+    count = min(len(known), max(1, int(len(known) * recipe.dev_fraction)))
+    held = set(random.Random(recipe.seed).sample(known, count))
+
+    def part(is_dev: bool) -> list[Example]:
+        return [
+            e._replace(
+                answers=[
+                    a if ((n, at) in held) == is_dev else None for at, a in enumerate(e.answers)
+                ]
+            )
+            for n, e in enumerate(examples)
+        ]
+
+    return part(False), part(True)
+
+
+def pack(source: str, recipe: GraphRecipe, folder: str) -> Pack:
+    lines = b"".join(orjson.dumps(one) + b"\n" for _, one in _objects(source, recipe.encoding))
+    return Pack(name := f"{folder}/graphs.jsonl", [(name, lines)], [f"encoding={UTF_8}"])
+
+
+def read_inputs(source: str, recipe: GraphRecipe) -> Iterator[Input]:
+    return (Input(graph.text(), _as_line) for _, graph in _graphs(source, recipe))
+
+
+def read_chunks(source: str, recipe: GraphRecipe) -> Iterator[Chunk]:
+    for _, graph in _graphs(source, recipe):
+        yield from (graph.text(), FLUSH)
+
+
+def _as_line(result: Result) -> str:
+    return classify.as_line(result) if result.verdicts else as_text(result) + "\n"
+
+
+def evaluate(examples: Sequence[Example], predict: Predict) -> Scores:
+    results, predicts = predict([one.graph.text() for one in examples]), examples[0].predicts
+    answers = [answer for one in examples for answer in one.answers]
+    if predicts == "class":
+        return classify.score(classify.labels_of(results), answers)
+    if predicts == "nodes":
+        got = [token.label for result in results for token in result.tokens]
+        if not (pairs := [pair for pair in zip(got, answers, strict=True) if pair[1] is not None]):
+            raise BadInput("no node has a label")
+        return classify.score(*zip(*pairs, strict=True))
+    values = [value for result in results for value in result.tensors[0].lists()["value"]]
+    if len(values) != len(answers):
+        raise BadInput(f"the model gives {len(values) // len(results)} values for each graph")
+    mse = math.dist(values, answers) ** 2 / len(values)
+    return {"mse": mse, "rmse": math.sqrt(mse), "examples": len(examples)}

@@ -1,0 +1,146 @@
+"""What translators and captioners share as they serve: jobs through search, and agreed text out.
+
+A stream's carry holds its unfinished jobs and how much of the first has been sent. The searches
+are only a cache of work in progress: without them, the same text is simply decoded again.
+"""
+
+from abc import abstractmethod
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from recurra.core.chunks import Chunk
+from recurra.core.config import StreamConfig
+from recurra.core.decoding import Decoding
+from recurra.core.errors import TooLarge
+from recurra.core.limits import MAX_SENTENCE_TOKENS
+from recurra.core.results import Alternative, Boundary, Columns, Passage
+from recurra.engine.beam import Beam
+from recurra.engine.decode import DecodeRunner, Search
+from recurra.engine.pipeline import Advance, Pipeline
+from recurra.runtime.arena import Arena
+from recurra.runtime.loader import Loader
+from recurra.runtime.session import Array
+from recurra.tasks.pieces import END, TARGET_FILE, Vocabulary
+
+_SEARCHES_A_STREAM = 32
+
+
+class Job(NamedTuple):
+    source: Any  # for an empty list, the answer is empty
+    separator: str  # goes before its answer
+    start: int
+    end: int
+    boundary: Boundary
+
+
+class Carry(NamedTuple):
+    decoding: Decoding
+    finals_only: bool
+    reading: Any
+    jobs: tuple[Any, ...] = ()
+    done: int = 0  # how many jobs came before these
+    sent: int = 0  # characters of the first one's answer
+
+
+class Encoded(NamedTuple):
+    x: Array  # for the encoder
+    usual_limit: int  # on the answer's tokens
+    effort: float  # the share of a turn that it takes, or those who are decoding would wait long
+
+
+class Searching(Pipeline):
+    def __init__(self, loader: Loader, beam: int, length_penalty: float, reading: Any) -> None:
+        self._beam, self._length_penalty, self._reading = beam, length_penalty, reading
+        self._target = Vocabulary(loader.files[TARGET_FILE])
+        encoder = loader.graph("encoder", one_step=False)
+        self.runner = DecodeRunner(encoder, loader.graph("decoder", one_step=True))
+        self._searches: dict[int, dict[int, Search]] = {}  # by a stream's row, then job number
+
+    @abstractmethod
+    def _read(self, row: int, carry: Carry, chunks: list[Chunk]) -> Carry:
+        """With a job for each source that the chunks complete."""
+
+    @abstractmethod
+    def _encode(self, row: int, source: Any) -> Encoded | None:
+        """None if it is to be asked again in a later turn."""
+
+    def begin(self, config: StreamConfig) -> Carry:
+        decoding = config.decoding
+        decoding.only("a model that searches", "beam", "alternatives", "max_tokens")
+        if decoding.max_tokens > MAX_SENTENCE_TOKENS:
+            raise TooLarge(
+                f"max_tokens is {decoding.max_tokens}; the limit is {MAX_SENTENCE_TOKENS}"
+            )
+        decoding = decoding._replace(beam=decoding.width(self._beam))
+        return Carry(decoding, config.finals_only, self._reading)
+
+    def release(self, row: int) -> None:
+        for search in self._searches.pop(row, {}).values():
+            self.runner.leave(search)
+
+    def advance(
+        self, arena: Arena, rows: list[int], carries: list[Any], inputs: list[list[Chunk]]
+    ) -> Advance:
+        carries = [
+            self._read(row, carry, chunks) if chunks else carry
+            for row, carry, chunks in zip(rows, carries, inputs, strict=True)
+        ]
+        self._start_searches(rows, carries)
+        self.runner.step()
+        passages: list[list[Passage]] = [[] for _ in rows]
+        after = list(map(self._deliver, rows, carries, passages))
+        return Advance(Columns.of(Passage, passages), after, working=[bool(c.jobs) for c in after])
+
+    def _start_searches(self, rows: list[int], carries: list[Carry]) -> None:
+        (slots, hypotheses), effort = self.runner.room(), 0.0
+        new: dict[tuple[int, int], Search] = {}
+        parts = []
+        for row, carry in zip(rows, carries, strict=True):
+            started = self._searches.get(row, ())
+            for number, job in enumerate(carry.jobs[:_SEARCHES_A_STREAM], carry.done):
+                if len(new) == slots or hypotheses <= 0 or effort >= 1:
+                    break
+                if number in started or job.source == []:
+                    continue
+                if (encoded := self._encode(row, job.source)) is None:
+                    break
+                beam, _, max_tokens = carry.decoding[:3]
+                limit = max_tokens or min(encoded.usual_limit, MAX_SENTENCE_TOKENS)
+                new[row, number] = Search(Beam(beam, limit, self._length_penalty, END))
+                hypotheses, effort = hypotheses - beam, effort + encoded.effort
+                parts.append(encoded.x)
+        if new:
+            self.runner.join(list(new.values()), np.concatenate(parts), list(map(len, parts)))
+        for (row, number), search in new.items():
+            self._searches.setdefault(row, {})[number] = search
+
+    def _deliver(self, row: int, carry: Carry, passages: list[Passage]) -> Carry:
+        """Add to `passages` what has become certain, in order."""
+        searches, (decoding, finals_only, reading, jobs, done, sent) = (
+            self._searches.get(row, {}),
+            carry,
+        )
+        while jobs:
+            job, search = jobs[0], searches.get(done)
+            if search and search.error:
+                raise search.error
+            boundary = Boundary.NONE if sent else job.boundary
+            if job.source == []:
+                passages.append(Passage(job.separator, job.start, job.end, boundary, True))
+            elif search and not search.beam.live:
+                ended = searches.pop(done).beam.ended
+                text = (job.separator + self._target.decode(ended[0].ids))[sent:]
+                listed = ended[: decoding.alternatives]
+                others = tuple(Alternative(self._target.decode(e.ids), e.score) for e in listed)
+                verdict = True, ended[0].score, ended[0].cut_short, others
+                passages.append(Passage(text, job.start, job.end, boundary, *verdict))
+            else:
+                agreed = search.beam.agreed() if search and not finals_only else ()
+                text = job.separator + self._target.decode(agreed, whole=False) if agreed else ""
+                if len(text) > sent:
+                    passages.append(Passage(text[sent:], job.start, job.end, boundary))
+                    sent = len(text)
+                break
+            jobs, done, sent = jobs[1:], done + 1, 0
+        return Carry(decoding, finals_only, reading, jobs, done, sent) if passages else carry

@@ -1,0 +1,88 @@
+"""Files of bracketed trees: one a line, or each spread over several."""
+
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+from recurra.core.chunks import FLUSH, Chunk
+from recurra.core.errors import BadInput, RecurraError
+from recurra.core.files import read_lines
+from recurra.core.results import Result, Verdict
+from recurra.core.tables import ROWS_BEFORE_HEADER
+from recurra.tasks import Input, Pack, Predict, Scores
+from recurra.tasks.classify.data import score
+from recurra.tasks.tree.brackets import Tree, parse, written
+from recurra.tasks.tree.recipe import TreeRecipe
+
+RECIPE = TreeRecipe
+ANSWER = Verdict
+HIGHER_IS_BETTER = True
+FLUSHES_LINES = True
+
+
+class Example(NamedTuple):
+    text: str
+    tree: Tree
+
+
+def _texts(source: str, encoding: str) -> Iterator[tuple[int, str]]:
+    """A tree goes on while it is open, unless a line starts with a bracket."""
+    lines: list[str] = []
+    first = depth = 0
+    for number, line in read_lines(source, encoding):
+        if lines and line.startswith("("):
+            yield first, "\n".join(lines)
+            lines, depth = [], 0
+        first = first if lines else number
+        lines.append(line)
+        if (depth := depth + line.count("(") - line.count(")")) <= 0:
+            yield first, "\n".join(lines)
+            lines, depth = [], 0
+    if lines:
+        yield first, "\n".join(lines)
+
+
+def read_examples(source: str, recipe: TreeRecipe, *, training: bool = False) -> list[Example]:
+    examples: list[Example] = []
+    for number, text in _texts(source, recipe.encoding):
+        title = not examples and number <= ROWS_BEFORE_HEADER and not text.lstrip().startswith("(")
+        if text.strip() and not title:
+            try:
+                examples.append(Example(text, parse(text)))
+            except RecurraError as error:
+                raise type(error)(f"{source}:{number}: {error}") from None
+            if not any(examples[-1].tree.labels):
+                raise BadInput(f"{source}:{number}: no node has a label, as in (LABEL word)")
+    if not examples:
+        raise BadInput(f"{source} has no trees in brackets")
+    return examples
+
+
+def pack(source: str, recipe: TreeRecipe, folder: str) -> Pack:
+    return Pack.of([source], folder)
+
+
+def read_inputs(source: str, recipe: TreeRecipe) -> Iterator[Input]:
+    return (Input(text, as_line) for _, text in _texts(source, recipe.encoding))
+
+
+def read_chunks(source: str, recipe: TreeRecipe) -> Iterator[Chunk]:
+    for _, text in _texts(source, recipe.encoding):
+        yield from (text, FLUSH)
+
+
+def as_line(result: Result) -> str:
+    return written([node[:4] for one in result.verdicts for node in one.nodes]) + "\n"
+
+
+def evaluate(examples: Sequence[Example], predict: Predict) -> Scores:
+    """Of the roots, and then of all the nodes, that the file labels."""
+    pairs = list(zip(predict([one.text for one in examples]), examples, strict=True))
+    roots = [(result.label, one.tree.labels[0]) for result, one in pairs if one.tree.labels[0]]
+    right = [
+        node.label == label
+        for result, one in pairs
+        for node, label in zip(result.verdicts[0].nodes, one.tree.labels, strict=True)
+        if label
+    ]
+    scores = score(*zip(*roots, strict=True)) if roots else {}
+    return scores | {"node_accuracy": 100 * sum(right) / len(right)}

@@ -1,0 +1,67 @@
+"""Serving a recursive network: a run of its graph for each height, whatever the number of trees."""
+
+from itertools import chain, pairwise, repeat
+
+import numpy as np
+
+from recurra.core.limits import MAX_TREE_CHARS
+from recurra.core.results import Columns, Token, Verdict, make_all
+from recurra.runtime.loader import Loader
+from recurra.runtime.session import Array
+from recurra.tasks.documents import Document, Documents
+from recurra.tasks.shares import best_of, shares_of, verdict_fields
+from recurra.tasks.tree.brackets import Tree, parse
+from recurra.tasks.tree.forest import Forest, leaves_of
+from recurra.tasks.words import FILE, WordCodec
+
+_Y = ["y"]
+
+
+class TreeLabeller(Documents):
+    answer_kind, sample = Verdict, "((A) ((first) (try)))"
+
+    def __init__(self, loader: Loader) -> None:
+        super().__init__("a tree", MAX_TREE_CHARS)
+        self._codec = WordCodec.from_bytes(loader.files[FILE])
+        self.labels = self._codec.labels
+        self._leaf, self._compose, self._head = (
+            loader.graph(name, one_step=False) for name in ("leaf", "compose", "head")
+        )
+
+    def answer(self, documents: list[Document]) -> Columns:
+        trees = [parse(document.data) for document in documents]
+        forest = Forest(trees)
+        shares = shares_of(self._logits(trees, forest)[forest.number])
+        offsets = np.repeat([one.start for one in documents], [len(one.words) for one in trees])
+        words, _, _, _, *places = map(chain.from_iterable, zip(*trees, strict=True))
+        starts, ends = ((np.fromiter(one, np.int64) + offsets).tolist() for one in places)
+        labelled = zip(words, starts, ends, *best_of(shares, self.labels), repeat(0))
+        nodes, roots = make_all(Token, labelled), forest.roots.tolist()
+        _, firsts, lasts = zip(*documents, strict=True)
+        fields = verdict_fields(shares[roots], self.labels, firsts, lasts)
+        fields[-1] = [tuple(nodes[a:b]) for a, b in pairwise([*roots, len(nodes)])]
+        return Columns([1] * len(trees), fields, Verdict)
+
+    def _logits(self, trees: list[Tree], forest: Forest) -> Array:
+        (leaves,) = self._leaf.run(_Y, {"x": self._codec.encode(leaves_of(trees, forest))[None]})
+        inner = slice(leaves.shape[1], None)
+        nodes = np.empty((1, len(forest.order), leaves.shape[2]), np.float32)
+        nodes[:, : inner.start] = leaves
+        ends = np.zeros((2, 1, len(forest.order)), np.int64)  # each node's first and last child
+        ends[0, 0, inner] = forest.children[forest.firsts[inner]]
+        ends[1, 0, inner] = forest.children[(forest.firsts + forest.counts - 1)[inner]]
+        wide = np.flatnonzero(forest.counts > 2).tolist()[::-1]
+        weights = forest.weights()[:, :, None] if wide else nodes
+        for start, end in pairwise(forest.edges[1:]):
+            blends = nodes[0].take(ends[:, :, start:end], 0)
+            while wide and wide[-1] < end:
+                node = wide.pop()
+                own = slice(forest.firsts[node], forest.firsts[node] + forest.counts[node])
+                children = nodes[0, forest.children[own], None]
+                blends[:, 0, node - start] = (weights[own] * children).sum(0)
+            (nodes[:, start:end],) = self._compose.run(_Y, {"left": blends[0], "right": blends[1]})
+        logits: Array = self._head.run(_Y, {"x": nodes})[0][0]
+        return logits
+
+
+load = TreeLabeller

@@ -1,0 +1,1 @@
+# A Tree-LSTM. Every key has its default.
