@@ -16,7 +16,7 @@ ewt = $(or $(firstword $(wildcard $(EWT)/en_ewt-ud-$(1).conllu*)),$(error set EW
 COMPOSE := docker compose -f deploy/compose.yaml
 
 .PHONY: install demo test lint test-wheel client-tools test-clients up down deploy-tools test-deploy soak-proxy format proto
-.PHONY: deploy-images up-gpu test-gpu bench-gpu test-gpu-image taggers translator recogniser left-out-speaker bench
+.PHONY: soak fuzz deploy-images up-gpu test-gpu bench-gpu test-gpu-image taggers translator recogniser left-out-speaker bench
 
 install: $(VENV)/installed
 
@@ -41,6 +41,12 @@ lint: install
 # ONNX Runtime's GPU build, with no device.
 test-wheel: install
 	$(BIN)/pytest -q tests/wheel_install.py tests/gpu_wheel.py
+
+soak: install
+	$(BIN)/pytest -q -rP --show-capture=stdout tests/soak.py
+
+fuzz: install
+	$(BIN)/pytest -q -rP --show-capture=stdout tests/fuzz.py
 
 # All that test-clients needs from the network, beside Chromium and Node.
 client-tools: build/silero/installed examples/node/node_modules/installed build/grpcurl/installed

@@ -8,6 +8,7 @@ from benchmarks import (
     adding,
     footprint,
     imported,
+    paths,
     report,
     series,
     speech,
@@ -40,6 +41,8 @@ PARTS = {
     "joey": translation.run,
     "speech": speech.accuracy,
     "sphinx": speech.speed,
+    "paths": paths.run,
+    "growth": paths.growth,
     "memory": lambda options: {"Memory": footprint.memory(options)},
     "start": lambda options: {"Start": footprint.start_up(options)},
 }
@@ -54,6 +57,7 @@ parser.add_argument("--only", nargs="+", choices=PARTS, default=list(PARTS))
 parser.add_argument(
     "--peers", type=absolute, default="build/peers", help="made by install_peers.sh"
 )
+parser.add_argument("--models", nargs="+", help="of `paths`, only these")
 parser.add_argument("--ewt", help="UD English EWT's test file")
 parser.add_argument(
     "--an4", type=absolute, help="the folder of AN4's dictionary and language model"
@@ -72,17 +76,24 @@ parser.add_argument(
     help="use this running Triton; it must serve the repository that is written to WORK/triton",
 )
 parser.add_argument("--triton-pid", type=int, help="its process id, to report its CPU time")
-options = parser.parse_args()
 
-options.work.mkdir(parents=True, exist_ok=True)
-pin(CLIENT_CORE)
-results = {}
-for part in options.only:
-    tables = PARTS[part](options)
-    results |= tables
-    curve = tables.pop("curve", None)
-    if curve:
-        report.plot(curve, options.plot)
-    for title, rows in tables.items():
-        print(report.table(title, rows), flush=True)
-(options.work / "results.json").write_text(json.dumps(results, indent=1))
+
+def main():
+    options = parser.parse_args()
+
+    options.work.mkdir(parents=True, exist_ok=True)
+    pin(CLIENT_CORE)
+    results = {}
+    for part in options.only:
+        tables = PARTS[part](options)
+        results |= tables
+        curve = tables.pop("curve", None)
+        if curve:
+            report.plot(curve, options.plot)
+        for title, rows in tables.items():
+            print(report.table(title, rows), flush=True)
+    (options.work / "results.json").write_text(json.dumps(results, indent=1))
+
+
+if __name__ == "__main__":
+    main()

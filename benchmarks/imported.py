@@ -29,7 +29,7 @@ _WORDS, _EMBEDDING, _HIDDEN, _LAYERS, _LABELS = 20_000, 128, 256, 2, 17
 _NAME = "plain"
 
 
-def _import(file, name, store, *flags):
+def import_file(file, name, store, *flags):
     command = [sys.executable, "-m", "recurra.cli", "import", file, "--name", name, *flags]
     subprocess.run([*command, "--models", store], check=True, stdout=sys.stderr)
 
@@ -75,7 +75,7 @@ def silero(options):
         stack.enter_context(recurra_server(store, listen=address))
 
     with tempfile.TemporaryDirectory() as store, ExitStack() as stack:
-        _import(silero_wrapper.MODEL, "vad", store, *silero_wrapper.FLAGS)
+        import_file(silero_wrapper.MODEL, "vad", store, *silero_wrapper.FLAGS)
         address, pid = stack.enter_context(recurra_server(store))
         pieces = [([{"input": chunk}], False) for chunks in audio for chunk in chunks]
         ours = partial(measure, connect, pid, pieces, options.seconds)
@@ -146,7 +146,7 @@ def protocol(options):
         for count in (64, 256)
     }
     with tempfile.TemporaryDirectory() as store, ExitStack() as stack:
-        _import(version / "model.onnx", _NAME, store, "--state", "auto")
+        import_file(version / "model.onnx", _NAME, store, "--state", "auto")
         servers = {
             "Triton": stack.enter_context(triton.server(options.peers, repository)),
             "Recurra": stack.enter_context(recurra_server(store)),

@@ -149,10 +149,14 @@ async def _in_columns(address, pid, values, seconds):
         }
 
 
-def speed(options):
+def sensor_model(options):
     file = _write_system(options.work / "sensor.csv", 2000, 0, False)
     settings = ["target_columns=y", "layers=2", "hidden=64", "epochs=2"]
-    store = _trained(options, "sensor", "default", settings, file)
+    return _trained(options, "sensor", "default", settings, file)
+
+
+def speed(options):
+    store = sensor_model(options)
     values = [
         {"values": row} for row in np.random.default_rng(0).normal(size=(_STREAMS, 1)).astype("f")
     ]

@@ -45,7 +45,7 @@ def _runs(corpora, work):
     }
 
 
-def _trained(options, name):
+def trained(options, name):
     """Gives the task's data side, and a reader for each of the model's files."""
     task, recipe, *files = _runs(options.corpora, options.work)[name]
     store, data = options.work / "text-models", tasks.data_side(task)
@@ -59,7 +59,7 @@ def _trained(options, name):
 
 
 def _scores(options, name):
-    data, (*_, test) = _trained(options, name)
+    data, (*_, test) = trained(options, name)
     local = Local(options.work / "text-models", device="cpu")
     return data.evaluate(test(), partial(local.predict_many, name))
 
@@ -67,7 +67,7 @@ def _scores(options, name):
 def entities(options):
     report = {}
     for name in ("zh", "wnut"):
-        _, peer = crfsuite_tagger.entity_f1(*(read() for read in _trained(options, name)[1]))
+        _, peer = crfsuite_tagger.entity_f1(*(read() for read in trained(options, name)[1]))
         report[name] = {"CRFsuite's f1": peer} | _scores(options, name)
     return {"Entities": report}
 
@@ -119,7 +119,7 @@ def speed(options):
         rates |= _served(address, name, texts, options.seconds * (1 + (scale > 1)), settings)
         return {side: rate * scale for side, rate in rates.items()}
 
-    tests = {name: _trained(options, name)[1][-1]() for name in ("trec", "sst", "ptb")}
+    tests = {name: trained(options, name)[1][-1]() for name in ("trec", "sst", "ptb")}
     with recurra_server(store) as (address, _):
         for name in ("trec", "sst"):
             loop = pytorch_loops.Classifying(Store(store).read(name, 1))

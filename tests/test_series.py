@@ -117,6 +117,9 @@ def test_gaps_several_series_and_chosen_columns(read):
             "no column 'heat'; its columns are: date, load, temp",
         ),
         ("a,b\nx,y\n", {}, "no rows of numbers"),
+        ("series,1\ne999,label,a\n1,0,x,1\n1,1,\0,2\n", {}, "no rows of numbers"),
+        (f"date,y\n2020-01-01 11:{'9' * 80},1\n2020-01-02,2", {}, "file:2: .* is not a time"),
+        ("date,y\n2020-03-08 01:00 EST,1\n2020-03-08 03:00 EDT,2", {}, "names two time zones"),
     ],
 )
 def test_a_fault_is_named_by_row_and_column(read, text, recipe, message):

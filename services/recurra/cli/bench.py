@@ -12,10 +12,11 @@ import typer
 
 from recurra.cli import options
 from recurra.core.audio import Audio, AudioFormat
-from recurra.core.chunks import Data
+from recurra.core.chunks import FLUSH, Data
 from recurra.core.errors import BadInput
 from recurra.core.files import UTF_8
 from recurra.core.recording import Allowance, Recording
+from recurra.core.tensors import Tensors
 
 _MAX_INPUTS = 100_000
 
@@ -46,7 +47,7 @@ def command(
 ) -> None:
     """Load a served model and report its rate and latency. Without --server, starts one.
 
-    An item is a word, or a second of audio.
+    An item is a word, a second of audio, or else a whole chunk: a tree, a graph, an image or rows.
     """
     import uvloop
 
@@ -63,22 +64,28 @@ def command(
             info = client.model(name)
         data = tasks.data_side(info.task)
         recipe = check_recipe(data.RECIPE, {**info.recipe, "encoding": encoding})
-        inputs = islice(data.read_inputs(file, recipe), _MAX_INPUTS)
-        sentences, audio = _sendable([item.load() for item in inputs])
-        unit = audio.rate // 10 * audio.frame_bytes if audio else 1
-        pieces = load.cut(sentences, int(sizes[1]) * unit, int(sizes[2] or sizes[1]) * unit, flush)
+        audio, size = None, len
+        if read_chunks := getattr(data, "read_chunks", None):
+            chunks = islice((c for c in read_chunks(file, recipe) if c is not FLUSH), _MAX_INPUTS)
+            pieces, size = [(c, not isinstance(c, Tensors)) for c in chunks if c], lambda _: 1
+        else:
+            inputs = islice(data.read_inputs(file, recipe), _MAX_INPUTS)
+            sentences, audio = _sendable([item.load() for item in inputs])
+            unit = audio.rate // 10 * audio.frame_bytes if audio else 1
+            fewest, most = int(sizes[1]) * unit, int(sizes[2] or sizes[1]) * unit
+            pieces = load.cut(sentences, fewest, most, flush)
         if not pieces:
             raise BadInput(f"{file} has nothing to send")
 
         async def run() -> load.Measured:
             async with AsyncExitStack() as stack:
                 exchanges = await load.WAYS[via](stack, address, info.reference, streams, audio)
-                return await load.measure(exchanges, pieces, seconds)
+                return await load.measure(exchanges, pieces, seconds, size=size)
 
         result = uvloop.run(run())
     if audio:
-        size = audio.rate * audio.frame_bytes
-        result = replace(result, items=result.items // size, items_per_s=result.items_per_s / size)
+        unit = audio.rate * audio.frame_bytes
+        result = replace(result, items=result.items // unit, items_per_s=result.items_per_s / unit)
     if as_json:
         print(json_line({**asdict(result), "streams": streams, "model": info.reference}))
     else:

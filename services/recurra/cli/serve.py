@@ -20,6 +20,9 @@ def command(
     max_streams: Annotated[
         int, typer.Option(min=1, help="Open streams, for each worker.")
     ] = Limits.max_streams,
+    max_predict_inputs: Annotated[
+        int, typer.Option(min=1, help="Inputs of Predict calls in progress, for each worker.")
+    ] = Limits.max_predict_inputs,
     max_calls: Annotated[
         int, typer.Option(min=1, help="Open gRPC calls, for each worker.")
     ] = Limits.max_calls,
@@ -65,6 +68,7 @@ def command(
             choose_device(device, threads),
             Limits(
                 max_streams=max_streams,
+                max_predict_inputs=max_predict_inputs,
                 max_calls=max_calls,
                 idle_timeout_s=idle_timeout_s,
                 max_call_age_s=max_call_age_s,

@@ -17,12 +17,15 @@ from recurra.client.endpoint import Endpoint
 from recurra.core.audio import Audio, AudioFormat
 from recurra.core.config import StreamConfig
 from recurra.core.errors import Unavailable
+from recurra.core.image import Image
+from recurra.core.tensors import Tensors
 from recurra.v1 import inference_pb2 as pb
 from recurra.v1.inference_pb2_grpc import InferenceStub
 from recurra.wire.messages import write_config
+from recurra.wire.tensors import write_tensors
 from recurra.wire.tokens import INFERENCE_TOKEN
 
-# A chunk's words or audio, and whether it ends its sentence.
+# A chunk, and whether it ends its sentence.
 Piece = tuple[Any, bool]
 # Sends a piece and returns once it is answered.
 Exchange = Callable[[Any, bool], Awaitable[object]]
@@ -55,9 +58,10 @@ async def measure(
     pieces: Sequence[Piece],
     seconds: float,
     on_edge: Callable[[], None] = lambda: None,
+    size: Callable[[Any], int] = len,
 ) -> Measured:
     """Drive every exchange for a warm-up and then `seconds`. `on_edge` is called as the measured
-    time starts and as it ends."""
+    time starts and as it ends. `size` counts a piece's items."""
     clock, items, running = time.perf_counter, 0, True
     waits: list[float] = []
 
@@ -67,7 +71,7 @@ async def measure(
         for words, flush in script:
             await exchange(words, flush)
             waits.append(-sent + (sent := clock()))
-            items += len(words)
+            items += size(words)
             if not running:
                 return
 
@@ -117,33 +121,44 @@ async def multiplexed(
     return await asyncio.gather(*(start() for _ in range(count)))
 
 
+def single_request(data: Any, flush: bool, audio: AudioFormat | None) -> tuple[str, Any]:
+    """The name of the single-stream call that takes `data`, and its request."""
+    if audio:
+        return "StreamSpeech", pb.StreamSpeechRequest(audio=data, flush=flush)
+    if isinstance(data, Tensors):
+        write_tensors(data, (request := pb.StreamSeriesRequest(flush=flush)).tensors)
+        return "StreamSeries", request
+    if isinstance(data, list):
+        return "StreamText", pb.StreamTextRequest(words=pb.Words(words=data), flush=flush)
+    if isinstance(data, str):
+        return "StreamText", pb.StreamTextRequest(text=data, flush=flush)
+    return "StreamText", pb.StreamTextRequest(image=data, flush=flush)
+
+
 async def one_call_each(
     stack: AsyncExitStack, address: str, model: str, count: int, audio: AudioFormat | None = None
 ) -> list[Exchange]:
-    """A `StreamText` or `StreamSpeech` call a stream, on one connection."""
+    """A call a stream, on one connection. Each starts with its first chunk."""
     stack.enter_context(channel.translating(address))
     endpoint = Endpoint(address, None, INFERENCE_TOKEN, None)
     stub = InferenceStub(await stack.enter_async_context(endpoint.connect_async()))
 
-    async def start() -> Exchange:
-        method: Any = stub.StreamSpeech if audio else stub.StreamText
-        call = method(metadata=endpoint.metadata)
+    def start() -> Exchange:
+        call: Any = None
 
-        async def ask(request: Any) -> None:
+        async def exchange(data: Any, flush: bool) -> None:
+            nonlocal call
+            method, request = single_request(data, flush, audio)
+            if call is None:
+                call = getattr(stub, method)(metadata=endpoint.metadata)
+                request.config.CopyFrom(write_config(model, StreamConfig(audio=audio)))
             await call.write(request)
             if await call.read() is grpc.aio.EOF:
                 raise Unavailable("the server ended a stream")
 
-        config = write_config(model, StreamConfig(audio=audio))
-        if audio:
-            await ask(pb.StreamSpeechRequest(config=config))
-            return lambda samples, flush: ask(pb.StreamSpeechRequest(audio=samples, flush=flush))
-        await ask(pb.StreamTextRequest(config=config))
-        return lambda words, flush: ask(
-            pb.StreamTextRequest(words=pb.Words(words=words), flush=flush)
-        )
+        return exchange
 
-    return await asyncio.gather(*(start() for _ in range(count)))
+    return [start() for _ in range(count)]
 
 
 async def predicts(
@@ -151,7 +166,13 @@ async def predicts(
 ) -> list[Exchange]:
     """A `Predict` call a chunk."""
     client = await stack.enter_async_context(AsyncClient(address))
-    return [lambda data, _: client.predict(model, Audio(data, audio) if audio else data)] * count
+
+    def exchange(data: Any, _: bool) -> Awaitable[object]:
+        if isinstance(data, bytes):
+            data = Audio(data, audio) if audio else Image(data)
+        return client.predict(model, data)
+
+    return [exchange] * count
 
 
 WAYS: dict[str, Callable[..., Awaitable[list[Exchange]]]] = {

@@ -57,6 +57,8 @@ class _Layer(nn.Module):
             for name, bias in self.directions.named_parameters():
                 if "bias" in name:
                     bias.data[hidden : 2 * hidden] = forget_bias if "_ih_" in name else 0
+                    # A cell that keeps more must take in less, or it soon saturates.
+                    bias.data[:hidden] -= max(0, forget_bias - 1) * ("_ih_" in name)
 
     def step(
         self, x: Tensor, state: list[Tensor], lengths: Tensor | None

@@ -5,6 +5,7 @@ import re
 from collections.abc import Sequence
 from contextlib import suppress
 from datetime import UTC, datetime
+from typing import Any
 
 from dateutil import parser
 
@@ -80,12 +81,20 @@ def times(source: str, column: str, cells: Cells, decimal: str, dates: str) -> l
     if is_number(cells[0][1]) and not (compact or dotted):
         return numbers(source, column, cells, decimal)
     day_first = dates == "dmy" if dates != "auto" else _day_is_first(source, column, cells)
-    values = []
+    values, zones = [], set()
+
+    def offset_of(zone: str | None, offset: int | None) -> int:
+        """A zone's name has no sure offset, which matters only if there are two."""
+        zones.add(zone if offset is None else None)
+        if len(zones - {None}) > 1:
+            raise BadInput(f"{source}: column {column} names two time zones; write their offsets")
+        return offset or 0
+
     for line, cell in cells:
         try:
-            moment = _moment(cell, day_first)
+            moment = _moment(cell, day_first, offset_of)
             values.append((moment if moment.tzinfo else moment.replace(tzinfo=UTC)).timestamp())
-        except (ValueError, OverflowError):
+        except (ValueError, ArithmeticError):
             raise BadInput(
                 f"{source}:{line}: column {column}: {cell!r:.40} is not a time"
             ) from None
@@ -110,7 +119,7 @@ def _day_is_first(source: str, column: str, cells: Cells) -> bool:
     return False
 
 
-def _moment(cell: str, day_first: bool) -> datetime:
+def _moment(cell: str, day_first: bool, offset_of: Any) -> datetime:
     with suppress(ValueError):
         return datetime.fromisoformat(cell)
     if match := _DAY_AND_MONTH.match(cell):
@@ -118,4 +127,4 @@ def _moment(cell: str, day_first: bool) -> datetime:
         century = ("19" if match[3] >= "69" else "20") if len(match[3]) == 2 else ""
         date = datetime(int(century + match[3]), int(month), int(day))
         cell = f"{date:%Y-%m-%d}{cell[match.end() :]}"
-    return parser.parse(cell[:100], default=_DEFAULT)
+    return parser.parse(cell[:100], default=_DEFAULT, tzinfos=offset_of)

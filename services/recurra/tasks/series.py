@@ -58,6 +58,8 @@ class SeriesFile:
             tables.read_table(source, read_lines(source, recipe.encoding), [Column(["\0"])])
         )
         self._time = self._place(Column(_TIME_NAMES, recipe.time_column))
+        if not table.rows:
+            raise BadInput(f"{source} has no rows of numbers")
         first = table.rows[0][1][0]
         if self._time is None and not readings.is_number(first) and first[:1].isdecimal():
             self._time = 0  # under any other name

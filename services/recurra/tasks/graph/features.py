@@ -52,14 +52,13 @@ def fit_numbers(key: str, values: list[Any], what: str, required: bool = True) -
 
 
 def width_of(features: Sequence[Feature]) -> int:
-    """With a constant 1 first."""
+    """The first column is left for what the graph's shape says."""
     return 1 + sum(len(feature.categories or feature.mean) for feature in features)
 
 
 def encode(items: Items, features: Sequence[Feature], what: str) -> Array:
     """A missing number counts as the mean, and a missing or new category as none of them."""
     rows, at = np.zeros((len(items), width_of(features)), np.float32), 1
-    rows[:, 0] = 1
     for feature in features if items else ():
         values = list(map(dict.get, items, repeat(feature.key)))
         if feature.required and None in values:

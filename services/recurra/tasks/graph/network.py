@@ -11,6 +11,8 @@ from recurra.tasks.graph.features import width_of
 from recurra.tasks.graph.recipe import GraphRecipe
 from recurra.tasks.graph.union import Union
 
+_MOMENTUM = 0.1
+
 
 class _Start(nn.Linear):
     def forward(self, x: Tensor) -> tuple[Tensor]:  # type: ignore[override]
@@ -44,6 +46,24 @@ class _Update(nn.Module):
         return (new + keep * (h - new),)
 
 
+class _Standard(nn.Module):
+    """Standardises by running statistics. A sum over a graph's nodes varies little about its mean,
+    and a batch of a few graphs is too small to give its own."""
+
+    def __init__(self, width: int) -> None:
+        super().__init__()
+        self.mean, self.variance = (
+            nn.Parameter(torch.full((width,), one), requires_grad=False) for one in (0.0, 1.0)
+        )
+
+    def forward(self, x: Tensor) -> Tensor:
+        if self.training:
+            away = x.detach()[0].float() - self.mean
+            self.mean.data = self.mean + _MOMENTUM * away.mean(0)
+            self.variance.data = self.variance.lerp(away.square().mean(0), _MOMENTUM)
+        return (x - self.mean) * (self.variance + 0.01) ** -0.5
+
+
 class _Readout(nn.Module):
     """From a node's state, or from a graph's: the sum and the largest of its nodes', and their
     number."""
@@ -57,6 +77,7 @@ class _Readout(nn.Module):
         )
         width = 3 * self.hidden + 1 if self.pooled else self.hidden
         self.layers = nn.Sequential(
+            _Standard(width),
             Hidden(width, self.hidden),
             nn.ReLU(),
             Dropout(recipe.dropout),

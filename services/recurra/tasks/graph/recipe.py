@@ -42,7 +42,8 @@ class GraphRecipe(Recipe):
     epochs: int = Field(40, ge=1)
     patience: int = Field(40, ge=1)
     batch_nodes: int = Field(1200, ge=1)
-    dropout: float = Field(0.2, ge=0, lt=1)
+    learning_rate: float = Field(0.01, gt=0)
+    dropout: float = Field(0.0, ge=0, lt=1)
     optimizer: Literal["adamw", "muon"] = "adamw"
     mixed_precision: bool = False
     int8: bool = False

@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 import torch
 from torch import Tensor
-from torch.nn.functional import cross_entropy, mse_loss
+from torch.nn.functional import cross_entropy, mse_loss, one_hot
 
 from recurra.core.errors import BadInput
 from recurra.export.spec import GraphSpec
@@ -100,15 +100,26 @@ class GraphTraining:
         most = self._recipe.batch_nodes
         return [batch for _ in passes for batch in shuffled_batches(self._train, sizes, most, rng)]
 
-    def loss(self, batch: Batch, device: torch.device) -> Tensor:
+    def _outputs(self, batch: Batch, device: torch.device) -> tuple[Tensor, Tensor]:
+        """With the truth, and without the nodes that have no label."""
         unions, truths = zip(*batch, strict=True)
         outputs, truth = self.network(joined(unions), device).float(), torch.cat(truths).to(device)
-        return (mse_loss if self._fitted.value else cross_entropy)(outputs, truth)
+        known = slice(None) if self._fitted.value else truth != _NONE
+        return outputs[known], truth[known]
+
+    def loss(self, batch: Batch, device: torch.device) -> Tensor:
+        return (mse_loss if self._fitted.value else cross_entropy)(*self._outputs(batch, device))
 
     def dev_score(self, device: torch.device) -> float:
-        """The loss, which on a few graphs is far steadier than the accuracy."""
-        parts = [self._dev[start : start + 64] for start in range(0, len(self._dev), 64)]
-        return sum(float(self.loss(part, device)) * len(part) for part in parts) / len(self._dev)
+        """The squared error, of the probabilities if it gives classes. On a few graphs that is far
+        steadier than accuracy, and one confident mistake does not swamp it."""
+        parts = [
+            self._outputs(self._dev[at : at + 64], device) for at in range(0, len(self._dev), 64)
+        ]
+        outputs, truth = map(torch.cat, zip(*parts, strict=True))
+        if not self._fitted.value:
+            outputs, truth = outputs.softmax(1), one_hot(truth, outputs.shape[1]).float()
+        return float(mse_loss(outputs, truth))
 
     def graphs(self) -> dict[str, GraphSpec]:
         return self.network.graphs()

@@ -14,7 +14,8 @@ from recurra.tasks.graph.recipe import Fitted
 
 
 class Union(NamedTuple):
-    """Each edge carries a message both ways. A directed one's first feature says which way."""
+    """Each edge carries a message both ways. A directed one's first feature says which way. A
+    node's first feature is the log of its degree, near 0 for the usual two."""
 
     nodes: Array  # [nodes, features]
     sizes: Array  # of each graph
@@ -47,7 +48,9 @@ def union_of(graphs: Sequence[Graph], fitted: Fitted) -> Union:
     features = np.concatenate([features, features])
     features[len(first) :, 0] *= -1
     x = encode(list(chain.from_iterable(nodes)), fitted.nodes, "node")
-    return Union(x, sizes, np.append(first, second), np.append(second, first), features)
+    senders = np.append(first, second)
+    x[:, 0] = 3 * np.log2(1 + np.bincount(senders, minlength=len(x))) - 5
+    return Union(x, sizes, senders, np.append(second, first), features)
 
 
 def joined(parts: Sequence[Union]) -> Union:
