@@ -96,7 +96,7 @@ build/tools/installed:
 
 deploy/wheelhouse/filled: $(VENV)/installed
 	rm -rf deploy/wheelhouse
-	$(BIN)/pip download -q -c constraints.txt -d deploy/wheelhouse '.[cpu,s3,train]' hatchling
+	$(BIN)/pip download -q -c constraints.txt -d deploy/wheelhouse '.[cpu,s3,caption]' hatchling
 	touch $@
 
 # The tests build these too. Doing so beforehand only fills Docker's cache.

@@ -17,6 +17,7 @@ from benchmarks import (
     structures_speed,
     tagging,
     text,
+    training,
     translation,
 )
 from benchmarks.processes import CLIENT_CORE, pin
@@ -43,6 +44,8 @@ PARTS = {
     "sphinx": speech.speed,
     "paths": paths.run,
     "growth": paths.growth,
+    "training": training.run,
+    "overload": speech.overload,
     "memory": lambda options: {"Memory": footprint.memory(options)},
     "start": lambda options: {"Start": footprint.start_up(options)},
 }

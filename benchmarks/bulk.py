@@ -9,7 +9,7 @@ from recurra.client import AsyncClient, Decoding
 
 
 def bulk_rate(address, name, inputs, seconds, size=128, decoding=Decoding()):  # noqa: B008
-    """Inputs a second. Two requests are in flight, so that the server never waits for the client."""
+    """Inputs a second. Four requests are in flight, so that the server never waits for the client."""
     source = cycle(inputs)
 
     async def send(client, until):
@@ -24,7 +24,7 @@ def bulk_rate(address, name, inputs, seconds, size=128, decoding=Decoding()):  #
         async with AsyncClient(address) as client:
             await client.predict(name, inputs[0], decoding=decoding)
             started = time.perf_counter()
-            done = await asyncio.gather(*(send(client, started + seconds) for _ in range(2)))
+            done = await asyncio.gather(*(send(client, started + seconds) for _ in range(4)))
             return sum(done) / (time.perf_counter() - started)
 
     return run_async(run())

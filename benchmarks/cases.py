@@ -123,7 +123,7 @@ def every_case(options):
             "proteins-0",
             "a graph",
             graphs,
-            lambda n: structures_speed.joined_graphs(graphs[:40] * n),
+            lambda n: structures_speed.joined_graphs(graphs[:20] * n),
         ),
         Case("ucm", "an image", photos, lambda n: _photo(photos[0], n)),
         Case("vad", "32 ms", [Tensors.of({"input": row}) for row in noise], None),

@@ -1,29 +1,30 @@
 """Every task by every way in, in bulk, as a share of the rate of its bare graphs.
 
 The bare rate is that of ONNX Runtime alone: the time spent inside it while the inputs are answered
-in-process. All the ways take the same inputs, and are timed until the last answer is read.
+in-process. One stream has no batch mates, so it is set against the graphs on one input at a time.
+Each way is timed until the last answer is read.
 """
 
 import asyncio
-import gc
-import multiprocessing
+import os
 import subprocess
 import sys
 import tempfile
 import time
+from concurrent.futures import ProcessPoolExecutor
 from contextlib import contextmanager
 from functools import partial
 from itertools import cycle, islice
-from pathlib import Path
 
 import grpc
 import onnxruntime
 
 from benchmarks.cases import as_files, every_case
+from benchmarks.one_input import cost
 from benchmarks.processes import CLIENT_CORE, SERVER_CORE, on_core, pin, recurra_server
 from benchmarks.rounds import medians, run_async
 from recurra.catalog.local import Local
-from recurra.client import AsyncClient, Image, load
+from recurra.client import FLUSH, AsyncClient, Image, load
 from recurra.core.config import StreamConfig
 from recurra.core.predictor import Request
 from recurra.v1 import open_inference_pb2 as open_pb
@@ -138,16 +139,26 @@ def _shares(store, address, case, seconds, folder):
     inputs = list(islice(cycle(case.inputs), count))
     with _time_in_graphs() as bare:
         spent = {"In-process": _seconds(in_process, local, case, inputs)}
-    pin(CLIENT_CORE)
     chunks = list(map(_as_chunk, inputs))
+    few = chunks[: max(8, count // 8)]
+    with _time_in_graphs() as bare_alone:
+        flushed = (part for chunk, _ in few for part in (chunk, FLUSH))
+        for _ in local.stream(
+            case.name, flushed, finals_only=True, decoding=case.decoding, audio=few[0][1]
+        ):
+            pass
+    pin(CLIENT_CORE)
     spent["Predict"] = _seconds(predict, address, case, inputs)
     spent["Multiplexed"] = _seconds(multiplexed, address, case, chunks)
-    spent["One stream"] = _seconds(one_stream, address, case, chunks)
+    alone = {"Bare alone, a second": len(few) / bare_alone[0]}
+    alone["One stream"] = bare_alone[0] / _seconds(one_stream, address, case, few)
     if isinstance(inputs[0], str):
         spent["Open protocol"] = _seconds(open_protocol, address, case, inputs)
-    few, many = (as_files(case.name, part, folder) for part in (inputs[:1], inputs))
-    spent["CLI"] = _seconds(_command, store, case, many) - _seconds(_command, store, case, few)
-    return {"Bare, a second": count / bare[0]} | {way: bare[0] / s for way, s in spent.items()}
+    one, many = (as_files(case.name, part, folder) for part in (inputs[:1], inputs))
+    spent["CLI"] = _seconds(_command, store, case, many) - _seconds(_command, store, case, one)
+    return (
+        {"Bare, a second": count / bare[0]} | {way: bare[0] / s for way, s in spent.items()} | alone
+    )
 
 
 def run(options):
@@ -163,31 +174,16 @@ def run(options):
         return {"Share of the bare rate": medians(options.rounds, sides)}
 
 
-def _megabytes(field):
-    lines = Path("/proc/self/status").read_text().splitlines()
-    return next(int(line.split()[1]) for line in lines if line.startswith(field)) / 1000
-
-
-def _cost(root, name, decoding, small, data):
-    """In a process of its own, whose peak memory is then this input's."""
-    local = Local(root, device="cpu")
-    answer = partial(local.predict, name, decoding=decoding)
-    answer(small)
-    gc.set_threshold(50_000)  # as the server has it
-    gc.freeze()
-    Path("/proc/self/clear_refs").write_text("5")
-    before, first = _megabytes("VmRSS"), _seconds(answer, data)
-    peak = _megabytes("VmHWM") - before
-    return 1000 * min(first, _seconds(answer, data)), peak
-
-
 def growth(options):
     store, cases = every_case(options)
     rows = {}
-    with multiprocessing.get_context("spawn").Pool(1, maxtasksperchild=1) as pool:
+    os.sched_setaffinity(0, {SERVER_CORE, CLIENT_CORE})
+    with ProcessPoolExecutor(1, max_tasks_per_child=1) as pool:
         for case in (case for case in cases if case.grown):
             fixed = store.root, case.name, case.decoding, case.inputs[0]
-            (ms, mb), (ms10, mb10) = (pool.apply(_cost, (*fixed, case.grown(n))) for n in (1, 10))
+            (ms, mb), (ms10, mb10) = (
+                pool.submit(cost, *fixed, case.grown(n)).result() for n in (1, 10)
+            )
             rows[case.name] = {
                 "ms": ms,
                 "ten times, ms": ms10,
@@ -195,4 +191,5 @@ def growth(options):
                 "MB": mb,
                 "ten times, MB": mb10,
             }
+    pin(CLIENT_CORE)
     return {"One long input": rows}

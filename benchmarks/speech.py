@@ -14,12 +14,13 @@ import soxr
 from benchmarks.processes import CLIENT_CORE, SERVER_CORE, cpu_seconds, pin, recurra_server
 from benchmarks.rounds import medians, run_async
 from benchmarks.tagging import STARTERS
-from recurra.client import AsyncClient, AudioFormat, Client, Decoding, Result
+from recurra.client import AsyncClient, AudioFormat, Client, Decoding, Result, errors
 from recurra.tasks.transcribe import data
 from recurra.tasks.transcribe.text import words_of
 
 NAME, RATE, CHUNK_S = "en-speech", 8000, 0.1
 PHONE = AudioFormat(RATE)
+CARRIED = 750  # live streams, by one core of the machine that the docs describe
 
 
 def clips(options, name):
@@ -108,7 +109,7 @@ def boosting(client, waves, texts):
     return {"no phrases": figures(), f"{len(phrases)} phrases": figures(phrases=sorted(phrases))}
 
 
-async def real_time(address, pid, chunks, count, seconds):
+async def real_time(address, pid, chunks, count, seconds, during=None):
     """Each stream sends a chunk every 100 ms whatever the server does, at a phase of its own.
     A reply's delay counts from when its chunk was due."""
     clock, waits = time.perf_counter, []
@@ -120,6 +121,8 @@ async def real_time(address, pid, chunks, count, seconds):
 
     async with AsyncClient(address) as client:
         streams = await asyncio.gather(*(client.open(NAME, audio=PHONE) for _ in range(count)))
+        if during:
+            beside = asyncio.create_task(during(client))
         dues, cost = [deque() for _ in streams], len(chunks[0]) // 32
         readers = list(map(asyncio.create_task, map(read, streams, dues)))
         start, warm = clock(), int(count / CHUNK_S)
@@ -134,6 +137,8 @@ async def real_time(address, pid, chunks, count, seconds):
         while any(dues):
             await asyncio.sleep(0.001)
         cpu = cpu_seconds(pid) - cpu
+        if during:
+            beside.cancel()
         for stream in streams:
             await stream.cancel()
         await asyncio.gather(*readers)
@@ -189,3 +194,35 @@ def speed(options):
         sides = {f"Recurra, {n:,} live streams": partial(live, n) for n in (200, 750)}
         sides |= {"Recurra, FLAC files": bulk, "PocketSphinx": partial(sphinx.run, waves, texts)}
         return {"Speech, one core": medians(options.rounds, sides)}
+
+
+def overload(options):
+    """Twice as many live streams as one core carries. Those refused try again every second."""
+    waves, _ = clips(options, "an4-test")
+    chunks, refusals, seconds = (
+        chunked(pcm(np.concatenate(waves)), PHONE)[:-1],
+        [],
+        4 * options.seconds,
+    )
+
+    async def knock(client, number):
+        await asyncio.sleep(number / CARRIED)
+        while True:
+            started = time.perf_counter()
+            try:
+                await client.open(NAME, audio=PHONE)
+            except errors.ServerFull:
+                refusals.append(time.perf_counter() - started)
+            await asyncio.sleep(1)
+
+    async def excess(client):
+        await asyncio.gather(*(knock(client, number) for number in range(CARRIED)))
+
+    with recurra_server(STARTERS, "--max-streams", CARRIED) as server:
+        capped = run_async(real_time(*server, chunks, CARRIED, seconds, excess))
+    capped |= {"refusals": len(refusals), "their p99 ms": 1000 * np.percentile(refusals, 99)}
+    with recurra_server(STARTERS) as server:
+        uncapped = run_async(real_time(*server, chunks, 2 * CARRIED, seconds))
+    return {
+        f"{2 * CARRIED:,} live streams": {f"--max-streams {CARRIED}": capped, "No cap": uncapped}
+    }

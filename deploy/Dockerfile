@@ -1,4 +1,4 @@
-# One file makes every image. EXTRAS is `cpu,s3` or `gpu,s3` for inference, and `cpu,s3,train` for
+# One file makes every image. EXTRAS is `cpu,s3` or `gpu,s3` for inference, and `cpu,s3,caption` for
 # the trainer. CUDA comes as Python packages, so the base image is the same.
 ARG RECURRA_BASE_IMAGE=python:3.11-slim-bookworm
 

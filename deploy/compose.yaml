@@ -49,7 +49,7 @@ services:
       dockerfile: deploy/Dockerfile
       args:
         <<: *base-image
-        EXTRAS: cpu,s3,train
+        EXTRAS: cpu,s3,caption
         # PyTorch's default build brings gigabytes of CUDA.
         PIP_OPTIONS: ${RECURRA_PIP_OPTIONS:---extra-index-url https://download.pytorch.org/whl/cpu}
     command:

@@ -214,7 +214,7 @@ def test_a_model_holds_only_so_much_unfinished_input(local, monkeypatch):
     next(waiting)
     with pytest.raises(errors.ServerFull, match="unanswered input"):
         local.predict("tree-lstm", "(S " + "a " * 10 + ")")
-    waiting.close()
+    assert finals([next(waiting)])  # its tree is answered, and it stays open
     assert local.predict("tree-lstm", "(S " + "a " * 40 + ")").label
 
 

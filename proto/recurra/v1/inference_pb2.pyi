@@ -245,7 +245,7 @@ class Verdict(_message.Message):
         """Of every class."""
 
     @_builtins.property
-    def nodes(self) -> _containers.RepeatedCompositeFieldContainer[Global___Token]:
+    def nodes(self) -> Global___TokenColumns:
         """Of a tree, each before its children. Only a leaf has text."""
 
     def __init__(
@@ -256,9 +256,9 @@ class Verdict(_message.Message):
         start: _builtins.int = ...,
         end: _builtins.int = ...,
         probabilities: _abc.Mapping[_builtins.str, _builtins.float] | None = ...,
-        nodes: _abc.Iterable[Global___Token] | None = ...,
+        nodes: Global___TokenColumns | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["nodes", b"nodes"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
     _ClearFieldArgType: _TypeAlias = _typing.Literal["end", b"end", "label", b"label", "nodes", b"nodes", "probabilities", b"probabilities", "score", b"score", "start", b"start"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
@@ -537,8 +537,11 @@ class Tensors(_message.Message):
 
     SPECS_FIELD_NUMBER: _builtins.int
     DATA_FIELD_NUMBER: _builtins.int
+    COUNT_FIELD_NUMBER: _builtins.int
     data: _builtins.bytes
     """Each tensor's values in turn, little-endian and row-major. At most 2,000,000 bytes go in."""
+    count: _builtins.int
+    """In a response, how many answers of these specs lie end to end in `data`."""
     @_builtins.property
     def specs(self) -> _containers.RepeatedCompositeFieldContainer[Global___TensorSpec]: ...
     def __init__(
@@ -546,10 +549,11 @@ class Tensors(_message.Message):
         *,
         specs: _abc.Iterable[Global___TensorSpec] | None = ...,
         data: _builtins.bytes = ...,
+        count: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["data", b"data", "specs", b"specs"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["count", b"count", "data", b"data", "specs", b"specs"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -1153,7 +1157,7 @@ class StreamSeriesResponse(_message.Message):
     """NAME@VERSION, in the first response."""
     @_builtins.property
     def final(self) -> _containers.RepeatedCompositeFieldContainer[Global___Tensors]:
-        """In order: one for each chunk, or from a forecaster for each row."""
+        """In order: an answer for each chunk, or from a forecaster for each row."""
 
     @_builtins.property
     def checkpoint(self) -> Global___Checkpoint: ...

@@ -1,5 +1,6 @@
 """The entry point. Commands import what they need when they run, so that starting is quick."""
 
+import gc
 import io
 import os
 import sys
@@ -22,6 +23,7 @@ from recurra.cli import (
     trainer,
 )
 from recurra.core.errors import RecurraError
+from recurra.core.limits import GC_THRESHOLD
 
 _SERVING, _TRAINING = "the `cpu` or `gpu` extra", "the `train` extra"
 _EXTRA_WITH = {
@@ -59,6 +61,7 @@ app.command("bench")(bench.command)
 
 def main() -> None:
     os.environ.setdefault("GRPC_VERBOSITY", "NONE")  # its failures reach us as exceptions
+    gc.set_threshold(GC_THRESHOLD)
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(encoding="utf-8")
     try:

@@ -33,6 +33,8 @@ MAX_IMAGE_BYTES, MAX_IMAGE_PIXELS = 2**25, 2**26
 MAX_TREE_CHARS, MAX_TREE_NODES, MAX_TREE_DEPTH = 2**20, 50_000, 10_000
 MAX_GRAPH_CHARS, MAX_GRAPH_NODES, MAX_GRAPH_EDGES = 2**24, 20_000, 100_000
 MAX_UNANSWERED_SIZE = 2**30  # of all the trees, graphs or images that one model holds
+# Rows and results are many small containers with no cycles. Tracing them often is wasted work.
+GC_THRESHOLD = 50_000
 DEFAULT_ADDRESS = "127.0.0.1:50051"
 DEFAULT_TRAINER_ADDRESS = "127.0.0.1:50052"
 

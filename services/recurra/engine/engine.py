@@ -142,7 +142,7 @@ class Engine:
         if size <= MAX_WORD_CHARS:
             stream.inbox.append(chunk)
         else:
-            stream.inbox += split(chunk, SLICE_COST)
+            stream.inbox += split(chunk, SLICE_COST * lane.lightness)
         stream.unanswered += size
         lane.call.unanswered += size
         if not lane.ready:

@@ -55,6 +55,7 @@ class Pipeline(ABC):
     takes: Takes = Takes.TEXT
     sample: Data = "A first try."  # to warm it up with
     marks_spans: bool = False  # whether its labels are those of entities
+    lightness: int = 1  # how many times the usual input a turn may take
     longest_unsaved: int = 0  # the cost of the input that may pass while `can_save` is false
     guesses: bool = False  # whether `guess` has anything to say
     guesses_cheaply: bool = False  # so that it need never be skipped

@@ -66,7 +66,7 @@ class Scheduler:
             self._ready_guesses()
         batch = Batch([], [], [])
         model = next(iter(self._ready)).model if self._ready else None
-        visited, room = [], MAX_BATCH_COST
+        visited, room = [], MAX_BATCH_COST * (model.pipeline.lightness if model else 1)
         for lane in self._ready:
             if room <= 0 or len(batch.streams) == MAX_BATCH_STREAMS:
                 break
@@ -94,7 +94,7 @@ class Scheduler:
 def _take(lane: Lane, batch: Batch, room: int) -> int:
     """Move input from the lane's streams into the batch, and return the room left."""
     streams, inputs, costs = batch
-    ready, before = lane.ready, room
+    ready, before, most = lane.ready, room, SLICE_COST * lane.lightness
     for stream in list(islice(ready, MAX_BATCH_STREAMS - len(streams))):
         if room <= 0:
             break
@@ -102,10 +102,10 @@ def _take(lane: Lane, batch: Batch, room: int) -> int:
         chunks, size = stream.inbox, stream.unanswered
         if stream.working:
             chunks, size = [], 0
-        elif size <= SLICE_COST:
+        elif size <= most:
             stream.inbox = []
         else:
-            chunks, size = _slice(chunks)
+            chunks, size = _slice(chunks, most)
             if stream.inbox:
                 ready[stream] = None
         stream.unanswered -= size
@@ -117,9 +117,9 @@ def _take(lane: Lane, batch: Batch, room: int) -> int:
     return room
 
 
-def _slice(inbox: list[Chunk]) -> tuple[list[Chunk], int]:
+def _slice(inbox: list[Chunk], most: int) -> tuple[list[Chunk], int]:
     count, total = 1, cost(inbox[0])  # tensors are never split, and may cost more than a slice
-    while count < len(inbox) and total + cost(inbox[count]) <= SLICE_COST:
+    while count < len(inbox) and total + cost(inbox[count]) <= most:
         total += cost(inbox[count])
         count += 1
     chunks = inbox[:count]

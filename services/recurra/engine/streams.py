@@ -93,11 +93,11 @@ class Call:
 class Lane:
     """The streams of one call that run alike, and so can share a reply."""
 
-    __slots__ = ("call", "guesses", "hears", "model", "ready", "takes", "unguessed")
+    __slots__ = ("call", "guesses", "hears", "lightness", "model", "ready", "takes", "unguessed")
 
     def __init__(self, call: Call, model: Model, guesses: bool) -> None:
         self.call, self.model, self.guesses = call, model, guesses
-        self.hears = model.pipeline.hears
+        self.hears, self.lightness = model.pipeline.hears, model.pipeline.lightness
         self.takes = frozenset([Mark, *model.pipeline.takes.value[0]])
         self.ready: dict[Stream, None] = {}  # in order of arrival
         self.unguessed: dict[Stream, None] = {}  # their guess was skipped under load

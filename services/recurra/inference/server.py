@@ -12,7 +12,7 @@ import uvloop
 
 from recurra.catalog.catalog import Catalog
 from recurra.core.errors import RecurraError
-from recurra.core.limits import Limits
+from recurra.core.limits import GC_THRESHOLD, Limits
 from recurra.hosting.access import Access
 from recurra.hosting.host import host
 from recurra.inference import service
@@ -46,9 +46,8 @@ def run(settings: Settings, on_ready: Callable[[], None], worker: int = 0) -> No
     )
     catalog = Catalog(store, device, settings.limits, int8=int8, serving=True)
     catalog.refresh(settings.unload_after_s)
-    # Results are many small containers with no cycles. Tracing them so often is wasted work.
     gc.freeze()
-    gc.set_threshold(50_000)
+    gc.set_threshold(GC_THRESHOLD)
     # A message passes through three of gRPC's threads. Under this policy, which they inherit, one
     # that wakes another is not pushed off the CPU by it. That saves a quarter of a message's cost.
     with suppress(AttributeError, OSError):  # not Linux, or not allowed

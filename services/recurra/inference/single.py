@@ -17,7 +17,7 @@ from recurra.wire.results import (
     write_utterances,
     write_verdict,
 )
-from recurra.wire.tensors import checked, read_tensors, write_tensors
+from recurra.wire.tensors import checked, read_tensors, write_answers
 
 
 class _SingleLink(Link):
@@ -108,11 +108,12 @@ class SeriesLink(_SingleLink):
 
     def _results(self, reply: Reply) -> pb.StreamSeriesResponse:
         response = pb.StreamSeriesResponse()
-        for item in reply.final.rows()[0]:
-            if isinstance(item, Verdict):
-                write_verdict(item, response.verdicts.add())
-            else:
-                write_tensors(item, response.final.add())
+        items: Any = zip(*reply.final.fields, strict=True)
+        if reply.final.kind is Verdict:
+            for verdict in items:
+                write_verdict(verdict, response.verdicts.add())
+        else:
+            write_answers(items, response.final)
         if reply.provisional and reply.provisional.counts[0]:
             write_verdict(reply.provisional.rows()[0][0], response.running)
         return response

@@ -61,21 +61,20 @@ class Gatherer:
                 start, pieces = end, ()
             elif chunk:
                 raise BadInput(f"give {self._what} as one text, not as words")
+        return self.hold(row, tuple.__new__(Gathered, (start, end, pieces, whole)))
+
+    def hold(self, row: int, gathered: Gathered) -> Gathered:
+        """Count it as all that the stream now has."""
+        start, end, _, whole = gathered
         size = end - (whole[0].start if whole else start)
         more = size - self._held.get(row, 0)
         if more > 0 and self._total + more > MAX_UNANSWERED_SIZE:
             raise ServerFull("the model holds as much unanswered input as it may; try later")
         self._held[row], self._total = size, self._total + more
-        return tuple.__new__(Gathered, (start, end, pieces, whole))
+        return gathered
 
     def release(self, row: int) -> None:
         self._total -= self._held.pop(row, 0)
-
-
-def at_position(data: bytes) -> Gathered:
-    """From a checkpoint, which holds only that."""
-    position = _POSITION.validate_json(data)
-    return Gathered(position, position)
 
 
 class Documents(Pipeline):
@@ -101,14 +100,15 @@ class Documents(Pipeline):
         return super().dump_carry(carry.end)
 
     def parse_carry(self, data: bytes, fresh: Any) -> Gathered:
-        return at_position(data)
+        position = _POSITION.validate_json(data)
+        return Gathered(position, position)
 
     def advance(
         self, arena: Arena, rows: list[int], carries: list[Any], inputs: list[list[Chunk]]
     ) -> Advance:
         after = list(map(self._gatherer.add, rows, carries, inputs))
         documents: list[Document] = []
-        room, taken = _CHARS_A_TURN, []
+        room, taken = _CHARS_A_TURN * self.lightness, []
         for index, (start, end, pieces, whole) in enumerate(after):
             count = 0
             while count < len(whole) and room > 0:
@@ -117,7 +117,8 @@ class Documents(Pipeline):
             taken.append(count)
             if count:
                 documents += whole[:count]
-                after[index] = Gathered(start, end, pieces, whole[count:])
+                left = Gathered(start, end, pieces, whole[count:])
+                after[index] = self._gatherer.hold(rows[index], left)
         final = self.answer(documents) if documents else Columns.of(self.answer_kind, [])
         counts = iter(final.counts)
         final = final._replace(counts=[sum(islice(counts, count)) for count in taken])

@@ -20,10 +20,10 @@ from recurra.core.results import (
 from recurra.core.tensors import Tensors
 from recurra.v1 import inference_pb2 as pb
 from recurra.wire.tensors import (
+    read_answers,
     read_tensor_columns,
-    read_tensors,
+    write_answers,
     write_tensor_columns,
-    write_tensors,
 )
 
 _token_fields = attrgetter(*Token._fields)
@@ -70,13 +70,15 @@ def write_spans(tokens: Sequence[Token], field: Any) -> int:
 def write_verdict(verdict: tuple[Any, ...], message: pb.Verdict) -> None:
     message.label, message.score, message.start, message.end, probabilities, nodes = verdict
     message.probabilities.update(probabilities)
-    write_tokens(nodes, message.nodes)
+    if nodes:
+        _write_columns(Columns.of(Token, [nodes]), message.nodes)
 
 
 def read_verdicts(field: Iterable[pb.Verdict]) -> list[Verdict]:
     def more(one: pb.Verdict) -> tuple[Any, Any]:
         # A map comes in any order, and a model's classes are sorted.
-        return dict(sorted(one.probabilities.items())), tuple(read_tokens(one.nodes))
+        nodes = _read_columns(one.nodes).rows()[0] if one.HasField("nodes") else ()
+        return dict(sorted(one.probabilities.items())), tuple(nodes)
 
     return make_all(Verdict, [_verdict_scalars(one) + more(one) for one in field])
 
@@ -112,8 +114,7 @@ def write_result(result: Result, message: pb.Result, spans: bool) -> None:
         if spans:
             write_spans(result.tokens, message.spans)
     elif result.tensors:
-        for tensors in result.tensors:
-            write_tensors(tensors, message.tensors.add())
+        write_answers(result.tensors, message.tensors)
     elif result.verdicts:
         write_verdict(result.verdicts[0], message.verdicts.add())
     else:
@@ -127,7 +128,7 @@ def read_result(message: pb.Result) -> Result:
         or read_passages(message.passages)
         or read_utterances(message.utterances)
         or read_verdicts(message.verdicts)
-        or list(map(read_tensors, message.tensors))
+        or read_answers(message.tensors)
     )
 
 

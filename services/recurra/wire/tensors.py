@@ -1,6 +1,8 @@
 """Between tensors and protobuf messages, in both directions."""
 
 from collections.abc import Iterable, Sequence
+from itertools import groupby, repeat
+from operator import itemgetter
 from typing import Any
 
 from recurra.core.chunks import check_size
@@ -8,6 +10,8 @@ from recurra.core.errors import BadInput
 from recurra.core.results import make_all
 from recurra.core.tensors import Layout, Spec, Tensors, size_of
 from recurra.v1 import inference_pb2 as pb
+
+_layout_of, _data_of = itemgetter(0), itemgetter(1)
 
 
 def checked(tensors: Tensors) -> Tensors:
@@ -27,10 +31,27 @@ def read_tensors(message: pb.Tensors) -> Tensors:
     return Tensors(_read_layout(message.specs), message.data)
 
 
+def write_answers(answers: Iterable[Tensors], field: Any) -> None:
+    """Neighbours of one layout share a message."""
+    for layout, alike in groupby(answers, _layout_of):
+        parts = list(map(_data_of, alike))
+        _write_layout(layout, field.add(data=b"".join(parts), count=len(parts)).specs)
+
+
+def read_answers(field: Iterable[pb.Tensors]) -> list[Tensors]:
+    answers = []
+    for message in field:
+        (layout, data), size = read_tensors(message), len(message.data) // message.count
+        parts = [data[n * size : (n + 1) * size] for n in range(message.count)]
+        answers += make_all(Tensors, zip(repeat(layout), parts))
+    return answers
+
+
 def write_tensor_columns(many: Sequence[tuple[Layout, bytes]], message: pb.TensorColumns) -> None:
     places: dict[Layout, int] = {}
-    message.layout.extend([places.setdefault(layout, len(places)) for layout, _ in many])
-    message.data.extend([data for _, data in many])
+    for layout, alike in groupby(many, _layout_of):  # hashing each would cost more than the rest
+        message.data.extend(parts := list(map(_data_of, alike)))
+        message.layout.extend([places.setdefault(layout, len(places))] * len(parts))
     for layout in places:
         _write_layout(layout, message.layouts.add().specs)
 

@@ -188,7 +188,7 @@ _dialects: WeakKeyDictionary[Model, Dialect] = WeakKeyDictionary()
 def dialect_of(model: Model) -> Dialect:
     if (dialect := _dialects.get(model)) is None:
         if model.pipeline.takes is not Takes.TEXT and model.info.task != TASK:
-            raise BadInput("speech and series models answer only Recurra's own calls")
+            raise BadInput("speech, series and caption models answer only Recurra's own calls")
         kind = _OfText if model.pipeline.takes is Takes.TEXT else _OfTensors
         dialect = _dialects[model] = kind(model.info)
     return dialect

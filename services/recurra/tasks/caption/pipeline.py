@@ -11,7 +11,7 @@ from pydantic import TypeAdapter
 from recurra.core.chunks import Chunk, audio_cost
 from recurra.core.image import Image
 from recurra.core.limits import MAX_IMAGE_BYTES
-from recurra.core.results import Boundary
+from recurra.core.results import Boundary, Passage
 from recurra.engine.pipeline import Takes
 from recurra.runtime.loader import Loader
 from recurra.tasks.caption.pixels import opened, pixels
@@ -61,6 +61,11 @@ class Captioner(Searching):
             for number, (data, start, end) in enumerate(gathered.whole, carry.done)
         )
         return carry._replace(reading=gathered._replace(whole=()), jobs=jobs)
+
+    def _deliver(self, row: int, carry: Carry, passages: list[Passage]) -> Carry:
+        if not (carry := super()._deliver(row, carry, passages)).jobs:
+            self._gatherer.hold(row, carry.reading)
+        return carry
 
     def _encode(self, row: int, source: bytes) -> Encoded | None:
         if row not in self._decoding:

@@ -25,6 +25,8 @@ _Y = ["y"]
 
 
 class GraphReader(Documents):
+    lightness = 6  # most of JSON is punctuation and keys
+
     def __init__(self, loader: Loader) -> None:
         super().__init__("a graph", MAX_GRAPH_CHARS)
         recipe = GraphRecipe.model_validate(loader.recipe)

@@ -1,8 +1,9 @@
 """An imported model's files: a JSON object a line, with nested lists for each input."""
 
-import json
 from collections.abc import Iterator
 from typing import Any, NoReturn
+
+import orjson
 
 from recurra.core.errors import BadInput
 from recurra.core.files import read_lines
@@ -39,8 +40,8 @@ def read_chunks(source: str, recipe: ImportedRecipe) -> Iterator[Tensors]:
 def parse(text: str, dtypes: dict[str, str]) -> Tensors:
     """Lists alone are the first input."""
     try:
-        values = json.loads(text)
-    except (ValueError, RecursionError) as error:
+        values = orjson.loads(text)
+    except ValueError as error:
         raise BadInput(f"not JSON: {error}") from None
     values = values if isinstance(values, dict) else {next(iter(dtypes)): values}
     return Tensors.from_lists(values, dtypes)

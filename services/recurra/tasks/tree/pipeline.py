@@ -7,14 +7,21 @@ import numpy as np
 from recurra.core.limits import MAX_TREE_CHARS
 from recurra.core.results import Columns, Token, Verdict, make_all
 from recurra.runtime.loader import Loader
-from recurra.runtime.session import Array
+from recurra.runtime.session import Array, Graph
 from recurra.tasks.documents import Document, Documents
 from recurra.tasks.shares import best_of, shares_of, verdict_fields
 from recurra.tasks.tree.brackets import Tree, parse
 from recurra.tasks.tree.forest import Forest, leaves_of
 from recurra.tasks.words import FILE, WordCodec
 
-_Y = ["y"]
+_ROWS = 512  # of one run, so that it works within the CPU's cache
+
+
+def _run(graph: Graph, **inputs: Array) -> Array:
+    count = next(iter(inputs.values())).shape[1]
+    feeds = ({k: v[:, at : at + _ROWS] for k, v in inputs.items()} for at in range(0, count, _ROWS))
+    parts: list[Array] = [graph.run(["y"], feed)[0] for feed in feeds]
+    return np.concatenate(parts, 1) if parts[1:] else parts[0]
 
 
 class TreeLabeller(Documents):
@@ -43,7 +50,7 @@ class TreeLabeller(Documents):
         return Columns([1] * len(trees), fields, Verdict)
 
     def _logits(self, trees: list[Tree], forest: Forest) -> Array:
-        (leaves,) = self._leaf.run(_Y, {"x": self._codec.encode(leaves_of(trees, forest))[None]})
+        leaves = _run(self._leaf, x=self._codec.encode(leaves_of(trees, forest))[None])
         inner = slice(leaves.shape[1], None)
         nodes = np.empty((1, len(forest.order), leaves.shape[2]), np.float32)
         nodes[:, : inner.start] = leaves
@@ -59,8 +66,8 @@ class TreeLabeller(Documents):
                 own = slice(forest.firsts[node], forest.firsts[node] + forest.counts[node])
                 children = nodes[0, forest.children[own], None]
                 blends[:, 0, node - start] = (weights[own] * children).sum(0)
-            (nodes[:, start:end],) = self._compose.run(_Y, {"left": blends[0], "right": blends[1]})
-        logits: Array = self._head.run(_Y, {"x": nodes})[0][0]
+            nodes[:, start:end] = _run(self._compose, left=blends[0], right=blends[1])
+        logits: Array = _run(self._head, x=nodes)[0]
         return logits
 
 
