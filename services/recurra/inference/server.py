@@ -1,6 +1,7 @@
 """One inference process: load the models, listen, follow the store, and drain on a signal."""
 
 import asyncio
+import ctypes
 import gc
 import logging
 import os
@@ -45,8 +46,8 @@ def run(settings: Settings, on_ready: Callable[[], None], worker: int = 0) -> No
         "starting", extra={"device": device.name, "reason": device.reason or "it was asked for"}
     )
     catalog = Catalog(store, device, settings.limits, int8=int8, serving=True)
-    catalog.refresh(settings.unload_after_s)
-    gc.freeze()
+    gc.freeze()  # before any model, or it could never be collected
+    _refresh(catalog, settings)
     gc.set_threshold(GC_THRESHOLD)
     # A message passes through three of gRPC's threads. Under this policy, which they inherit, one
     # that wakes another is not pushed off the CPU by it. That saves a quarter of a message's cost.
@@ -78,12 +79,22 @@ async def _serve(
     )
 
 
+def _refresh(catalog: Catalog, settings: Settings) -> None:
+    before = set(map(id, catalog.models()))
+    catalog.refresh(settings.unload_after_s)
+    if set(map(id, catalog.models())) != before:
+        # A model holds cycles, and loading one leaves holes that glibc would keep for good.
+        gc.collect()
+        with suppress(AttributeError):  # another C library
+            ctypes.CDLL(None).malloc_trim(0)
+
+
 async def _follow_store(catalog: Catalog, settings: Settings) -> None:
     last_cause = ""
     while True:
         await asyncio.sleep(settings.poll_s)
         try:
-            await asyncio.to_thread(catalog.refresh, settings.unload_after_s)
+            await asyncio.to_thread(_refresh, catalog, settings)
             last_cause = ""
         except (RecurraError, OSError, MemoryError) as error:  # the loaded models go on serving
             if str(error) != last_cause:
