@@ -17,6 +17,7 @@ from recurra.core import limits
 from recurra.store.store import Store
 from recurra.tasks import documents
 from recurra.tasks.graph import data as graph_data
+from recurra.tasks.graph import features
 from recurra.tasks.graph.node_link import graph_of
 from recurra.tasks.graph.union import union_of
 from recurra.tasks.tree import data as tree_data
@@ -286,6 +287,15 @@ def test_every_form_of_a_graph_file_reads_alike(tmp_path):
         (tmp_path / "X_A.txt.gz").write_bytes(gzip.compress(text.encode()))
         with pytest.raises(errors.BadInput, match=message):
             read("")
+
+
+@pytest.mark.parametrize("values", [[1.5, 2, None], ["1.5", "2", "n/a"], [1.5, "2", "N/A"]])
+def test_numbers_written_as_text_are_numbers(values):
+    items = [{"x": value, "code": "7"} for value in values]
+    fitted = features.fit(items, (), "node")
+    assert features.encode(items, fitted, "node")[:, 1:].tolist() == [[1, -1], [1, 1], [1, 0]]
+    with pytest.raises(errors.BadInput, match="is 1 numbers, not 'about 3'"):
+        features.fit([{"x": 0.5}, {"x": "about 3"}], (), "node")
 
 
 def trained_and_scored(folder, task, train, test, *settings):

@@ -2,6 +2,7 @@
 
 import os
 import shutil
+import time
 import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -137,12 +138,19 @@ class Bucket:
 
     def create(self, path: str, data: bytes) -> bool:
         with self._reaching():
-            try:
-                self._files.pipe_file(f"{self._url}/{path}", data, mode="create")  # If-None-Match
-            except OSError:  # servers word a lost race in several ways
-                if not self._files.exists(f"{self._url}/{path}"):
-                    raise
-                return False
+            for wait_s in (0.1, 0.5, 2, None):
+                try:
+                    self._files.pipe_file(
+                        f"{self._url}/{path}", data, mode="create"
+                    )  # If-None-Match
+                    break
+                except OSError:  # servers word a lost race in several ways
+                    if self._files.exists(f"{self._url}/{path}"):
+                        return False
+                    # S3 answers 409 while a rival's write is under way, and asks for another try.
+                    if wait_s is None:
+                        raise
+                    time.sleep(wait_s)
         return True
 
     def remove(self, path: str) -> None:

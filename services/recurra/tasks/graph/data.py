@@ -2,6 +2,7 @@
 
 import math
 import random
+import re
 from collections.abc import Iterator, Sequence
 from itertools import chain
 from typing import Any, NamedTuple
@@ -26,6 +27,7 @@ FLUSHES_LINES = True
 
 _TARGET_NAMES = "label", "class", "y", "target", "value"
 _FEW_GRAPHS = 10
+_FRACTION = re.compile(r"-?\d*\.0*[1-9][\de+-]*")
 
 
 class Example(NamedTuple):
@@ -84,7 +86,7 @@ def _target(source: str, graphs: list[Graph], recipe: GraphRecipe) -> tuple[Pred
             if place == "nodes":
                 return "nodes", key
             values = [item.get(key) for item in items]
-            numeric = any(isinstance(v, list) or (isinstance(v, float) and v % 1) for v in values)
+            numeric = any(isinstance(v, list) or _FRACTION.fullmatch(str(v)) for v in values)
             return "value" if numeric or key.lower() == "value" else "class", key
     raise BadInput(
         f"{source} has no attribute {' or '.join(names):.100}, of its graphs or their nodes; name "

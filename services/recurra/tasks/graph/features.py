@@ -11,6 +11,7 @@ from recurra.core.errors import BadInput
 from recurra.runtime.session import Array
 from recurra.tasks.graph.data import category
 from recurra.tasks.graph.recipe import Feature
+from recurra.tasks.readings import is_missing, is_number
 
 _MOST_CATEGORIES, _MOST_NUMBERS = 256, 4096
 _FARTHEST = 1e4  # in deviations
@@ -28,7 +29,7 @@ def fit(items: Items, ignored: Collection[str], what: str) -> list[Feature]:
     features = []
     for key, values in sorted(by_key.items()):
         required = len(values) == len(items)
-        if key == "label" or any(isinstance(value, str | bool | dict) for value in values):
+        if key == "label" or not _numeric(values):
             counts = Counter(map(category, values)).most_common(_MOST_CATEGORIES)
             if categories := sorted(name for name, count in counts if count > 1):
                 features.append(Feature(key=key, required=required, categories=categories))
@@ -40,6 +41,14 @@ def fit(items: Items, ignored: Collection[str], what: str) -> list[Feature]:
             "leave some out with --set ignore=NAME,NAME"
         )
     return features
+
+
+def _numeric(values: list[Any]) -> bool:
+    """Numbers may be written as text, but whole ones that all are so are codes."""
+    kinds = set(map(type, values))
+    texts = [value for value in values if isinstance(value, str) and not is_missing(value)]
+    written = all(map(is_number, texts)) and (int in kinds or "." in "".join(texts))
+    return bool(kinds & {float, list}) or (written and kinds <= {int, str})
 
 
 def fit_numbers(key: str, values: list[Any], what: str, required: bool = True) -> Feature:
@@ -86,7 +95,8 @@ def _numbers(key: str, values: list[Any], width: int, what: str) -> Array:
         rows = np.full((len(values), width), np.nan)
     for row, value in zip(rows, values, strict=True):
         try:
-            row[:] = np.nan if value is None else np.array(value, np.float64).reshape(width)
+            missing = value is None or (isinstance(value, str) and is_missing(value))
+            row[:] = np.nan if missing else np.array(value, np.float64).reshape(width)
         except (TypeError, ValueError):
             raise BadInput(f"each {what}'s {key!r} is {width} numbers, not {value!r:.60}") from None
     return rows
