@@ -1,4 +1,7 @@
+import fcntl
 import os
+import time
+from functools import partial
 
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 os.environ["OMP_NUM_THREADS"] = "1"  # the tests' models are too small to share out
@@ -62,16 +65,36 @@ def trainables():
 
 @pytest.fixture(scope="session")
 def store(tmp_path_factory, trainables):
-    """A small untrained model of every kind, exported for real."""
-    made = Store(tmp_path_factory.mktemp("store"))
+    """A small untrained model of every kind, exported for real. Parallel workers share the exports."""
+    base = tmp_path_factory.getbasetemp()
+    base = base.parent if "PYTEST_XDIST_WORKER" in os.environ else base
+    shared, made = Store(base / "exported"), Store(tmp_path_factory.mktemp("store"))
     makers = [(make_model, MODELS), (make_translator, TRANSLATORS), (make_recogniser, RECOGNISERS)]
     makers += [(make_splitter, SPLITTERS), (make_classifier, CLASSIFIERS), (make_writer, WRITERS)]
     makers += [(make_model, OTHER_TAGGERS), (make_forecaster, FORECASTERS)]
     makers += [(make_series_classifier, {"sense": {}})]
-    for make, recipes in makers:
-        for name, recipe in recipes.items():
-            trainables[name], bundle = make(**recipe)
-            made.publish(name, bundle)
+    waiting = [
+        (name, partial(make, **recipe))
+        for make, recipes in makers
+        for name, recipe in recipes.items()
+    ]
+    while waiting:
+        name, make = waiting.pop(0)
+        with (base / f"{name}.lock").open("w") as lock, pytest.MonkeyPatch.context() as patch:
+            try:
+                fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except BlockingIOError:
+                waiting.append((name, make))
+                time.sleep(0.02)
+                continue
+            if exported := shared.versions(name):
+                patch.setattr(
+                    "recurra.training.bundle.export_bundle",
+                    lambda *_, name=name: shared.read(name, 1),
+                )
+            trainables[name], bundle = make()
+            for one in [made] if exported else [made, shared]:
+                one.publish(name, bundle)
     made.publish("total", make_total())
     return made
 

@@ -1,22 +1,28 @@
 """What the repository ships keeps working: stored formats, starters and the docs' examples."""
 
 import json
+import os
 import re
+import shlex
 import subprocess
 import sys
+from pathlib import Path
 
 import numpy as np
 import pytest
+import typer
 
 from recurra import tasks
 from recurra.catalog.local import Local
+from recurra.cli.main import app
 from recurra.core.audio import Audio
 from recurra.core.image import Image
 from recurra.store.manifest import FORMAT
 from structures import picture, saved
-from support import ROOT, Server, audio_file, chunk, finals, sung
+from support import ROOT, Server, audio_file, chunk, finals, recurra, sung
 
 STARTERS = ROOT / "models"
+PAGES = [ROOT / "README.md", *ROOT.glob("docs/*.md"), STARTERS / "README.md"]
 
 
 @pytest.mark.parametrize("number", range(1, FORMAT + 1))
@@ -93,9 +99,7 @@ def test_the_starters_are_small():
 
 
 def test_the_python_examples_in_the_docs_run():
-    pages = "".join(
-        page.read_text("utf-8") for page in [ROOT / "README.md", *ROOT.glob("docs/*.md")]
-    )
+    pages = "".join(page.read_text("utf-8") for page in PAGES)
     examples = re.findall(r"```python\n(.*?)```", pages, re.DOTALL)
     assert len(examples) >= 4
     with Server(STARTERS) as server:
@@ -132,3 +136,78 @@ def test_every_recipe_key_is_documented(task, page):
     assert [
         key for key in tasks.data_side(task).RECIPE.model_fields if f"`{key}`" not in pages
     ] == []
+
+
+def shell_lines():
+    blocks = (
+        block
+        for page in PAGES
+        for block in re.findall(r"```sh\n(.*?)```", page.read_text("utf-8"), re.DOTALL)
+    )
+    return [
+        line
+        for block in blocks
+        for line in block.replace("\\\n", " ").splitlines()
+        if re.search(r"(^|\| )recurra ", line)
+    ]
+
+
+def test_every_command_in_the_docs_has_its_options():
+    assert len(lines := shell_lines()) > 40
+    for line in lines:
+        words = shlex.split(line.rpartition("recurra ")[2].partition(" | ")[0], comments=True)
+        command = typer.main.get_command(app).commands[words[0]]
+        command = getattr(command, "commands", {}).get("".join(words[1:2]), command)
+        known = {name for one in command.params for name in (*one.opts, *one.secondary_opts)}
+        assert {w.strip("[]") for w in words if re.match(r"\[?--\w", w)} <= known, line
+
+
+def test_the_docs_commands_that_need_only_the_starters_run():
+    lines = [
+        line
+        for line in shell_lines()
+        if re.match(
+            r'(echo .*\| )?recurra (predict|stream) en-[\w-]+( examples/\S+)?( --(?!server)\S+( [\w"]\S*)?)* *(#.*)?$',
+            line,
+        )
+    ]
+    lines = [line for line in lines if line.startswith("echo") or "examples/" in line]
+    assert len(lines) >= 4
+    path = f"{Path(sys.executable).parent}:{os.environ['PATH']}"
+    for line in dict.fromkeys(lines):
+        done = subprocess.run(
+            line, shell=True, cwd=ROOT, capture_output=True, env=os.environ | {"PATH": path}
+        )
+        assert (done.returncode, bool(done.stdout), done.stderr) == (0, True, b""), line
+
+
+def test_every_link_in_the_docs_leads_somewhere():
+    for page in PAGES:
+        for file, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text("utf-8")):
+            target = page.parent / file if file else page
+            assert target.exists(), (page.name, file)
+            titles = (
+                re.findall(r"^#+ (.*)", target.read_text("utf-8"), re.MULTILINE) if anchor else []
+            )
+            slugs = [re.sub(r"[^\w -]", "", title).lower().replace(" ", "-") for title in titles]
+            assert not anchor or anchor in slugs, (page.name, file, anchor)
+
+
+@pytest.mark.parametrize("via", ["multiplex", "calls", "predict"])
+def test_bench_takes_trees_images_and_rows(tmp_path, via):
+    files = {"tree": b"(S a b)\n", "caption": saved(picture("red")), "forecast": b"a,b,u\n1,2,3\n"}
+    with Server(ROOT / "tests/formats/1") as server:
+        for name, data in files.items():
+            (tmp_path / name).write_bytes(data)
+            options = (
+                "--server",
+                server.address,
+                "--via",
+                via,
+                "--streams",
+                2,
+                "--seconds",
+                0.1,
+                "--json",
+            )
+            assert json.loads(recurra("bench", name, tmp_path / name, *options).stdout)["items"] > 0

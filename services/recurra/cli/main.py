@@ -25,16 +25,15 @@ from recurra.cli import (
 from recurra.core.errors import RecurraError
 from recurra.core.limits import GC_THRESHOLD
 
-_SERVING, _TRAINING = "the `cpu` or `gpu` extra", "the `train` extra"
 _EXTRA_WITH = {
     **dict.fromkeys(
-        ["onnxruntime", "onnx", "regex", "sentencepiece", "sacrebleu", "jiwer", "PIL"], _SERVING
+        ["onnxruntime", "onnx", "regex", "sentencepiece", "sacrebleu", "jiwer", "PIL"], "cpu"
     ),
-    **dict.fromkeys(["grpc_health", "grpc_reflection", "prometheus_client"], _SERVING),
-    **dict.fromkeys(["torch", "onnxscript", "safetensors"], _TRAINING),
-    **dict.fromkeys(["transformers", "huggingface_hub"], "the `caption` extra"),
-    "matplotlib": "the `plot` extra",
-    "s3fs": "the `s3` extra",
+    **dict.fromkeys(["grpc_health", "grpc_reflection", "prometheus_client"], "cpu"),
+    **dict.fromkeys(["torch", "onnxscript", "safetensors"], "train"),
+    **dict.fromkeys(["transformers", "huggingface_hub"], "caption"),
+    "matplotlib": "plot",
+    "s3fs": "s3",
 }
 
 app = typer.Typer(
@@ -74,6 +73,7 @@ def main() -> None:
         extra = _EXTRA_WITH.get((error.name or "").partition(".")[0])
         if extra is None:
             raise
+        which = "`cpu` or `gpu`" if extra == "cpu" else f"`{extra}`"
         sys.exit(
-            f"error: this needs {extra}; in Recurra's folder, pip install '.[cpu,train,caption,plot,s3]'"
+            f"error: this needs the {which} extra; in Recurra's folder, pip install '.[{extra}]'"
         )

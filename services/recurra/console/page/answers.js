@@ -7,7 +7,7 @@ const [SHOWN_CLASSES, SHOWN_DEPTH] = [10, 40];
 function token({ text, label, score, boundary }) {
   const chip = make("span", { className: "token", title: score }, make("span", {}, text), make("small", {}, label));
   const kind = label.replace(/^[A-Z]-/, "");
-  chip.style.setProperty("--hue", [...kind].reduce((hue, letter) => (hue * 31 + letter.codePointAt(0) * 7) % 360, 0));
+  chip.style.setProperty("--hue", [...kind].reduce((hue, letter) => (hue * 31 + letter.codePointAt(0) * 67) % 360, 0));
   chip.classList.toggle("plain", label === "O");
   return boundary === "sentence" ? [make("div"), chip] : [chip];
 }
