@@ -16,7 +16,7 @@ import pytest
 import soundfile
 
 from recurra.catalog.local import Local
-from recurra.client import AsyncClient, AudioFormat, Tensors
+from recurra.client import AsyncClient, AudioFormat, Image, Tensors
 from recurra.store.store import Store
 from recurra.v1 import inference_pb2 as pb
 from recurra.v1.inference_pb2_grpc import InferenceStub
@@ -49,7 +49,7 @@ def scripts(rng):
         "imported": lambda seed: [chunk(seed, step) for step in range(100)],
         "tree": lambda _: cut(random_tree(rng), 40),
         "graph": lambda _: cut(json.dumps(random_graph(rng)), 100),
-        "caption": lambda seed: cut(saved(picture("red", seed)), 500),
+        "caption": lambda seed: list(map(Image, cut(saved(picture("red", seed)), 500))),
     }
     for name, make in makers.items():
         for seed in range(4):

@@ -82,7 +82,9 @@ def test_a_caption_streams_out_and_is_the_same_by_every_way(made, address):
     with Client(address) as client:
         assert client.predict_many("see", map(Image, (*FILES, large))) == alone
         updates = client.stream(
-            "see", [FILES[0][:9], FILES[0][9:], FLUSH, FILES[4]], decoding=Decoding(beam=1)
+            "see",
+            [Image(FILES[0][:9]), Image(FILES[0][9:]), FLUSH, Image(FILES[4])],
+            decoding=Decoding(beam=1),
         )
         passages = finals(updates)
         greedily = client.predict_many("see", map(Image, FILES[:5:4]), decoding=Decoding(beam=1))
@@ -110,7 +112,7 @@ def test_a_stream_outlives_its_server_in_the_middle_of_an_image(made):
             FLUSH,
             *(large[at : at + 2**20] for at in range(0, len(large), 2**20)),
         ]:
-            stream.send(part)
+            stream.send(part if part is FLUSH else Image(part))
             while stream.pending:
                 got += stream.receive().final
         first.process.kill()

@@ -32,6 +32,7 @@ KERNELS = {
     "Range": {"T": NUMBERS - {"float16"}},
     "Scan": {"V": ANY},
     "Shape": {"T": ANY, "T1": {"int64"}},
+    "Where": {"B": {"bool"}, "T": NUMBERS},
     "TopK": {"T": NUMBERS, "I": {"int64"}},
 }  # fmt: skip
 

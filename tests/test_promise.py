@@ -106,7 +106,8 @@ def load_twice(store, name, precision):
             for n in (1, 2)
         ]
         models = [catalog.get(name) for catalog in catalogs]
-    assert models[0].info.precision.startswith("float" if bound else precision)
+    unbounded = name in ("relu-bi", "delay-bi")  # nothing in them can be int8
+    assert models[0].info.precision.startswith("float" if bound or unbounded else precision)
     return models
 
 

@@ -217,7 +217,7 @@ def test_bare_stubs(served):
         with pytest.raises(grpc.RpcError, match=r"input 2: .*limit of 3600 s"):
             stub.Predict(pb.PredictRequest(model="songs", inputs=[half_hour] * 2))
         with pytest.raises(grpc.RpcError, match="one entry for each chunk"):
-            list(stub.Multiplex(iter([pb.MultiplexRequest(audio=[b"\0"])])))
+            list(stub.Multiplex(iter([pb.MultiplexRequest(data=[b"\0"])])))
 
 
 def test_predict_prints_lines_json_and_subtitles(folder, served):

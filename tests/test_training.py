@@ -116,7 +116,7 @@ def test_int8_is_allowed_only_if_the_score_holds(trainables, store, monkeypatch)
     "name, overrides, message",
     [
         ("default", ["hiden=3"], "unknown recipe key 'hiden'; the keys are: .*hidden"),
-        ("default", ["cell=tcn"], "cell is 'tcn'.*'lstm', 'gru' or 'rnn'"),
+        ("default", ["cell=tcn"], "cell is 'tcn'.*'lstm', 'gru', .* or 'delay'"),
         ("default", ["epochs=0"], "epochs is '0'"),
         ("default", ["learning_rate=nan"], "learning_rate"),
         ("default", ["lookahead=1"], "add bidirectional=false"),

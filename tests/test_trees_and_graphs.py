@@ -211,11 +211,11 @@ def test_bad_input_gets_a_clear_error(client, name, text, message):
 
 def test_a_model_holds_only_so_much_unfinished_input(local, monkeypatch):
     monkeypatch.setattr(documents, "MAX_UNANSWERED_SIZE", 100)
-    waiting = local.stream("tree-lstm", ["(S " + "a " * 40, ")"])
+    waiting = local.stream("tree-lstm", ["(S " + "a " * 40, ")", FLUSH])
     next(waiting)
     with pytest.raises(errors.ServerFull, match="unanswered input"):
         local.predict("tree-lstm", "(S " + "a " * 10 + ")")
-    assert finals([next(waiting)])  # its tree is answered, and it stays open
+    assert finals([next(waiting), next(waiting)])  # its tree is answered, and it stays open
     assert local.predict("tree-lstm", "(S " + "a " * 40 + ")").label
 
 

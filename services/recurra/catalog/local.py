@@ -6,7 +6,7 @@ from pathlib import Path
 
 from recurra.catalog.catalog import Catalog
 from recurra.core.audio import AudioFormat
-from recurra.core.chunks import Arrays, Chunk, Data, checked_cost, packed
+from recurra.core.chunks import Arrays, Data, Sent, as_chunk, checked_cost
 from recurra.core.config import StreamConfig
 from recurra.core.decoding import MODELS_CHOICE, Decoding
 from recurra.core.errors import RecurraError
@@ -64,7 +64,7 @@ class Local:
     def stream(
         self,
         model: str,
-        chunks: Iterable[Chunk | Arrays],
+        chunks: Iterable[Sent],
         *,
         finals_only: bool = False,
         decoding: Decoding = MODELS_CHOICE,
@@ -76,7 +76,7 @@ class Local:
             config = StreamConfig(finals_only, decoding, audio).checked()
             stream = engine.open(call, 0, self._catalog.get(model), config)
             end: Sequence[None] = [None]
-            for chunk in chain(map(packed, chunks), end):
+            for chunk in chain(map(as_chunk, chunks), end):
                 if chunk is None:
                     engine.close(stream)
                 else:

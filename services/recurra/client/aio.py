@@ -13,7 +13,7 @@ from recurra.client.drafts import Config
 from recurra.client.endpoint import Endpoint
 from recurra.client.mux import TICK_S, BaseStream, Mux, choose
 from recurra.core.audio import AudioFormat
-from recurra.core.chunks import FLUSH, Arrays, Chunk, Data
+from recurra.core.chunks import FLUSH, Arrays, Data, Sent
 from recurra.core.config import StreamConfig
 from recurra.core.decoding import MODELS_CHOICE, Decoding
 from recurra.core.errors import RecurraError, Unavailable
@@ -81,7 +81,7 @@ class AsyncStream(BaseStream):
         self._waiters: list[asyncio.Future[None]] = []
         super().__init__(mux, config)
 
-    async def send(self, chunk: Chunk | Arrays) -> None:
+    async def send(self, chunk: Sent) -> None:
         """Send raw text, a list of ready words, audio or arrays. Waits while too much is unread."""
         for piece, size in self._pieces(chunk):
             while not self._try_send(piece, size):
@@ -203,7 +203,7 @@ class AsyncClient:
     async def stream(
         self,
         model: str,
-        chunks: Iterable[Chunk | Arrays] | AsyncIterable[Chunk | Arrays],
+        chunks: Iterable[Sent] | AsyncIterable[Sent],
         *,
         finals_only: bool = False,
         decoding: Decoding = MODELS_CHOICE,
@@ -246,9 +246,7 @@ class AsyncClient:
                 await asyncio.sleep(attempts.delay_s(error))
 
 
-async def _send_all(
-    stream: AsyncStream, chunks: Iterable[Chunk | Arrays] | AsyncIterable[Chunk | Arrays]
-) -> None:
+async def _send_all(stream: AsyncStream, chunks: Iterable[Sent] | AsyncIterable[Sent]) -> None:
     try:
         if isinstance(chunks, AsyncIterable):
             async for chunk in chunks:

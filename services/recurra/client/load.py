@@ -17,7 +17,6 @@ from recurra.client.endpoint import Endpoint
 from recurra.core.audio import Audio, AudioFormat
 from recurra.core.config import StreamConfig
 from recurra.core.errors import Unavailable
-from recurra.core.image import Image
 from recurra.core.tensors import Tensors
 from recurra.v1 import inference_pb2 as pb
 from recurra.v1.inference_pb2_grpc import InferenceStub
@@ -132,7 +131,7 @@ def single_request(data: Any, flush: bool, audio: AudioFormat | None) -> tuple[s
         return "StreamText", pb.StreamTextRequest(words=pb.Words(words=data), flush=flush)
     if isinstance(data, str):
         return "StreamText", pb.StreamTextRequest(text=data, flush=flush)
-    return "StreamText", pb.StreamTextRequest(image=data, flush=flush)
+    return "StreamText", pb.StreamTextRequest(image=data.data, flush=flush)
 
 
 async def one_call_each(
@@ -166,13 +165,7 @@ async def predicts(
 ) -> list[Exchange]:
     """A `Predict` call a chunk."""
     client = await stack.enter_async_context(AsyncClient(address))
-
-    def exchange(data: Any, _: bool) -> Awaitable[object]:
-        if isinstance(data, bytes):
-            data = Audio(data, audio) if audio else Image(data)
-        return client.predict(model, data)
-
-    return [exchange] * count
+    return [lambda data, _: client.predict(model, Audio(data, audio) if audio else data)] * count
 
 
 WAYS: dict[str, Callable[..., Awaitable[list[Exchange]]]] = {

@@ -11,11 +11,11 @@ from typing import Any, TypeVar
 from recurra.client.drafts import Config, Drafts
 from recurra.client.replay import Replay
 from recurra.client.retry import FIRST_PATIENCE_S, Backoff, is_loss
-from recurra.core.chunks import FLUSH, Chunk, checked_cost, cost, split
+from recurra.core.chunks import FLUSH, Chunk, as_chunk, checked_cost, cost, split
 from recurra.core.errors import BadInput, RecurraError, Unavailable
+from recurra.core.image import Image
 from recurra.core.limits import HEARTBEAT_S, MAX_WORD_CHARS, STREAM_CREDIT
 from recurra.core.results import Update, output_size, standing_guess
-from recurra.core.tensors import Tensors
 from recurra.v1 import inference_pb2 as pb
 from recurra.wire.results import read_finals, read_guesses
 from recurra.wire.status import error_of
@@ -150,7 +150,11 @@ class BaseStream:
         return bool(self.model)
 
     def _pieces(self, chunk: Any) -> Sequence[tuple[Chunk, int]]:
-        size = checked_cost(chunk := Tensors.of(chunk) if type(chunk) is dict else chunk)
+        if type(chunk) is bytes and self._config.settings.audio is None:
+            raise BadInput(
+                "bytes are audio, and the stream has no audio format; or use Image(data)"
+            )
+        size = checked_cost(chunk := as_chunk(chunk) if type(chunk) in (dict, Image) else chunk)
         if size <= MAX_WORD_CHARS:
             return ((chunk, size),)
         return [(piece, cost(piece)) for piece in split(chunk, _PIECE_COST)]

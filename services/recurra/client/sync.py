@@ -13,7 +13,7 @@ from recurra.client.drafts import Config
 from recurra.client.endpoint import Endpoint
 from recurra.client.mux import TICK_S, BaseStream, Mux, choose
 from recurra.core.audio import AudioFormat
-from recurra.core.chunks import FLUSH, Arrays, Chunk, Data
+from recurra.core.chunks import FLUSH, Arrays, Data, Sent
 from recurra.core.config import StreamConfig
 from recurra.core.decoding import MODELS_CHOICE, Decoding
 from recurra.core.errors import RecurraError, TimedOut, Unavailable
@@ -98,7 +98,7 @@ class Stream(BaseStream):
         self._changed = threading.Condition(call.lock)
         super().__init__(call, config)
 
-    def send(self, chunk: Chunk | Arrays, *, timeout_s: float | None = 60.0) -> None:
+    def send(self, chunk: Sent, *, timeout_s: float | None = 60.0) -> None:
         """Send raw text, a list of ready words, audio or arrays. Waits while too much is unread."""
         for piece, size in self._pieces(chunk):
             with self._changed:
@@ -223,7 +223,7 @@ class Client:
     def stream(
         self,
         model: str,
-        chunks: Iterable[Chunk | Arrays],
+        chunks: Iterable[Sent],
         *,
         finals_only: bool = False,
         decoding: Decoding = MODELS_CHOICE,

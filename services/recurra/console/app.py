@@ -12,9 +12,9 @@ from aiohttp import WSMsgType, web
 from pydantic import BaseModel, ValidationError
 
 from recurra import tasks
-from recurra.client import AsyncClient, Audio, AudioFormat, Decoding, Trainer
+from recurra.client import AsyncClient, Audio, AudioFormat, Decoding, Image, Trainer
 from recurra.console.guard import guard
-from recurra.core.chunks import Chunk, Data
+from recurra.core.chunks import Data, Sent
 from recurra.core.errors import BadInput, RecurraError
 from recurra.core.objects import as_object, json_line, stream_objects
 from recurra.core.results import ModelInfo
@@ -93,19 +93,20 @@ class _Api:
         info: ModelInfo = await self.client.model(opening.model)
         audio = None if opening.rate is None else AudioFormat(opening.rate, "float32")
         updates = self.client.stream(
-            info.reference, _chunks(socket), decoding=decoding, audio=audio
+            info.reference, _chunks(socket, audio is None), decoding=decoding, audio=audio
         )
         async for update in updates:
             final, guess = (stream_objects(items, info.labels) for items in update)
             await socket.send_str(json_line({"final": final, "provisional": guess}))
 
 
-async def _chunks(socket: web.WebSocketResponse) -> AsyncIterator[Chunk]:
+async def _chunks(socket: web.WebSocketResponse, images: bool) -> AsyncIterator[Sent]:
     async for message in socket:
         if message.data == "":
             return
         if message.type in (WSMsgType.TEXT, WSMsgType.BINARY):
-            yield message.data
+            is_image = images and message.type is WSMsgType.BINARY
+            yield Image(message.data) if is_image else message.data
     raise ConnectionError  # with no end, so nobody waits for the rest
 
 

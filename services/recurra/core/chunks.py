@@ -30,10 +30,15 @@ FLUSH = Mark.FLUSH
 Data = str | list[str] | Audio | Image | Tensors  # a whole input
 Chunk = str | list[str] | bytes | Tensors | Mark
 Arrays = Mapping[str, Any]  # a caller may give these in place of `Tensors`
+Sent = Chunk | Arrays | Image  # on a stream, an `Image` is any piece of the file
 
 
 def packed(given: Any) -> Any:
     return Tensors.of(given) if isinstance(given, dict) else given
+
+
+def as_chunk(sent: Any) -> Any:
+    return sent.data if isinstance(sent, Image) else packed(sent)
 
 
 def cost(chunk: Chunk) -> int:

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator
 from typing import NamedTuple, Protocol
 
 from recurra.core.audio import Audio, AudioFormat
-from recurra.core.chunks import Arrays, Chunk, Data, checked_cost, packed
+from recurra.core.chunks import Arrays, Data, Sent, checked_cost, packed
 from recurra.core.decoding import MODELS_CHOICE, Decoding
 from recurra.core.errors import BadInput, RecurraError
 from recurra.core.image import Image
@@ -32,7 +32,7 @@ class Predictor(Protocol):
     def stream(
         self,
         model: str,
-        chunks: Iterable[Chunk],
+        chunks: Iterable[Sent],
         *,
         finals_only: bool = False,
         decoding: Decoding = MODELS_CHOICE,
@@ -45,10 +45,10 @@ class Request(NamedTuple):
     first: int  # how many inputs came before
     fits: bool  # in a message; if not, it is a single input
 
-    def as_stream(self) -> tuple[Iterable[Chunk], AudioFormat | None]:
+    def as_stream(self) -> tuple[Iterable[Sent], AudioFormat | None]:
         (data,) = self.inputs
         if not isinstance(data, Audio):
-            return [data.data if isinstance(data, Image) else data], None
+            return [data], None
         recording = Recording(data, Allowance())
         return recording.blocks(), recording.format
 

@@ -9,7 +9,6 @@ from itertools import zip_longest
 from pathlib import Path, PurePosixPath
 from typing import Any, NamedTuple
 
-from recurra.core.chunks import Chunk
 from recurra.core.errors import BadInput
 from recurra.core.files import UTF_8, Line, locate, read_lines
 from recurra.core.image import Image
@@ -148,8 +147,8 @@ def read_inputs(source: str, recipe: CaptionRecipe) -> Iterator[Input]:
     yield Input(partial(Image.read, source), lambda result: result.text + "\n")
 
 
-def read_chunks(source: str, recipe: CaptionRecipe) -> Iterator[Chunk]:
-    yield Image.read(source).data
+def read_chunks(source: str, recipe: CaptionRecipe) -> Iterator[Image]:
+    yield Image.read(source)
 
 
 def evaluate(examples: Sequence[Example], predict: Predict) -> Scores:
