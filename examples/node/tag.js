@@ -15,5 +15,5 @@ stream.on("data", (response) => response.final.forEach((token) => console.log(to
 stream.on("end", () => client.close());
 
 stream.write({ config: { model: "en-pos-live" } });
-for (const text of ["Dogs lo", "ve long wa", "lks."]) stream.write({ text });
+for (const text of ["Dogs lo", "ve old sh", "oes."]) stream.write({ text });
 stream.end();

@@ -30,4 +30,4 @@ def test_the_grpcurl_commands_in_the_docs(address):
 
 def test_the_node_client(address):
     printed = subprocess.check_output(["node", ROOT / "examples/node/tag.js", address], text=True)
-    assert printed == "Dogs NOUN\nlove VERB\nlong ADJ\nwalks NOUN\n. PUNCT\n"
+    assert printed == "Dogs NOUN\nlove VERB\nold ADJ\nshoes NOUN\n. PUNCT\n"
