@@ -126,10 +126,8 @@ class Soak:
             for method in METHODS:
                 call = channel.stream_stream(f"/recurra.v1.Inference/{method}")
                 with pytest.raises(grpc.RpcError) as caught:
-                    await call(
-                        iter([self.rng.randbytes(self.rng.randrange(200)) + b"\xff" * 11])
-                    ).read()
-                assert caught.value.code().name in ("INVALID_ARGUMENT", "UNAVAILABLE", "INTERNAL")
+                    await call(iter([b"\x07" + self.rng.randbytes(self.rng.randrange(200))])).read()
+                assert caught.value.code().name in ("INVALID_ARGUMENT", "UNAVAILABLE")
                 self.counts["malformed messages"] += 1
         await asyncio.sleep(0.5)
 
