@@ -93,7 +93,9 @@ def fuzz(trials):
             if type(error) is InternalError or not isinstance(error, RecurraError):
                 place = traceback.extract_tb(error.__traceback__)
                 where = next((f for f in place[::-1] if "recurra/" in f.filename), place[-1])
-                at = len(os.path.commonprefix([good, data]))
+                at = next(
+                    (n for n, (a, b) in enumerate(zip(good, data, strict=False)) if a != b), 0
+                )
                 finds[f"{where.filename}:{where.lineno} {type(error).__name__}"] = (
                     f"{error!s:.150}",
                     data[max(0, at - 40) : at + 60],

@@ -153,7 +153,8 @@ def shell_lines():
 
 
 def test_every_command_in_the_docs_has_its_options():
-    assert len(lines := shell_lines()) > 40
+    lines = shell_lines()
+    assert len(lines) > 40
     for line in lines:
         words = shlex.split(line.rpartition("recurra ")[2].partition(" | ")[0], comments=True)
         command = typer.main.get_command(app).commands[words[0]]

@@ -27,8 +27,9 @@ def as_object(result: Result, kind: type[Any], labels: Sequence[str]) -> dict[st
         shares = result.verdicts[0].probabilities.items() if result.verdicts else ()
         score = round(result.score, 4) if shares else None
         rounded = {label: round(share, 4) for label, share in shares}
-        nodes = {"tokens": _token_objects(v.nodes) for v in result.verdicts[:1] if v.nodes}
-        return {"label": result.label, "score": score, "probabilities": rounded, **nodes}
+        nodes = result.verdicts[0].nodes if result.verdicts else ()
+        tokens = {"tokens": _token_objects(nodes)} if nodes else {}
+        return {"label": result.label, "score": score, "probabilities": rounded, **tokens}
     if kind is Utterance:
         utterances = list(map(_rounded, result.utterances))
         score = round(result.score, 4) if utterances else None

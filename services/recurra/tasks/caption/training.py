@@ -60,8 +60,8 @@ class CaptionTraining:
         self.network = CaptionNetwork(recipe, places, width, self.target.size)
         long = len(captions) - sum(map(len, self._captions))
         self.summary = (
-            f"{len(captions):,} captions in {self.target.size:,} pieces, {long:,} left out as longer "
-            f"than max_sentence_pieces; {places} vectors of {width} for each image"
+            f"{len(captions):,} captions in {self.target.size:,} pieces, {long:,} left out as "
+            f"longer than max_sentence_pieces; {places} vectors of {width} for each image"
         ) + start_words(
             self.network.decoder.embedding.table,
             self.target.words(),

@@ -16,7 +16,7 @@ from recurra.tasks.caption.recipe import CaptionRecipe
 
 
 class _Vision(nn.Module):
-    """[size, size, 3] from 0 to 255, to [places, width]: any of the encoder's class tokens, and then
+    """[size, size, 3] from 0 to 255, to [places, width]: any class tokens, and then
     the means of a grid. It takes one image, so that no other can change its result."""
 
     def __init__(self, encoder: Any, settings: dict[str, Any], size: int, grid: int) -> None:
