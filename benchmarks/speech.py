@@ -218,11 +218,16 @@ def overload(options):
     async def excess(client):
         await asyncio.gather(*(knock(client, number) for number in range(CARRIED)))
 
-    with recurra_server(STARTERS, "--max-streams", CARRIED) as server:
-        capped = run_async(real_time(*server, chunks, CARRIED, seconds, excess))
-    capped |= {"refusals": len(refusals), "their p99 ms": 1000 * np.percentile(refusals, 99)}
-    with recurra_server(STARTERS) as server:
-        uncapped = run_async(real_time(*server, chunks, 2 * CARRIED, seconds))
-    return {
-        f"{2 * CARRIED:,} live streams": {f"--max-streams {CARRIED}": capped, "No cap": uncapped}
-    }
+    def capped():
+        refusals.clear()
+        with recurra_server(STARTERS, "--max-streams", CARRIED) as server:
+            found = run_async(real_time(*server, chunks, CARRIED, seconds, excess))
+        slowest = 1000 * np.percentile(refusals, 99)
+        return found | {"refusals": len(refusals), "their p99 ms": slowest}
+
+    def uncapped():
+        with recurra_server(STARTERS) as server:
+            return run_async(real_time(*server, chunks, 2 * CARRIED, seconds))
+
+    sides = {f"--max-streams {CARRIED}": capped, "No cap": uncapped}
+    return {f"{2 * CARRIED:,} live streams": medians(options.rounds, sides)}
