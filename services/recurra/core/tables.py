@@ -10,6 +10,7 @@ from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from itertools import dropwhile, islice
+from operator import itemgetter
 from typing import NamedTuple
 
 from recurra.core.errors import BadInput
@@ -74,14 +75,24 @@ class Table(NamedTuple):
 
     def pick(self, places: Sequence[int | None]) -> Iterator[Cells]:
         """Each row's cells in those places. None gives an empty one."""
-        needed = 1 + max(place or 0 for place in places)
-        for number, cells in self.rows:
-            if len(cells) < needed or (any(cells[self.width :]) and not self.ragged):
-                raise BadInput(
-                    f"{self.source}:{number}: expected {max(needed, self.width)} columns, "
-                    f"found {len(cells)}"
-                )
-            yield number, ["" if place is None else cells[place] for place in places]
+        numbers, columns = self.columns(places)
+        return zip(numbers, map(list, zip(*columns, strict=True)), strict=True)
+
+    def columns(self, places: Sequence[int | None]) -> tuple[list[int], list[list[str]]]:
+        """The rows' line numbers, and the cells of each of those places."""
+        needed, width = 1 + max(place or 0 for place in places), self.width
+        numbers, rows = (list(map(itemgetter(part), self.rows)) for part in (0, 1))
+        if not all(needed <= length <= width for length in set(map(len, rows))):
+            for number, cells in self.rows:
+                if len(cells) < needed or (any(cells[width:]) and not self.ragged):
+                    raise BadInput(
+                        f"{self.source}:{number}: expected {max(needed, width)} columns, "
+                        f"found {len(cells)}"
+                    )
+        return numbers, [
+            [""] * len(rows) if place is None else list(map(itemgetter(place), rows))
+            for place in places
+        ]
 
 
 def read_table(source: str, lines: Iterable[Line], columns: Iterable[Column]) -> Table:

@@ -99,13 +99,11 @@ class SeriesFile:
             None if n in optional and not self.has(n) else self._place(Column((), n))
             for n in columns
         ]
-        picked = list(self._table.pick([self._series, self._label, self._time, *places]))
-        lines = [line for line, _ in picked]
-        keys, labels, moments, *cells = (
-            list(zip(lines, one, strict=True)) for one in zip(*(c for _, c in picked), strict=True)
+        lines, (keys, labels, moments, *cells) = self._table.columns(
+            [self._series, self._label, self._time, *places]
         )
         values = [
-            readings.numbers(source, n, one, recipe.decimal)
+            readings.numbers(source, n, list(zip(lines, one, strict=True)), recipe.decimal)
             for n, one in zip(columns, cells, strict=True)
         ]
         for name, column in zip(columns, values, strict=True) if recipe.gaps == "refuse" else ():
@@ -115,14 +113,12 @@ class SeriesFile:
                 raise BadInput(f"{source}:{gaps[0]}: column {name} has no value, and gaps=refuse")
         times = list(map(float, range(len(lines))))
         if self._time is not None:
-            times = readings.times(
-                source, self._table.names[self._time], moments, recipe.decimal, recipe.dates
-            )
+            name, written = self._table.names[self._time], list(zip(lines, moments, strict=True))
+            times = readings.times(source, name, written, recipe.decimal, recipe.dates)
         groups = defaultdict(list)
-        for (line, key), (_, label), time, row in zip(
-            keys, labels, times, zip(*values, strict=True), strict=True
-        ):
-            groups[key].append((time, line, label, row))
+        rows = zip(times, lines, labels, zip(*values, strict=True), strict=True)
+        for key, row in zip(keys, rows, strict=True):
+            groups[key].append(row)
         return [self._evenly(key, sorted(group)) for key, group in groups.items()]
 
     def _place(self, column: Column) -> int | None:
@@ -135,7 +131,7 @@ class SeriesFile:
         if odd := [line for _, line, label, _ in group if label and label != group[0][2]]:
             raise BadInput(f"{self._source}:{odd[0]}: series {key!r:.40} has two labels")
         if self._time is None or len(group) < 2:
-            return Measured(key, [row for *_, row in group], group[0][2])
+            return Measured(key, [one[3] for one in group], group[0][2])
         where = f"column {self._table.names[self._time]}"
         step = statistics.median_low([b[0] - a[0] for a, b in pairwise(group)])
         rows, empty = [group[0][3]], (math.nan,) * len(group[0][3])
