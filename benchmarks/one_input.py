@@ -1,5 +1,6 @@
 """What one input costs, for a process of its own, whose peak memory is then this input's."""
 
+import ctypes
 import time
 from pathlib import Path
 
@@ -17,6 +18,7 @@ def cost(root, name, decoding, small, data):
     local, times, peak = Local(root, device="cpu"), [], None
     local.predict(name, small, decoding=decoding)
     as_a_client()
+    ctypes.CDLL(None).malloc_trim(0)  # or a small input would fit in what loading has freed
     Path("/proc/self/clear_refs").write_text("5")
     before = _megabytes("VmRSS")
     for _ in range(3):
