@@ -26,6 +26,8 @@ def test_an_interrupted_run_resumes_then_scores_and_lists(tmp_path):
     models = ["--models", tmp_path / "models"]
     train = ["train", "tag", "--train", tmp_path / "train.txt", "--name", "mine", *models]
     train += ["--set", "epochs=12", "--set", "hidden=32"]
+    # A shell's background job ignores Ctrl-C, and so would its children.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
     with subprocess.Popen([*CLI, *train], stderr=subprocess.PIPE, text=True) as first:
         eventually(lambda: first.stderr.readline().startswith("epoch 1"), 120)
         first.send_signal(signal.SIGINT)

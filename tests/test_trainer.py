@@ -310,12 +310,11 @@ def test_a_job_that_keeps_dying_fails(tmp_path):
 
 
 def test_writes_that_fail_are_clear_errors_and_harm_nothing(tmp_path, store):
-    def limit():  # past it a write fails, as on a full disk
-        resource.setrlimit(resource.RLIMIT_FSIZE, (500_000, 500_000))
-
     mine = Store(tmp_path / "models")
     mine.publish("m", store.read("gru-bi", 1))
-    with start(tmp_path, preexec_fn=limit) as service, Trainer(service.address) as trainer:
+    with start(tmp_path) as service, Trainer(service.address) as trainer:
+        # Past this a write fails, as on a full disk. Its jobs inherit it.
+        service.process.rlimit(resource.RLIMIT_FSIZE, (500_000, 500_000))
         with pytest.raises(errors.ServerFull, match="cannot keep the upload"):
             trainer.upload([("a", bytes(600_000))])
         job, _ = ending(
