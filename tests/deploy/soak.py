@@ -19,5 +19,5 @@ def test_a_busy_and_a_quiet_stream_last_three_minutes_through_the_proxy():
             busy.send("Dogs bark. " * 100)
             assert busy.receive().final
             time.sleep(0.1)
-        quiet.send("Still here. ")
+        quiet.send("Still here. And the next sentence has begun")
         assert len(quiet.receive().final) == 3
