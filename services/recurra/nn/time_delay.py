@@ -16,7 +16,7 @@ class TimeDelay(nn.Module):
 
     def __init__(self, inputs: int, outputs: int, taps: int) -> None:
         super().__init__()
-        self._outputs, self._taps = outputs, taps
+        self._outputs = outputs
         self.state_size = (taps - 1) * outputs
         self.weights = Hidden(inputs, taps * outputs)
         self.weights.weight.data /= taps**0.5

@@ -128,7 +128,6 @@ class _OfTensors(Dialect):
         signature = Signature.model_validate(info.recipe)
         self.inputs, self.outputs = signature.inputs, signature.outputs
         self.needs_sequence, self._sizes = signature.stateful, lru_cache(256)(_sizes)
-        self._names = tuple(port.name for port in self.outputs)
         super().__init__(info)
 
     def _rows(self, layout: Layout, rows: int, raw: list[bytes]) -> list[Any]:
