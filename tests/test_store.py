@@ -1,9 +1,11 @@
 import json
+import os
+import resource
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from recurra.core.errors import BadInput, DamagedModel, Unavailable, UnknownModel
+from recurra.core.errors import BadInput, DamagedModel, SetupError, Unavailable, UnknownModel
 from recurra.store.listing import list_models
 from recurra.store.manifest import FORMAT, Bundle, Manifest, checksum
 from recurra.store.places import Bucket
@@ -67,6 +69,46 @@ def test_a_version_is_unseen_until_whole_and_a_publisher_that_returns_finishes_i
     assert die_before("live") == ([1, 2, 3], 1)
     assert store.publish("m", bundle(b"two"), key="job") == 2
     assert store.read(*store.resolve("m")) == bundle(b"two")
+
+
+def test_checking_that_a_store_is_writable_leaves_nothing(root):
+    store = Store(f"{root}/new/models")
+    store.check_writable()
+    assert Store(root).place.list("") == []
+    store.publish("m", bundle())
+    folders = ("", "m", ".claims", ".claims/m")
+    before = [store.place.list(folder) for folder in folders]
+    store.check_writable()
+    store.check_writable("m")
+    assert [store.place.list(folder) for folder in folders] == before
+
+
+@pytest.mark.parametrize("below", ["file", "file/models", "."])
+def test_a_store_in_the_way_of_a_file_is_not_writable(tmp_path, below):
+    for name in ("file", ".claims"):
+        (tmp_path / name).touch()
+    with pytest.raises(SetupError, match=f"the store {tmp_path / below}: .* is not a folder"):
+        Store(tmp_path / below).check_writable()
+
+
+def test_a_store_with_no_room_is_not_writable(tmp_path):
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    with pytest.raises(SetupError, match=f"the store {tmp_path}: File too large"):
+        resource.setrlimit(resource.RLIMIT_FSIZE, (1000, limits[1]))
+        try:
+            Store(tmp_path).check_writable()
+        finally:
+            resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert list(tmp_path.iterdir()) == []
+
+
+@pytest.mark.skipif(os.geteuid() == 0, reason="root may write anywhere")
+def test_a_read_only_store_is_not_writable(tmp_path):
+    Store(tmp_path).publish("m", bundle())
+    (tmp_path / "m").chmod(0o555)
+    Store(tmp_path).check_writable("other")
+    with pytest.raises(SetupError, match=f"the store {tmp_path}: Permission denied"):
+        Store(tmp_path).check_writable("m")
 
 
 def test_rolling_back_follows_what_was_live_and_no_number_is_used_twice(store):

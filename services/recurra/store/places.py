@@ -1,6 +1,8 @@
 """Where a store's files lie: in a folder, or in an S3 bucket. Paths are relative, with slashes."""
 
+import errno
 import os
+import posixpath
 import shutil
 import time
 import uuid
@@ -10,6 +12,8 @@ from pathlib import Path
 from typing import Protocol
 
 from recurra.core.errors import BadInput, Unavailable
+
+_PROBE = bytes(65_536)  # more than a full disk keeps in an inode or a part-used block
 
 
 class Place(Protocol):
@@ -30,6 +34,9 @@ class Place(Protocol):
 
     def remove(self, path: str) -> None:
         """A file or a whole folder, which need not exist."""
+
+    def probe(self, folder: str) -> None:
+        """Write a file as a publisher would in `folder`, which need not exist, and remove it."""
 
 
 def place_at(root: str | Path) -> Place:
@@ -75,6 +82,19 @@ class Folder:
             shutil.rmtree(self.root / path)
         else:
             (self.root / path).unlink(missing_ok=True)
+
+    def probe(self, folder: str) -> None:
+        # No folder is made, since removing it again could take it from under a publisher.
+        wanted = (self.root / folder).absolute()
+        nearest = next(filter(os.path.lexists, [wanted, *wanted.parents]))
+        if not nearest.is_dir():
+            raise NotADirectoryError(errno.ENOTDIR, f"{nearest} is not a folder")
+        name = f".probe-{uuid.uuid4().hex}"
+        try:
+            Folder(nearest).create(name, _PROBE)
+        finally:
+            with suppress(OSError):  # it was never made
+                (nearest / name).unlink()
 
 
 def write_whole(path: Path, data: bytes) -> None:
@@ -156,6 +176,14 @@ class Bucket:
     def remove(self, path: str) -> None:
         with suppress(FileNotFoundError), self._reaching():
             self._files.rm(f"{self._url}/{path}", recursive=True)
+
+    def probe(self, folder: str) -> None:
+        self.list(folder)
+        path = posixpath.join(folder, ".probe")
+        self.write(path, _PROBE)
+        # Publishing needs no right to delete. Without it, this one key stays and is used again.
+        with suppress(Unavailable):
+            self.remove(path)
 
     @contextmanager
     def _reaching(self) -> Iterator[None]:

@@ -9,7 +9,7 @@ import re
 from contextlib import suppress
 from pathlib import Path
 
-from recurra.core.errors import BadInput, DamagedModel, RecurraError, UnknownModel
+from recurra.core.errors import BadInput, DamagedModel, RecurraError, SetupError, UnknownModel
 from recurra.store.manifest import Bundle, Manifest, checksum, parse_manifest
 from recurra.store.places import place_at
 
@@ -78,6 +78,15 @@ class Store:
             if checksum(data) != manifest.files[file]:
                 raise DamagedModel(f"model {name}@{version} is damaged: {file} fails its checksum")
         return Bundle(manifest, files)
+
+    def check_writable(self, name: str = "") -> None:
+        """Raise the reason why a model, or the model `name`, could not be published here."""
+        try:
+            for folder in (check_name(name), f"{_CLAIMS}/{name}") if name else ("", _CLAIMS):
+                self.place.probe(folder)
+        except OSError as error:
+            cause = error.strerror or error
+            raise SetupError(f"cannot write to the store {self.root}: {cause}") from error
 
     def publish(self, name: str, bundle: Bundle, *, promote: bool = True, key: str = "") -> int:
         """Add `bundle` as the next version. A publisher that dies and comes back with the same
