@@ -11,7 +11,10 @@ MAX_ANSWERS_BYTES = 64 * 1024 * 1024  # to one chunk of a series
 MAX_TENSORS_BYTES = 2_000_000  # of one chunk, so that it fits in a stream's credit
 # The cost of the input that a multiplexed stream may have unanswered.
 STREAM_CREDIT = 65_536
-MAX_CHECKPOINT_BYTES = 2 * 1024 * 1024
+MAX_STATE_BYTES = 32 * 1024 * 1024  # the recurrent state of a stream that can be resumed
+# A checkpoint may be this much larger than its model's recurrent state.
+MAX_CHECKPOINT_EXTRA_BYTES = 2 * 1024 * 1024
+MAX_CHECKPOINT_BYTES = MAX_STATE_BYTES + MAX_CHECKPOINT_EXTRA_BYTES
 HEARTBEAT_S = 4.0  # the longest silence on a Multiplex call that has had a resumable stream
 MAX_BEAM = 16
 MAX_SENTENCE_TOKENS = 1024  # of a translation
