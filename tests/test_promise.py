@@ -322,7 +322,7 @@ def test_a_damaged_oversized_or_foreign_checkpoint_is_refused(catalog):
             ("lstm-ahead", stream.config, bad, 9, "damaged")
             for bad in (good[:20], good[:-1], good[:50] + b"\xee" + good[51:])
         ),
-        ("lstm-ahead", stream.config, good + bytes(3 << 20), 9, "limit is 2,097,152"),
+        ("lstm-ahead", stream.config, good + bytes(35 << 20), 9, "limit is 35,651,584"),
         ("lstm-ahead", stream.config, good, 1, "follows 2 results"),
         ("lstm-ahead", stream.config, snapshot.save([stream])[0].data, 9, "no stream could have"),
         ("lstm-now", stream.config, good, 9, "not from model lstm-now@1"),

@@ -23,6 +23,7 @@ from recurra.store.store import Store
 from recurra.v1 import inference_pb2 as pb
 from recurra.wire.results import read_tokens, read_utterances
 from support import (
+    ROOT,
     TEXT,
     Server,
     chunk,
@@ -179,20 +180,73 @@ def test_a_quiet_resumable_call_gets_heartbeats(server):
     call.cancel()
 
 
-def test_input_that_kills_every_server_is_given_up_on():
-    class Stream(mux.BaseStream):
-        def _wake(self):
-            pass
+class BareStream(mux.BaseStream):
+    def _wake(self):
+        pass
 
+
+OPENED = pb.MultiplexResponse(opened=[{"config": {"model": "m@1"}, "streams": [1, 2]}])
+
+
+def test_input_that_kills_every_server_is_given_up_on_and_its_neighbours_go_on():
     call = mux.Mux(tuple, 30)
-    stream = Stream(call, mux.Config("m", StreamConfig()))
-    stream._try_send("poison", 6)
-    opened = pb.MultiplexResponse(opened=[{"config": {"model": "m@1"}, "streams": [1]}])
-    delays = []
-    while not call.error:
-        call.receive(opened)
-        delays.append(call.lost(errors.Unavailable("gone")))
-    assert (len(delays), delays[-1], str(stream._error)) == (8, None, "gone")
+    poisoned, other = (BareStream(call, mux.Config("m", StreamConfig())) for _ in range(2))
+    poisoned._try_send("poison", 6)
+    servers = 0
+    while not poisoned._error:
+        call.receive(OPENED)
+        other._try_send("a", 1)
+        credits, final = [other._replaying + 1], {"counts": [0]}
+        call.receive(pb.MultiplexResponse(streams=[2], credits=credits, final=final))
+        assert call.lost(errors.Unavailable("gone")) is not None
+        servers += 1
+    assert servers == 3
+    assert str(poisoned._error).startswith("gone; 3 servers in a row")
+    assert list(call.streams.values()) == [other]
+
+
+def test_servers_that_drain_are_not_held_against_a_stream():
+    call = mux.Mux(tuple, 30)
+    stream = BareStream(call, mux.Config("m", StreamConfig()))
+    stream._try_send("slow work", 9)
+    for _ in range(9):
+        call.receive(OPENED)
+        call.receive(pb.MultiplexResponse(leaving=True))
+        call.lost(errors.Unavailable("draining"))
+    assert not stream._error
+
+
+@pytest.mark.parametrize("piece", [bytes(64), "ab"])
+def test_the_replay_is_bounded_when_no_checkpoint_comes(monkeypatch, piece):
+    monkeypatch.setattr("recurra.client.replay.MAX_REPLAY_BYTES_COST", 100)
+    monkeypatch.setattr("recurra.client.replay.MAX_REPLAY_TEXT_COST", 200)
+    call = mux.Mux(tuple, 30)
+    saved, unsaved = (BareStream(call, mux.Config("m", StreamConfig())) for _ in range(2))
+    call.receive(OPENED)
+    for _ in range(1000):
+        for stream in (saved, unsaved):
+            stream._try_send(piece, 2)
+            assert sum(map(cost, stream._replay.chunks)) <= 202
+    call.receive(pb.MultiplexResponse(checkpoints=[{"stream": 1, "position": 1998}]))
+    call.lost(errors.Unavailable("gone"))
+    assert (saved._error, saved._replay.chunks) == (None, [piece])
+    assert "than a client keeps to replay" in str(unsaved._error)
+
+
+def test_a_stream_does_not_go_on_in_other_weights_of_the_same_name(tmp_path):
+    address = free_address()
+    for folder, name in ("before", "tag-step"), ("after", "tag-whole"):
+        shutil.copytree(ROOT / "tests/formats/1" / name, tmp_path / folder / "m")
+    with Client(address) as client:
+        with Server(tmp_path / "before", listen=address) as server:
+            stream = client.open("m")
+            stream.send("The dog ")
+            stream.receive()
+            server.process.kill()
+        with Server(tmp_path / "after", listen=address):
+            stream.close()
+            with pytest.raises(errors.BadInput, match="began on other weights"):
+                list(stream)
 
 
 @pytest.mark.parametrize("speech", [False, True])
@@ -265,7 +319,7 @@ def test_the_replay_is_exactly_the_input_past_the_checkpoint(chunks, data):
     for one in chunks:
         replay.add(one, cost(one))
     for covered in sorted(data.draw(st.lists(st.integers(0, len(pieces)), max_size=3))):
-        replay.advance(sum(map(cost, pieces[:covered])), b"")
+        replay.advance(sum(map(cost, pieces[:covered])), [b""])
         assert [x for chunk in replay.chunks for x in chunk] == [
             x for piece in pieces[covered:] for x in piece
         ]

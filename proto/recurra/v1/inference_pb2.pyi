@@ -885,6 +885,74 @@ class Checkpoint(_message.Message):
 Global___Checkpoint: _TypeAlias = Checkpoint  # noqa: Y015
 
 @_typing.final
+class CheckpointPart(_message.Message):
+    """A checkpoint of over 2 MiB travels in these, in both directions, each in a message of its own.
+    To resume, send them back in order just before the message that has the stream's `Resume`.
+    """
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    STREAM_FIELD_NUMBER: _builtins.int
+    POSITION_FIELD_NUMBER: _builtins.int
+    DATA_FIELD_NUMBER: _builtins.int
+    LAST_FIELD_NUMBER: _builtins.int
+    stream: _builtins.int
+    """As in a `Checkpoint`."""
+    position: _builtins.int
+    data: _builtins.bytes
+    last: _builtins.bool
+    """The checkpoint is now whole, and replaces the one before."""
+    def __init__(
+        self,
+        *,
+        stream: _builtins.int = ...,
+        position: _builtins.int = ...,
+        data: _builtins.bytes = ...,
+        last: _builtins.bool = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["data", b"data", "last", b"last", "position", b"position", "stream", b"stream"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___CheckpointPart: _TypeAlias = CheckpointPart  # noqa: Y015
+
+@_typing.final
+class Progress(_message.Message):
+    """How far a client's finals have come, in terms that hold on a server of another precision."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    TEXT_END_FIELD_NUMBER: _builtins.int
+    AUDIO_END_S_FIELD_NUMBER: _builtins.int
+    PASSAGES_DONE_FIELD_NUMBER: _builtins.int
+    UNFINISHED_TEXT_FIELD_NUMBER: _builtins.int
+    text_end: _builtins.int
+    """The `end` of the last token."""
+    audio_end_s: _builtins.float
+    """The `end_s` of the last utterance."""
+    passages_done: _builtins.int
+    """How many passages that are `done` have come in the responses after the checkpoint's."""
+    unfinished_text: _builtins.str
+    """The text of the passages since the last that was `done`. The server goes on from it."""
+    def __init__(
+        self,
+        *,
+        text_end: _builtins.int = ...,
+        audio_end_s: _builtins.float = ...,
+        passages_done: _builtins.int = ...,
+        unfinished_text: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["audio_end_s", b"audio_end_s", "passages_done", b"passages_done", "text_end", b"text_end", "unfinished_text", b"unfinished_text"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Progress: _TypeAlias = Progress  # noqa: Y015
+
+@_typing.final
 class Resume(_message.Message):
     """Carries a stream on. The input past the checkpoint's position must follow."""
 
@@ -892,21 +960,27 @@ class Resume(_message.Message):
 
     CHECKPOINT_FIELD_NUMBER: _builtins.int
     DELIVERED_FIELD_NUMBER: _builtins.int
+    PROGRESS_FIELD_NUMBER: _builtins.int
     checkpoint: _builtins.bytes
-    """The last checkpoint's data, or nothing if none has come."""
+    """The last checkpoint's data, or nothing if it was sent in parts."""
     delivered: _builtins.int
     """How many finals the client has had since the start of the stream. For
     passages: their code points, and 1 for each that is `done`. None of these is sent again.
     """
+    @_builtins.property
+    def progress(self) -> Global___Progress:
+        """Without it, a stream that was writing text resumes only at the same precision."""
+
     def __init__(
         self,
         *,
         checkpoint: _builtins.bytes = ...,
         delivered: _builtins.int = ...,
+        progress: Global___Progress | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["progress", b"progress"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["checkpoint", b"checkpoint", "delivered", b"delivered"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["checkpoint", b"checkpoint", "delivered", b"delivered", "progress", b"progress"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -923,6 +997,7 @@ class StreamTextRequest(_message.Message):
     FLUSH_FIELD_NUMBER: _builtins.int
     CLOSE_FIELD_NUMBER: _builtins.int
     RESUME_FIELD_NUMBER: _builtins.int
+    CHECKPOINT_PART_FIELD_NUMBER: _builtins.int
     text: _builtins.str
     """Any piece of the text. It may end inside a word."""
     image: _builtins.bytes
@@ -941,6 +1016,8 @@ class StreamTextRequest(_message.Message):
     def resume(self) -> Global___Resume:
         """Beside `config`, in a message with no data."""
 
+    @_builtins.property
+    def checkpoint_part(self) -> Global___CheckpointPart: ...
     def __init__(
         self,
         *,
@@ -951,10 +1028,11 @@ class StreamTextRequest(_message.Message):
         flush: _builtins.bool = ...,
         close: _builtins.bool = ...,
         resume: Global___Resume | None = ...,
+        checkpoint_part: Global___CheckpointPart | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["config", b"config", "data", b"data", "image", b"image", "resume", b"resume", "text", b"text", "words", b"words"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["checkpoint_part", b"checkpoint_part", "config", b"config", "data", b"data", "image", b"image", "resume", b"resume", "text", b"text", "words", b"words"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["close", b"close", "config", b"config", "data", b"data", "flush", b"flush", "image", b"image", "resume", b"resume", "text", b"text", "words", b"words"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["checkpoint_part", b"checkpoint_part", "close", b"close", "config", b"config", "data", b"data", "flush", b"flush", "image", b"image", "resume", b"resume", "text", b"text", "words", b"words"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType_data: _TypeAlias = _typing.Literal["text", "words", "image"]  # noqa: Y015
     _WhichOneofArgType_data: _TypeAlias = _typing.Literal["data", b"data"]  # noqa: Y015
@@ -977,6 +1055,7 @@ class StreamTextResponse(_message.Message):
     SPANS_FIELD_NUMBER: _builtins.int
     VERDICTS_FIELD_NUMBER: _builtins.int
     RUNNING_FIELD_NUMBER: _builtins.int
+    CHECKPOINT_PART_FIELD_NUMBER: _builtins.int
     keep_provisional: _builtins.bool
     """The server was busy and made no new guess, so the last one stands. Never set with finals."""
     model: _builtins.str
@@ -1005,6 +1084,8 @@ class StreamTextResponse(_message.Message):
 
     @_builtins.property
     def running(self) -> Global___Verdict: ...
+    @_builtins.property
+    def checkpoint_part(self) -> Global___CheckpointPart: ...
     def __init__(
         self,
         *,
@@ -1017,10 +1098,11 @@ class StreamTextResponse(_message.Message):
         spans: _abc.Iterable[Global___Span] | None = ...,
         verdicts: _abc.Iterable[Global___Verdict] | None = ...,
         running: Global___Verdict | None = ...,
+        checkpoint_part: Global___CheckpointPart | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["checkpoint", b"checkpoint", "running", b"running"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["checkpoint", b"checkpoint", "checkpoint_part", b"checkpoint_part", "running", b"running"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["checkpoint", b"checkpoint", "final", b"final", "keep_provisional", b"keep_provisional", "model", b"model", "passages", b"passages", "provisional", b"provisional", "running", b"running", "spans", b"spans", "verdicts", b"verdicts"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["checkpoint", b"checkpoint", "checkpoint_part", b"checkpoint_part", "final", b"final", "keep_provisional", b"keep_provisional", "model", b"model", "passages", b"passages", "provisional", b"provisional", "running", b"running", "spans", b"spans", "verdicts", b"verdicts"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -1035,6 +1117,7 @@ class StreamSpeechRequest(_message.Message):
     FLUSH_FIELD_NUMBER: _builtins.int
     CLOSE_FIELD_NUMBER: _builtins.int
     RESUME_FIELD_NUMBER: _builtins.int
+    CHECKPOINT_PART_FIELD_NUMBER: _builtins.int
     audio: _builtins.bytes
     """Any piece of the samples. It may end inside one."""
     flush: _builtins.bool
@@ -1049,6 +1132,8 @@ class StreamSpeechRequest(_message.Message):
     def resume(self) -> Global___Resume:
         """Beside `config`, in a message with no audio."""
 
+    @_builtins.property
+    def checkpoint_part(self) -> Global___CheckpointPart: ...
     def __init__(
         self,
         *,
@@ -1057,10 +1142,11 @@ class StreamSpeechRequest(_message.Message):
         flush: _builtins.bool = ...,
         close: _builtins.bool = ...,
         resume: Global___Resume | None = ...,
+        checkpoint_part: Global___CheckpointPart | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["config", b"config", "resume", b"resume"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["checkpoint_part", b"checkpoint_part", "config", b"config", "resume", b"resume"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["audio", b"audio", "close", b"close", "config", b"config", "flush", b"flush", "resume", b"resume"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["audio", b"audio", "checkpoint_part", b"checkpoint_part", "close", b"close", "config", b"config", "flush", b"flush", "resume", b"resume"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -1076,6 +1162,7 @@ class StreamSpeechResponse(_message.Message):
     INTERIM_FIELD_NUMBER: _builtins.int
     MODEL_FIELD_NUMBER: _builtins.int
     CHECKPOINT_FIELD_NUMBER: _builtins.int
+    CHECKPOINT_PART_FIELD_NUMBER: _builtins.int
     interim: _builtins.str
     """A guess at the utterance that has not ended. It replaces the last guess."""
     model: _builtins.str
@@ -1086,6 +1173,8 @@ class StreamSpeechResponse(_message.Message):
 
     @_builtins.property
     def checkpoint(self) -> Global___Checkpoint: ...
+    @_builtins.property
+    def checkpoint_part(self) -> Global___CheckpointPart: ...
     def __init__(
         self,
         *,
@@ -1093,10 +1182,11 @@ class StreamSpeechResponse(_message.Message):
         interim: _builtins.str = ...,
         model: _builtins.str = ...,
         checkpoint: Global___Checkpoint | None = ...,
+        checkpoint_part: Global___CheckpointPart | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["checkpoint", b"checkpoint"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["checkpoint", b"checkpoint", "checkpoint_part", b"checkpoint_part"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["checkpoint", b"checkpoint", "final", b"final", "interim", b"interim", "model", b"model"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["checkpoint", b"checkpoint", "checkpoint_part", b"checkpoint_part", "final", b"final", "interim", b"interim", "model", b"model"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -1111,6 +1201,7 @@ class StreamSeriesRequest(_message.Message):
     FLUSH_FIELD_NUMBER: _builtins.int
     CLOSE_FIELD_NUMBER: _builtins.int
     RESUME_FIELD_NUMBER: _builtins.int
+    CHECKPOINT_PART_FIELD_NUMBER: _builtins.int
     flush: _builtins.bool
     """After this message's tensors, start from a fresh state."""
     close: _builtins.bool
@@ -1125,6 +1216,8 @@ class StreamSeriesRequest(_message.Message):
     def resume(self) -> Global___Resume:
         """Beside `config`, in a message with no tensors."""
 
+    @_builtins.property
+    def checkpoint_part(self) -> Global___CheckpointPart: ...
     def __init__(
         self,
         *,
@@ -1133,10 +1226,11 @@ class StreamSeriesRequest(_message.Message):
         flush: _builtins.bool = ...,
         close: _builtins.bool = ...,
         resume: Global___Resume | None = ...,
+        checkpoint_part: Global___CheckpointPart | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["config", b"config", "resume", b"resume", "tensors", b"tensors"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["checkpoint_part", b"checkpoint_part", "config", b"config", "resume", b"resume", "tensors", b"tensors"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["close", b"close", "config", b"config", "flush", b"flush", "resume", b"resume", "tensors", b"tensors"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["checkpoint_part", b"checkpoint_part", "close", b"close", "config", b"config", "flush", b"flush", "resume", b"resume", "tensors", b"tensors"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -1153,6 +1247,7 @@ class StreamSeriesResponse(_message.Message):
     CHECKPOINT_FIELD_NUMBER: _builtins.int
     VERDICTS_FIELD_NUMBER: _builtins.int
     RUNNING_FIELD_NUMBER: _builtins.int
+    CHECKPOINT_PART_FIELD_NUMBER: _builtins.int
     model: _builtins.str
     """NAME@VERSION, in the first response."""
     @_builtins.property
@@ -1167,6 +1262,8 @@ class StreamSeriesResponse(_message.Message):
 
     @_builtins.property
     def running(self) -> Global___Verdict: ...
+    @_builtins.property
+    def checkpoint_part(self) -> Global___CheckpointPart: ...
     def __init__(
         self,
         *,
@@ -1175,10 +1272,11 @@ class StreamSeriesResponse(_message.Message):
         checkpoint: Global___Checkpoint | None = ...,
         verdicts: _abc.Iterable[Global___Verdict] | None = ...,
         running: Global___Verdict | None = ...,
+        checkpoint_part: Global___CheckpointPart | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["checkpoint", b"checkpoint", "running", b"running"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["checkpoint", b"checkpoint", "checkpoint_part", b"checkpoint_part", "running", b"running"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["checkpoint", b"checkpoint", "final", b"final", "model", b"model", "running", b"running", "verdicts", b"verdicts"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["checkpoint", b"checkpoint", "checkpoint_part", b"checkpoint_part", "final", b"final", "model", b"model", "running", b"running", "verdicts", b"verdicts"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -1199,7 +1297,7 @@ class OpenStreams(_message.Message):
 
     @_builtins.property
     def resumes(self) -> _containers.RepeatedCompositeFieldContainer[Global___Resume]:
-        """One for each stream, or none. A resumed stream has twice the credit, for what it replays."""
+        """One for each stream, or none. What a resumed stream replays needs no credit."""
 
     def __init__(
         self,
@@ -1235,6 +1333,7 @@ class MultiplexRequest(_message.Message):
     STRINGS_FIELD_NUMBER: _builtins.int
     DATA_FIELD_NUMBER: _builtins.int
     TENSORS_FIELD_NUMBER: _builtins.int
+    CHECKPOINT_PART_FIELD_NUMBER: _builtins.int
     @_builtins.property
     def open(self) -> _containers.RepeatedCompositeFieldContainer[Global___OpenStreams]:
         """Opened before this message's chunks are taken."""
@@ -1257,6 +1356,8 @@ class MultiplexRequest(_message.Message):
 
     @_builtins.property
     def tensors(self) -> Global___TensorColumns: ...
+    @_builtins.property
+    def checkpoint_part(self) -> Global___CheckpointPart: ...
     def __init__(
         self,
         *,
@@ -1267,10 +1368,11 @@ class MultiplexRequest(_message.Message):
         strings: _abc.Iterable[_builtins.str] | None = ...,
         data: _abc.Iterable[_builtins.bytes] | None = ...,
         tensors: Global___TensorColumns | None = ...,
+        checkpoint_part: Global___CheckpointPart | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["tensors", b"tensors"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["checkpoint_part", b"checkpoint_part", "tensors", b"tensors"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["data", b"data", "kinds", b"kinds", "lengths", b"lengths", "open", b"open", "streams", b"streams", "strings", b"strings", "tensors", b"tensors"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["checkpoint_part", b"checkpoint_part", "data", b"data", "kinds", b"kinds", "lengths", b"lengths", "open", b"open", "streams", b"streams", "strings", b"strings", "tensors", b"tensors"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -1507,6 +1609,10 @@ class MultiplexResponse(_message.Message):
     VERDICTS_FIELD_NUMBER: _builtins.int
     RUNNING_FIELD_NUMBER: _builtins.int
     TENSORS_FIELD_NUMBER: _builtins.int
+    CHECKPOINT_PART_FIELD_NUMBER: _builtins.int
+    LEAVING_FIELD_NUMBER: _builtins.int
+    leaving: _builtins.bool
+    """The server is about to end the call on purpose, as when it drains. No input was to blame."""
     @_builtins.property
     def opened(self) -> _containers.RepeatedCompositeFieldContainer[Global___OpenStreams]:
         """The streams admitted, with their model as NAME@VERSION."""
@@ -1559,6 +1665,8 @@ class MultiplexResponse(_message.Message):
     def tensors(self) -> Global___TensorColumns:
         """In place of `final`."""
 
+    @_builtins.property
+    def checkpoint_part(self) -> Global___CheckpointPart: ...
     def __init__(
         self,
         *,
@@ -1577,10 +1685,12 @@ class MultiplexResponse(_message.Message):
         verdicts: Global___VerdictColumns | None = ...,
         running: Global___VerdictColumns | None = ...,
         tensors: Global___TensorColumns | None = ...,
+        checkpoint_part: Global___CheckpointPart | None = ...,
+        leaving: _builtins.bool = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["final", b"final", "passages", b"passages", "provisional", b"provisional", "running", b"running", "spans", b"spans", "tensors", b"tensors", "utterances", b"utterances", "verdicts", b"verdicts"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["checkpoint_part", b"checkpoint_part", "final", b"final", "passages", b"passages", "provisional", b"provisional", "running", b"running", "spans", b"spans", "tensors", b"tensors", "utterances", b"utterances", "verdicts", b"verdicts"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["checkpoints", b"checkpoints", "closed", b"closed", "credits", b"credits", "failures", b"failures", "final", b"final", "interim", b"interim", "opened", b"opened", "passages", b"passages", "provisional", b"provisional", "running", b"running", "spans", b"spans", "streams", b"streams", "tensors", b"tensors", "utterances", b"utterances", "verdicts", b"verdicts"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["checkpoint_part", b"checkpoint_part", "checkpoints", b"checkpoints", "closed", b"closed", "credits", b"credits", "failures", b"failures", "final", b"final", "interim", b"interim", "leaving", b"leaving", "opened", b"opened", "passages", b"passages", "provisional", b"provisional", "running", b"running", "spans", b"spans", "streams", b"streams", "tensors", b"tensors", "utterances", b"utterances", "verdicts", b"verdicts"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

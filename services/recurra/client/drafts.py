@@ -24,7 +24,7 @@ class Config(NamedTuple):
 
 
 class _Draft:
-    __slots__ = ("cancels", "data", "entries", "opens", "size", "strings", "tensors")
+    __slots__ = ("cancels", "data", "entries", "opens", "part", "size", "strings", "tensors")
 
     def __init__(self) -> None:
         # By configuration and whether they are resumed.
@@ -33,11 +33,14 @@ class _Draft:
         self.strings: list[str] = []
         self.data: list[bytes] = []
         self.tensors: list[Tensors] = []
+        self.part: pb.CheckpointPart | None = None
         self.size = 0
         self.cancels = False
 
     def message(self) -> pb.MultiplexRequest:
-        request = pb.MultiplexRequest(strings=self.strings, data=self.data)
+        request = pb.MultiplexRequest(
+            strings=self.strings, data=self.data, checkpoint_part=self.part
+        )
         if self.tensors:
             write_tensor_columns(self.tensors, request.tensors)
         for (config, _), streams in self.opens.items():
@@ -62,6 +65,10 @@ class Drafts:
         size = cost([config.model, *decoding.phrases, *decoding.vocabulary, *decoding.stop])
         size += resume.ByteSize() // AUDIO_BYTES_A_SIZE if resume else 0
         self._last(size).opens.setdefault((config, resume is not None), {})[stream_id] = resume
+
+    def checkpoint_part(self, stream_id: int, data: bytes) -> None:
+        """Queue a part of a large checkpoint, which fills a request."""
+        self._last(REQUEST_SIZE).part = pb.CheckpointPart(stream=stream_id, data=data)
 
     def put(self, stream_id: int, chunk: Chunk, size: int) -> None:
         if isinstance(chunk, list):

@@ -15,7 +15,7 @@ from recurra.core.chunks import FLUSH, Chunk, as_chunk, checked_cost, cost, spli
 from recurra.core.errors import BadInput, RecurraError, Unavailable
 from recurra.core.image import Image
 from recurra.core.limits import HEARTBEAT_S, MAX_WORD_CHARS, STREAM_CREDIT
-from recurra.core.results import Update, output_size, standing_guess
+from recurra.core.results import Update, standing_guess
 from recurra.v1 import inference_pb2 as pb
 from recurra.wire.results import read_finals, read_guesses
 from recurra.wire.status import error_of
@@ -26,8 +26,10 @@ _MAX_CONNECTIONS = 4
 _PIECE_COST = STREAM_CREDIT // 4
 TICK_S = HEARTBEAT_S / 2
 _SILENT_TICKS = 5  # after which a server counts as gone
-# Input that brings down every server that gets it is not replayed for ever.
-_MOST_FRUITLESS_RESUMES = 8
+# A stream fails once this many servers in a row are lost with the same input of its unanswered, as
+# that input may be the cause. At two, a call that brought down two replicas would take every
+# stream that had fled from the first to the second with it.
+_MOST_SERVERS_LOST = 3
 
 
 class Mux:
@@ -42,8 +44,9 @@ class Mux:
         self._wake_writer, self._resume_timeout_s = wake_writer, resume_timeout_s
         self._ids = count(1)
         self._backoff = Backoff(min(FIRST_PATIENCE_S, resume_timeout_s))
-        self._ever_heard = self._heard = self._gained = False  # the last two, on this call
-        self._silent_ticks = self._fruitless = 0
+        self._ever_heard = self._heard = self._leaving = False  # the last two, on this call
+        self._silent_ticks = 0
+        self._parts: list[bytes] = []  # of a large checkpoint that is arriving
 
     def add(self, stream: "BaseStream") -> int:
         stream_id = next(self._ids)
@@ -55,11 +58,9 @@ class Mux:
         find = self.streams.get  # a stream that we have cancelled may still be mentioned
         for group in response.opened:
             for stream in filter(None, map(find, group.streams)):
-                stream.model = group.config.model
-                stream._wake()
+                stream._admit(group.config.model)
         finals, guesses = read_finals(response), read_guesses(response) or repeat(None)
-        size_of: Callable[[Any], int] = output_size if response.HasField("passages") else len
-        answered, news = map(find, response.streams[:]), False
+        answered, passages = map(find, response.streams[:]), response.HasField("passages")
         for known, credit, final, new in zip(
             answered, response.credits[:], finals, guesses, strict=False
         ):
@@ -70,20 +71,32 @@ class Mux:
                 known._replaying, credit = known._replaying - again, credit - again
                 if not (credit or final):
                     continue
-            known._replay.delivered += size_of(final)
+            if passages:
+                known._replay.note_passages(final)
+            elif final:
+                known._replay.delivered += len(final)
+                known._replay.last_final = final[-1]
             known._guess = guess = standing_guess(known._guess, final, new)
             known._updates.append((tuple.__new__(Update, (final, guess)), credit))
             known._wake()
-            news = True
-        self._gained |= news
         for checkpoint in response.checkpoints:
             if saved := find(checkpoint.stream):
-                saved._replay.advance(checkpoint.position, checkpoint.data)
+                saved._replay.advance(checkpoint.position, [checkpoint.data])
+        if response.HasField("checkpoint_part"):
+            self._take_part(response.checkpoint_part)
+        self._leaving |= response.leaving
         for stream in filter(None, map(find, response.closed)):
             stream._end(None)
         for failure in response.failures:
             if failed := find(failure.stream):
                 failed._end(error_of(failure.code, failure.message))
+
+    def _take_part(self, part: pb.CheckpointPart) -> None:
+        self._parts.append(part.data)
+        if part.last:
+            parts, self._parts = self._parts, []
+            if stream := self.streams.get(part.stream):
+                stream._replay.advance(part.position, parts)
 
     def gone_quiet(self) -> bool:
         """Call it every `TICK_S`. A frozen server, or one behind a proxy whose machine has died,
@@ -97,12 +110,13 @@ class Mux:
         if self._silent_ticks > _SILENT_TICKS:
             error = Unavailable(f"the server has said nothing for {_SILENT_TICKS * TICK_S:g} s")
         if self._heard:
-            stuck = not self._gained and any(s._unanswered() for s in self.streams.values())
-            self._fruitless = self._fruitless + 1 if stuck else 0
             self._backoff, self._ever_heard = Backoff(self._resume_timeout_s), True
         self.calls_lost += 1
-        self._heard, self._gained, self._silent_ticks = False, False, 0
-        worth_it = self.streams and not self.error and self._fruitless < _MOST_FRUITLESS_RESUMES
+        for stream in list(self.streams.values()) if self.resumes else ():
+            if reason := stream._cannot_resume(server_died=self._heard and not self._leaving):
+                stream._end(Unavailable(f"{error}; {reason}"))
+        self._heard, self._leaving, self._silent_ticks, self._parts = False, False, 0, []
+        worth_it = self.streams and not self.error
         delay_s = self._backoff.delay_s() if worth_it and is_loss(error, self._ever_heard) else None
         if delay_s is None:
             self.fail(error)
@@ -137,6 +151,9 @@ class BaseStream:
         self._closed = self._ended = False
         self._error: RecurraError | None = None
         self._replay, self._replaying = Replay(), 0
+        self._admitted = False  # on the present call; it sends no input until then
+        self._servers_lost = 0  # in a row, while its answers stood at `_stuck_at`
+        self._stuck_at = -1
         self._id = mux.add(self)
         mux.drafts.open(self._id, self._config, None)
 
@@ -167,7 +184,8 @@ class BaseStream:
         self.pending += size
         if self._mux.resumes:
             self._replay.add(chunk, size)
-        self._put(self._id, chunk, size)
+        if self._admitted:
+            self._put(self._id, chunk, size)
         return True
 
     def _take(self) -> Update | None:
@@ -185,25 +203,61 @@ class BaseStream:
     def _unanswered(self) -> int:
         return self.pending - sum([credit for _, credit in self._updates])
 
+    def _answered(self) -> int:
+        """The cost of all the input that any server has answered."""
+        return self._replay.sent + self._closed - self._unanswered()
+
+    def _cannot_resume(self, server_died: bool) -> str:
+        """Note that the call was lost, and give the reason if the stream must end with it."""
+        if server_died and (self._unanswered() or not self._admitted):
+            mark = self._answered() + self._replay.delivered
+            self._servers_lost = self._servers_lost + 1 if mark == self._stuck_at else 1
+            self._stuck_at = mark
+        if self._servers_lost >= _MOST_SERVERS_LOST:
+            return (
+                f"{self._servers_lost} servers in a row were lost with the same input unanswered, "
+                "so it is sent to no more"
+            )
+        if not self._replay.complete:
+            return "more input had passed with no checkpoint than a client keeps to replay"
+        return ""
+
     def _reopen(self) -> None:
-        """On the same version as before, with the input since its last checkpoint."""
+        """Ask the next server for the stream, on the same version and from its last checkpoint."""
         replay, drafts, resume = self._replay, self._mux.drafts, None
+        self._admitted = False
         if self.model:
-            resume = pb.Resume(checkpoint=replay.checkpoint, delivered=replay.delivered)
+            progress = pb.Progress(**replay.progress._asdict())
+            resume = pb.Resume(delivered=replay.delivered, progress=progress)
+            if len(replay.checkpoint) == 1:
+                resume.checkpoint = replay.checkpoint[0]
+            else:
+                for part in replay.checkpoint:
+                    drafts.checkpoint_part(self._id, part)
         drafts.open(
             self._id, Config(self.model or self._config.model, self._config.settings), resume
         )
-        for chunk in replay.chunks:
-            drafts.put(self._id, chunk, cost(chunk))
+
+    def _admit(self, model: str) -> None:
+        """Send the input since the checkpoint, now that a server has opened the stream.
+
+        Input that came with the open could bring a server down before it had said anything, which
+        would look like a failure to connect, and be tried again everywhere.
+        """
+        self.model, self._admitted = model, True
+        for chunk in self._replay.chunks:
+            self._put(self._id, chunk, cost(chunk))
         if self._closed:
-            drafts.mark(self._id, pb.CHUNK_KIND_CLOSE)
-        self._replaying = replay.sent + self._closed - replay.position - self._unanswered()
+            self._mux.drafts.mark(self._id, pb.CHUNK_KIND_CLOSE)
+        self._replaying = self._answered() - self._replay.position
+        self._wake()
 
     def _close(self) -> None:
         if not (self._closed or self._ended):
             self._closed = True
             self.pending += cost(FLUSH)
-            self._mux.drafts.mark(self._id, pb.CHUNK_KIND_CLOSE)
+            if self._admitted:
+                self._mux.drafts.mark(self._id, pb.CHUNK_KIND_CLOSE)
 
     def _cancel(self, error: RecurraError | None = None) -> None:
         if not self._ended:

@@ -15,6 +15,10 @@ MAX_STATE_BYTES = 32 * 1024 * 1024  # the recurrent state of a stream that can b
 # A checkpoint may be this much larger than its model's recurrent state.
 MAX_CHECKPOINT_EXTRA_BYTES = 2 * 1024 * 1024
 MAX_CHECKPOINT_BYTES = MAX_STATE_BYTES + MAX_CHECKPOINT_EXTRA_BYTES
+MAX_WHOLE_CHECKPOINT_BYTES = 2 * 1024 * 1024  # a larger one travels in parts of this size
+# The cost of the input that a client keeps for one stream to replay: 256 MiB of bytes, or more text
+# than the longest graph.
+MAX_REPLAY_BYTES_COST, MAX_REPLAY_TEXT_COST = 2**23, 2**25
 HEARTBEAT_S = 4.0  # the longest silence on a Multiplex call that has had a resumable stream
 MAX_BEAM = 16
 MAX_SENTENCE_TOKENS = 1024  # of a translation

@@ -230,6 +230,15 @@ def without_first(finals: list[Any], size: int) -> list[Any]:
     return []
 
 
+class Progress(NamedTuple):
+    """How far a client's finals have come, in terms that hold at any precision."""
+
+    text_end: int = 0  # the `end` of its last token
+    audio_end_s: float = 0.0  # the `end_s` of its last utterance
+    passages_done: int = 0  # how many passages that are `done` have come since its checkpoint
+    unfinished_text: str = ""  # of the passages since the last that was `done`
+
+
 def standing_guess(last: list[Any], final: list[Any], new: list[Any] | None) -> list[Any]:
     """A stream's provisional tail after a reply, in which the guess may have been skipped."""
     if new is not None:

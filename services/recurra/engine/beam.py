@@ -4,13 +4,19 @@ Each step keeps the best `room` continuations of the live hypotheses. One that e
 out of the beam for good, so a beam of one is greedy search, and a beam of n ends with n answers.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from heapq import nlargest
 from itertools import takewhile
 from operator import eq
 from typing import NamedTuple
 
 Ids = tuple[int, ...]
+
+
+Constraint = Callable[[Ids, bool], bool]
+"""Whether a hypothesis may be kept, given its ids and whether it ends with them."""
+
+_CONSTRAINED_CHOICES = 64
 
 
 class Ended(NamedTuple):
@@ -20,36 +26,54 @@ class Ended(NamedTuple):
 
 
 class Beam:
-    def __init__(self, width: int, max_tokens: int, length_penalty: float, end: int) -> None:
-        self.room = width
+    def __init__(
+        self,
+        width: int,
+        max_tokens: int,
+        length_penalty: float,
+        end: int,
+        constraint: Constraint | None = None,
+    ) -> None:
+        """Under a `constraint` the search may end with no answer."""
+        self.room, self.constraint = width, constraint
         self.live: list[tuple[float, Ids]] = [(0.0, ())]  # with their log-probabilities
         self.ended: list[Ended] = []  # best first, once none is live
         self._max_tokens, self._length_penalty, self._end = max_tokens, length_penalty, end
+
+    @property
+    def choices(self) -> int:
+        """How many of each hypothesis's best next ids `advance` needs."""
+        return _CONSTRAINED_CHOICES if self.constraint else self.room + 1
 
     def last_ids(self) -> list[int]:
         return [ids[-1] if ids else self._end for _, ids in self.live]
 
     def advance(self, scores: Sequence[list[float]], choices: Sequence[list[int]]) -> list[int]:
-        """Take each live hypothesis's best next ids, at least `room` + 1 of them, with their
+        """Take each live hypothesis's best next ids, at least `choices` of them, with their
         log-probabilities. Returns the parent of each hypothesis that is live afterwards."""
-        room, before, end = self.room, self.live, self._end
-        length = len(before[0][1]) + 1
+        before, end = self.live, self._end
+        length, most = len(before[0][1]) + 1, self.choices
         candidates = [
             (-total - score, parent, choice)
             for parent, (total, _) in enumerate(before)
-            for score, choice in zip(scores[parent][: room + 1], choices[parent], strict=False)
+            for score, choice in zip(scores[parent][:most], choices[parent], strict=False)
             if length > 1 or choice != end  # an empty answer would drop the source unnoticed
         ]
         candidates.sort()
         self.live, parents = [], []
-        for loss, parent, choice in candidates[:room]:
+        for loss, parent, choice in candidates:
             ids = before[parent][1] if choice == end else (*before[parent][1], choice)
-            if choice == end or length == self._max_tokens:
+            ends = choice == end or length == self._max_tokens
+            if self.constraint and not self.constraint(ids, ends):
+                continue
+            if ends:
                 self.ended.append(Ended(-loss / length**self._length_penalty, ids, choice != end))
+                self.room -= 1
             else:
                 self.live.append((-loss, ids))
                 parents.append(parent)
-        self.room = len(parents)
+            if len(parents) == self.room:
+                break
         if not parents:
             self.ended.sort(reverse=True)
         return parents

@@ -99,7 +99,7 @@ class DecodeRunner:
             collect += range(slot, len(search.rows) * len(searches), len(searches))
         # `spread` also tells the graph how many ids to rank. It is never 1 high, since ONNX
         # Runtime has another kernel, which rounds otherwise, for a product with a single row.
-        widest = 1 + max([search.beam.room for search in searches])
+        widest = max([search.beam.choices for search in searches])
         spread = np.minimum(np.arange(widest)[:, None] + firsts, lasts)
         feed = {"ids": np.array(ids), "state": self._state[np.array(rows)], "spread": spread}
         if self._memory:

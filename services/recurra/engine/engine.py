@@ -14,8 +14,8 @@ from typing import Protocol
 from recurra.core.chunks import FLUSH, Chunk, cost, split
 from recurra.core.config import StreamConfig
 from recurra.core.errors import BadInput, InternalError, RecurraError, ServerFull, StreamExpired
-from recurra.core.limits import MAX_CHECKPOINT_BYTES, MAX_WORD_CHARS, Limits
-from recurra.core.results import Columns, output_size, without_first
+from recurra.core.limits import MAX_WORD_CHARS, Limits
+from recurra.core.results import Columns, Progress, output_size
 from recurra.core.tensors import Tensors
 from recurra.engine import snapshot
 from recurra.engine.admission import Permits
@@ -24,7 +24,6 @@ from recurra.engine.scheduler import SLICE_COST, Batch, Scheduler
 from recurra.engine.streams import (
     NO_NEWS,
     Call,
-    Checkpoint,
     Failure,
     Lane,
     Model,
@@ -35,7 +34,6 @@ from recurra.engine.streams import (
 
 _log = logging.getLogger(__name__)
 _lane_of, _active_at = attrgetter("lane"), attrgetter("active_at")
-_SAVED_AT_ONCE = 128
 _KINDS = {str: "text", list: "text", bytes: "bytes", Tensors: "tensors"}
 
 
@@ -77,6 +75,8 @@ class Engine:
             raise BadInput(f"stream {stream_id} is already open on this call")
         if (config.audio is not None) != model.pipeline.hears:
             raise _wrong_kind(model, "audio" if config.audio else "text or an image")
+        if config.resumable:
+            snapshot.check_resumable(model)
         carry = model.pipeline.begin(config)
         call.permits.take()
         try:
@@ -91,7 +91,7 @@ class Engine:
             stream_id, call.lanes[key], row, config, carry, self._clock()
         )
         if config.resumable:
-            snapshot.set_next(stream, first=True)
+            snapshot.set_next(stream)
         return stream
 
     def resume(
@@ -102,15 +102,16 @@ class Engine:
         config: StreamConfig,
         checkpoint: bytes,
         delivered: int,
+        progress: Progress | None = None,
     ) -> Stream:
         stream = self.open(call, stream_id, model, config)
         try:
-            snapshot.restore(stream, checkpoint, delivered)
+            snapshot.restore(stream, checkpoint, delivered, progress)
         except RecurraError:
             self.drop(stream)
             raise
         if config.resumable:
-            snapshot.set_next(stream, first=True)
+            snapshot.set_next(stream)
         if self.observer:
             self.observer.resumed()
         return stream
@@ -122,12 +123,13 @@ class Engine:
             lane.unguessed.clear()
         streams = [s for s in call.streams.values() if s.config.resumable]
         unsaved = [s for s in streams if s.position > s.saved_at and not s.working]
-        groups = (
-            unsaved[at : at + _SAVED_AT_ONCE] for at in range(0, len(unsaved), _SAVED_AT_ONCE)
+        size = min(
+            [snapshot.streams_at_once(lane.model) for lane in call.lanes.values()], default=1
         )
+        groups = (unsaved[at : at + size] for at in range(0, len(unsaved), size))
         # One may expire meanwhile, and its row then holds another stream's state.
         alive = ([s for s in group if s.id in call.streams] for group in groups)
-        return (NO_NEWS._replace(checkpoints=_save(group)) for group in alive)
+        return (NO_NEWS._replace(checkpoints=snapshot.save_resting(group)) for group in alive)
 
     def feed(self, stream: Stream, chunk: Chunk) -> None:
         """Queue a chunk. One that is refused changes nothing."""
@@ -255,7 +257,7 @@ class Engine:
             stream.carry, stream.active_at = carry, now
             stream.position += size
             stream.delivered += made
-            if stream.repeats:
+            if stream.overlap:
                 repeating = True
         if repeating:
             output = _without_repeats(batch.streams, output)
@@ -277,7 +279,7 @@ class Engine:
                     self._scheduler.guess_later(stream)
             costs = batch.costs[at : at + len(ids)]
             at += len(ids)
-            saved, spans = _save(due) if due else (), lane.model.pipeline.marks_spans
+            saved, spans = snapshot.save_due(due) if due else (), lane.model.pipeline.marks_spans
             reply = Reply(ids, costs, final, guesses.get(lane), closed, saved, spans)
             reply = _with_news(reply) if advance.working else reply
             if reply.ids:
@@ -306,23 +308,15 @@ def _with_news(reply: Reply) -> Reply:
     return Reply(ids, costs, reply.final._replace(counts=counts), None, *reply[4:])
 
 
-def _save(streams: list[Stream]) -> list[Checkpoint]:
-    """One that is at work, or holds too much, is saved after a later turn."""
-    checkpoints = []
-    resting = [s for s in streams if not s.working and s.lane.model.pipeline.can_save(s.carry)]
-    for stream, checkpoint in zip(resting, snapshot.save(resting), strict=True):
-        if len(checkpoint.data) <= MAX_CHECKPOINT_BYTES:
-            checkpoints.append(checkpoint)
-            snapshot.set_next(stream)
-    return checkpoints
-
-
 def _without_repeats(streams: list[Stream], output: Columns) -> Columns:
+    """Drop from a batch's output what the clients of resumed streams already have."""
     rows = output.rows()
     for index, stream in enumerate(streams):
-        if repeats := stream.repeats:
-            stream.repeats = max(0, repeats - output_size(rows[index]))
-            rows[index] = without_first(rows[index], repeats)
+        if overlap := stream.overlap:
+            made, rows[index] = rows[index], overlap.trim(rows[index])
+            stream.delivered -= output_size(made) - output_size(rows[index])
+            if overlap.passed:
+                stream.overlap = None
     return Columns.of(output.kind, rows)
 
 

@@ -11,6 +11,7 @@ from recurra.core.errors import RecurraError
 from recurra.core.limits import STREAM_CREDIT
 from recurra.core.results import Columns, ModelInfo, Token
 from recurra.engine.admission import Permits
+from recurra.engine.overlap import Overlap
 from recurra.engine.pipeline import Pipeline
 from recurra.runtime.arena import Arena
 
@@ -18,7 +19,7 @@ from recurra.runtime.arena import Arena
 # (in cost) should be given no more.
 _MAX_UNSENT = 4
 _MAX_UNANSWERED = 1 << 20
-_NEVER = 1 << 62
+UNLIMITED = 1 << 62  # more cost or output than any stream reaches
 
 
 @dataclass(frozen=True, eq=False)
@@ -29,6 +30,11 @@ class Model:
     digest: bytes
     pipeline: Pipeline
     arena: Arena
+
+    @property
+    def state_bytes(self) -> int:
+        """The size of one stream's recurrent state."""
+        return 4 * self.arena.state_size
 
 
 class Checkpoint(NamedTuple):
@@ -62,6 +68,7 @@ class Failure(NamedTuple):
 class Opened(NamedTuple):
     ids: list[int]
     model: Model
+    checkpoints: Sequence[Checkpoint] = ()
 
 
 class Call:
@@ -115,12 +122,13 @@ class Stream:
         "id",
         "inbox",
         "lane",
+        "overlap",
         "owed",
         "position",
-        "repeats",
         "row",
         "save_after",
         "save_at",
+        "save_delay_steps",
         "saved_at",
         "saved_when",
         "unanswered",
@@ -143,7 +151,8 @@ class Stream:
         self.credit = STREAM_CREDIT  # the most that `unanswered` may be, when it is multiplexed
         self.position = 0  # the cost of all the input answered
         self.delivered = 0  # the `output_size` of all the finals made
-        self.repeats = 0  # how much of the coming output its client had before it resumed
+        self.overlap: Overlap | None = None  # coming output that its client had before it resumed
         self.saved_at = 0  # the position of its last checkpoint
         self.saved_when = now
-        self.save_at = self.save_after = _NEVER  # the position and output that make one due
+        self.save_at = self.save_after = UNLIMITED  # the position and output that make one due
+        self.save_delay_steps = 0  # how many more engine steps a due checkpoint is put off for

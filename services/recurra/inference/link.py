@@ -2,18 +2,21 @@
 
 import asyncio
 import random
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import chain
 from typing import Any
 
 import grpc
 
 from recurra.core.config import StreamConfig
-from recurra.core.errors import StreamExpired, Unavailable
+from recurra.core.errors import BadInput, StreamExpired, TooLarge, Unavailable
+from recurra.core.limits import MAX_CHECKPOINT_BYTES, MAX_WHOLE_CHECKPOINT_BYTES
 from recurra.engine import snapshot
-from recurra.engine.streams import Failure, Opened, Reply, Stream
+from recurra.engine.streams import Checkpoint, Failure, Opened, Reply, Stream
 from recurra.hosting.handlers import Context
 from recurra.inference.driver import Driver, Signal
 from recurra.v1 import inference_pb2 as pb
+from recurra.wire.messages import read_progress
 
 
 class Link:
@@ -21,6 +24,9 @@ class Link:
 
     Reading stops while the call has too much unanswered or unsent, so HTTP/2 slows the sender.
     """
+
+    response_type: Any  # the protobuf class, where the protocol has checkpoints
+    farewell: Any = None  # a response that says that the call is about to be ended on purpose
 
     def __init__(self, driver: Driver, context: Context) -> None:
         if driver.draining:
@@ -34,6 +40,7 @@ class Link:
         self._error: BaseException | None = None
         self._leaving: tuple[Iterator[Reply], str] | None = None
         self._empty_since: float | None = None
+        self._parts, self._parts_stream = bytearray(), 0  # a checkpoint that is arriving in parts
         # Spread out, or the calls that came together would all move together.
         age_s = self.engine.limits.max_call_age_s * random.uniform(0.8, 1.2)
         self._move_at = asyncio.get_running_loop().time() + age_s
@@ -50,9 +57,38 @@ class Link:
         """The response that says `message`."""
         raise NotImplementedError
 
-    def responses(self, message: Reply | Failure | Opened) -> Sequence[Any]:
-        """For a protocol that may need none, or several."""
-        return (self.respond(message),)
+    def responses(self, message: Reply | Failure | Opened) -> Iterable[Any]:
+        """The responses that say `message`, which are several if it has a large checkpoint."""
+        if isinstance(message, Failure) or not message.checkpoints:
+            return (self.respond(message),)
+        whole = [c for c in message.checkpoints if len(c.data) <= MAX_WHOLE_CHECKPOINT_BYTES]
+        large = [c for c in message.checkpoints if len(c.data) > MAX_WHOLE_CHECKPOINT_BYTES]
+        return chain([self.respond(message._replace(checkpoints=whole))], self._in_parts(large))
+
+    def _in_parts(self, checkpoints: Sequence[Checkpoint]) -> Iterator[Any]:
+        for stream_id, position, data in checkpoints:
+            for start in range(0, len(data), MAX_WHOLE_CHECKPOINT_BYTES):
+                end, response = start + MAX_WHOLE_CHECKPOINT_BYTES, self.response_type()
+                part = response.checkpoint_part
+                part.stream, part.position, part.last = stream_id, position, end >= len(data)
+                part.data = data[start:end]
+                yield response
+
+    def take_part(self, part: pb.CheckpointPart) -> None:
+        """Hold a part of a checkpoint until its stream is opened."""
+        if self._parts and part.stream != self._parts_stream:
+            raise BadInput("open a stream after its checkpoint's parts, before another's are sent")
+        self._parts += part.data
+        self._parts_stream, self.resumable = part.stream, True
+        if len(self._parts) > MAX_CHECKPOINT_BYTES:
+            raise TooLarge(f"a checkpoint is over the limit of {MAX_CHECKPOINT_BYTES:,} bytes")
+
+    def checkpoint_of(self, stream_id: int, resume: pb.Resume | None) -> bytes:
+        """The checkpoint that a stream is opened with, including any parts that came ahead."""
+        checkpoint = resume.checkpoint if resume else b""
+        if self._parts and stream_id == self._parts_stream:
+            checkpoint, self._parts = bytes(self._parts) + checkpoint, bytearray()
+        return checkpoint
 
     @property
     def busy(self) -> bool:
@@ -63,16 +99,24 @@ class Link:
         """Show a resuming client that its server is alive, where the protocol has a way."""
 
     async def open(
-        self, stream_id: int, reference: str, config: StreamConfig, resume: pb.Resume | None
+        self,
+        stream_id: int,
+        reference: str,
+        config: StreamConfig,
+        resume: pb.Resume | None,
+        checkpoint: bytes,
     ) -> Stream:
-        checkpoint = resume.checkpoint if resume else b""
+        if checkpoint and resume is None:
+            raise BadInput("a checkpoint came in parts, and its stream was opened with no `Resume`")
         if checkpoint and "@" not in reference:
             reference = f"{reference}@{snapshot.version_in(checkpoint)}"
         model = await self.driver.model(reference)
         self.resumable |= config.resumable
         if resume is None:
             return self.engine.open(self.call, stream_id, model, config)
-        return self.engine.resume(self.call, stream_id, model, config, checkpoint, resume.delivered)
+        return self.engine.resume(
+            self.call, stream_id, model, config, checkpoint, resume.delivered, read_progress(resume)
+        )
 
     def stop_reading(self) -> None:
         """No more input will come, so every open stream closes."""
@@ -126,8 +170,10 @@ class Link:
                     return
                 elif self._leaving:
                     checkpoints, reason = self._leaving
-                    for reply in checkpoints:
-                        await write(self.respond(reply).SerializeToString())
+                    if self.farewell and self.resumable:
+                        await write(self.farewell.SerializeToString())
+                    for response in chain.from_iterable(map(self.responses, checkpoints)):
+                        await write(response.SerializeToString())
                     raise Unavailable(reason)
                 else:
                     await self._news.wait()

@@ -5,7 +5,8 @@ from itertools import zip_longest
 from recurra.core.chunks import FLUSH
 from recurra.core.errors import BadInput, RecurraError, TooLarge
 from recurra.core.limits import MAX_MESSAGE_ENTRIES, STREAM_CREDIT
-from recurra.engine.streams import NO_NEWS, Failure, Model, Opened, Reply
+from recurra.engine import snapshot
+from recurra.engine.streams import NO_NEWS, Checkpoint, Failure, Model, Opened, Reply
 from recurra.inference.link import Link
 from recurra.v1 import inference_pb2 as pb
 from recurra.wire.messages import read_config
@@ -18,6 +19,8 @@ _TENSORS = pb.CHUNK_KIND_TENSORS
 
 
 class MultiplexLink(Link):
+    response_type, farewell = pb.MultiplexResponse, pb.MultiplexResponse(leaving=True)
+
     async def take(self, request: pb.MultiplexRequest) -> None:
         entries = len(request.streams) + sum(1 + len(group.streams) for group in request.open)
         if entries > MAX_MESSAGE_ENTRIES:
@@ -36,6 +39,8 @@ class MultiplexLink(Link):
             raise BadInput("`tensors` needs one entry for each chunk of that kind")
         every_tensors = read_tensor_columns(request.tensors) if _TENSORS in kinds else []
         tensors, sizes = iter(every_tensors), dict[int, int]()  # of the layouts that are checked
+        if request.HasField("checkpoint_part"):
+            self.take_part(request.checkpoint_part)
         for group in request.open:
             await self._open(group)
 
@@ -81,6 +86,8 @@ class MultiplexLink(Link):
     async def _open(self, group: pb.OpenStreams) -> None:
         if group.resumes and len(group.resumes) != len(group.streams):
             raise BadInput("`resumes` needs one entry for each of `streams`, or none")
+        resumes = list(zip_longest(group.streams, group.resumes))
+        checkpoints = [self.checkpoint_of(stream_id, resume) for stream_id, resume in resumes]
         try:
             reference, config = group.config.model, read_config(group.config)
             await self.driver.model(reference)
@@ -88,15 +95,18 @@ class MultiplexLink(Link):
             for stream_id in group.streams:
                 self.engine.fail(self.call, stream_id, error)
             return
-        opened: dict[Model, list[int]] = {}
-        for stream_id, resume in zip_longest(group.streams, group.resumes):
+        opened: dict[Model, tuple[list[int], list[Checkpoint]]] = {}
+        for (stream_id, resume), checkpoint in zip(resumes, checkpoints, strict=True):
             try:
-                stream = await self.open(stream_id, reference, config, resume)
-                opened.setdefault(stream.lane.model, []).append(stream_id)
+                stream = await self.open(stream_id, reference, config, resume, checkpoint)
             except RecurraError as error:
                 self.engine.fail(self.call, stream_id, error)
-        for model, ids in opened.items():
-            self.call.post(Opened(ids, model))
+                continue
+            ids, first_checkpoints = opened.setdefault(stream.lane.model, ([], []))
+            ids.append(stream_id)
+            first_checkpoints += snapshot.on_opening(stream, checkpoint)
+        for model, (ids, first_checkpoints) in opened.items():
+            self.call.post(Opened(ids, model, first_checkpoints))
 
     def beat(self) -> None:
         self.call.post(NO_NEWS)
@@ -111,8 +121,6 @@ class MultiplexLink(Link):
                 write_guesses(message.provisional, response)
             if message.closed:
                 response.closed.extend(message.closed)
-            for stream_id, position, data in message.checkpoints:
-                response.checkpoints.add(stream=stream_id, position=position, data=data)
         elif isinstance(message, Opened):
             config = pb.StreamConfig(model=message.model.info.reference)
             response.opened.add(config=config, streams=message.ids)
@@ -121,4 +129,7 @@ class MultiplexLink(Link):
                 self.engine.observer.failed(message.error)
             status, detail = status_of(message.error)
             response.failures.add(stream=message.id, code=status.value[0], message=detail)
+            return response
+        for stream_id, position, data in message.checkpoints:
+            response.checkpoints.add(stream=stream_id, position=position, data=data)
         return response

@@ -1,12 +1,14 @@
 """`StreamText`, `StreamSpeech` and `StreamSeries`: one stream a call."""
 
+from collections.abc import Sequence
 from typing import Any
 
 from recurra.core.chunks import FLUSH, Chunk
 from recurra.core.errors import BadInput
 from recurra.core.results import Token, Verdict
 from recurra.core.tensors import NO_TENSORS
-from recurra.engine.streams import Failure, Opened, Reply, Stream
+from recurra.engine import snapshot
+from recurra.engine.streams import Checkpoint, Failure, Opened, Reply, Stream
 from recurra.inference.link import Link
 from recurra.v1 import inference_pb2 as pb
 from recurra.wire.messages import read_config
@@ -23,6 +25,7 @@ from recurra.wire.tensors import checked, read_tensors, write_answers
 class _SingleLink(Link):
     _stream: Stream | None = None
     _unsent_reference = ""
+    _first_checkpoints: Sequence[Checkpoint] = ()  # they go in the first response, as that does
 
     def _chunk(self, request: Any) -> Chunk:
         raise NotImplementedError
@@ -32,11 +35,17 @@ class _SingleLink(Link):
 
     async def take(self, request: Any) -> None:
         engine, stream = self.engine, self._stream
+        if stream is None and request.HasField("checkpoint_part"):
+            self.take_part(request.checkpoint_part)
+            if not request.HasField("config"):
+                return
         if request.HasField("config") != (stream is None):
             raise BadInput("`config` belongs in a stream's first message, and in no other")
         if stream is None:
             resume = request.resume if request.HasField("resume") else None
-            stream = await self.open(0, request.config.model, read_config(request.config), resume)
+            config, checkpoint = read_config(request.config), self.checkpoint_of(0, resume)
+            stream = await self.open(0, request.config.model, config, resume, checkpoint)
+            self._first_checkpoints = snapshot.on_opening(stream, checkpoint)
             self._stream, self._unsent_reference = stream, stream.lane.model.info.reference
             if self._chunk(request) in ([], b"", NO_TENSORS):
                 stream.position -= 1  # this message is no part of the input that is counted
@@ -55,14 +64,18 @@ class _SingleLink(Link):
             raise message.error
         assert isinstance(message, Reply)
         response = self._results(message)
-        for _, position, data in message.checkpoints:
-            response.checkpoint.position, response.checkpoint.data = position, data
+        checkpoints = message.checkpoints
         if self._unsent_reference:
             response.model, self._unsent_reference = self._unsent_reference, ""
+            checkpoints = checkpoints or self._first_checkpoints
+        for _, position, data in checkpoints:
+            response.checkpoint.position, response.checkpoint.data = position, data
         return response
 
 
 class TextLink(_SingleLink):
+    response_type = pb.StreamTextResponse
+
     def _chunk(self, request: pb.StreamTextRequest) -> Chunk:
         assert self._stream is not None
         nothing: Chunk = [] if list in self._stream.lane.takes else b""
@@ -91,6 +104,8 @@ class TextLink(_SingleLink):
 
 
 class SpeechLink(_SingleLink):
+    response_type = pb.StreamSpeechResponse
+
     def _chunk(self, request: pb.StreamSpeechRequest) -> Chunk:
         return request.audio
 
@@ -103,6 +118,8 @@ class SpeechLink(_SingleLink):
 
 
 class SeriesLink(_SingleLink):
+    response_type = pb.StreamSeriesResponse
+
     def _chunk(self, request: pb.StreamSeriesRequest) -> Chunk:
         return checked(read_tensors(request.tensors))
 

@@ -84,7 +84,7 @@ class Documents(Pipeline):
     answer_kind: type[Any]
 
     def __init__(self, what: str, longest: int) -> None:
-        self._gatherer, self.longest_unsaved = Gatherer(what, longest, "characters"), longest
+        self._gatherer = Gatherer(what, longest, "characters")
 
     @abstractmethod
     def answer(self, documents: list[Document]) -> Columns:

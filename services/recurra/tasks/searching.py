@@ -5,6 +5,7 @@ are only a cache of work in progress: without them, the same text is simply deco
 """
 
 from abc import abstractmethod
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -15,9 +16,10 @@ from recurra.core.decoding import Decoding
 from recurra.core.errors import TooLarge
 from recurra.core.limits import MAX_SENTENCE_TOKENS
 from recurra.core.results import Alternative, Boundary, Columns, Passage
-from recurra.engine.beam import Beam
+from recurra.engine.beam import Beam, Ids
 from recurra.engine.decode import DecodeRunner, Search
-from recurra.engine.pipeline import Advance, Pipeline
+from recurra.engine.overlap import Prefix, WritesText, diverged
+from recurra.engine.pipeline import Advance
 from recurra.runtime.arena import Arena
 from recurra.runtime.loader import Loader
 from recurra.runtime.session import Array
@@ -41,6 +43,8 @@ class Carry(NamedTuple):
     jobs: tuple[Any, ...] = ()
     done: int = 0  # how many jobs came before these
     sent: int = 0  # characters of the first one's answer
+    prefix: Prefix | None = None  # of a resumed stream; it counts sentences as `done` does
+    forcing: bool = False  # the free search has strayed from the prefix, so the next is held to it
 
 
 class Encoded(NamedTuple):
@@ -49,7 +53,7 @@ class Encoded(NamedTuple):
     effort: float  # the share of a turn that it takes, or those who are decoding would wait long
 
 
-class Searching(Pipeline):
+class Searching(WritesText):
     def __init__(self, loader: Loader, beam: int, length_penalty: float, reading: Any) -> None:
         self._beam, self._length_penalty, self._reading = beam, length_penalty, reading
         self._target = Vocabulary(loader.files[TARGET_FILE])
@@ -74,6 +78,9 @@ class Searching(Pipeline):
             )
         decoding = decoding._replace(beam=decoding.width(self._beam))
         return Carry(decoding, config.finals_only, self._reading)
+
+    def with_prefix(self, carry: Carry, prefix: Prefix) -> Carry:
+        return carry._replace(prefix=Prefix(carry.done + prefix.sentences_before, prefix.text))
 
     def release(self, row: int) -> None:
         for search in self._searches.pop(row, {}).values():
@@ -107,7 +114,10 @@ class Searching(Pipeline):
                     break
                 beam, _, max_tokens = carry.decoding[:3]
                 limit = max_tokens or min(encoded.usual_limit, MAX_SENTENCE_TOKENS)
-                new[row, number] = Search(Beam(beam, limit, self._length_penalty, END))
+                constraint = None
+                if carry.forcing and carry.prefix and carry.prefix.sentences_before == number:
+                    constraint = partial(self._fits_prefix, carry.prefix.text, job.separator)
+                new[row, number] = Search(Beam(beam, limit, self._length_penalty, END, constraint))
                 hypotheses, effort = hypotheses - beam, effort + encoded.effort
                 parts.append(encoded.x)
         if new:
@@ -117,14 +127,19 @@ class Searching(Pipeline):
 
     def _deliver(self, row: int, carry: Carry, passages: list[Passage]) -> Carry:
         """Add to `passages` what has become certain, in order."""
-        searches, (decoding, finals_only, reading, jobs, done, sent) = (
-            self._searches.get(row, {}),
-            carry,
-        )
+        searches, decoding, prefix = self._searches.get(row, {}), carry.decoding, carry.prefix
+        jobs, done, sent, restarts = carry.jobs, carry.done, carry.sent, False
         while jobs:
             job, search = jobs[0], searches.get(done)
             if search and search.error:
                 raise search.error
+            resumes_here = prefix and prefix.sentences_before == done
+            if search and prefix and resumes_here and self._strayed(search.beam, job, prefix.text):
+                if search.beam.constraint:
+                    raise diverged()
+                self.runner.leave(searches.pop(done))
+                restarts = True
+                break
             boundary = Boundary.NONE if sent else job.boundary
             if job.source == []:
                 passages.append(Passage(job.separator, job.start, job.end, boundary, True))
@@ -136,11 +151,30 @@ class Searching(Pipeline):
                 verdict = True, ended[0].score, ended[0].cut_short, others
                 passages.append(Passage(text, job.start, job.end, boundary, *verdict))
             else:
-                agreed = search.beam.agreed() if search and not finals_only else ()
+                agreed = search.beam.agreed() if search and not carry.finals_only else ()
                 text = job.separator + self._target.decode(agreed, whole=False) if agreed else ""
                 if len(text) > sent:
                     passages.append(Passage(text[sent:], job.start, job.end, boundary))
                     sent = len(text)
                 break
             jobs, done, sent = jobs[1:], done + 1, 0
-        return Carry(decoding, finals_only, reading, jobs, done, sent) if passages else carry
+        if not (passages or restarts):
+            return carry
+        forcing = carry.forcing or restarts
+        return Carry(decoding, carry.finals_only, carry.reading, jobs, done, sent, prefix, forcing)
+
+    def _strayed(self, beam: Beam, job: Job, prefix: str) -> bool:
+        """Whether a search's answer can no longer start with `prefix`.
+
+        A resumed sentence is first searched for freely, since only that gives the very answer of a
+        stream that never moved. A constraint would free places in the beam for other hypotheses.
+        """
+        if beam.live:
+            return not self._fits_prefix(prefix, job.separator, tuple(beam.agreed()), False)
+        return not (
+            beam.ended and self._fits_prefix(prefix, job.separator, beam.ended[0].ids, True)
+        )
+
+    def _fits_prefix(self, prefix: str, separator: str, ids: Ids, ends: bool) -> bool:
+        text = separator + self._target.decode(ids, whole=ends)
+        return text.startswith(prefix) or (not ends and prefix.startswith(text))

@@ -9,7 +9,7 @@ from recurra.core.config import StreamConfig
 from recurra.core.decoding import MODELS_CHOICE, Decoding
 from recurra.core.errors import BadInput
 from recurra.core.image import Image
-from recurra.core.results import ModelInfo
+from recurra.core.results import ModelInfo, Progress
 from recurra.core.tensors import Tensors
 from recurra.v1 import inference_pb2 as pb
 from recurra.wire.tensors import checked, read_tensors, write_tensors
@@ -89,6 +89,12 @@ def read_config(message: pb.StreamConfig) -> StreamConfig:
     return StreamConfig(
         message.finals_only, read_decoding(message), audio, message.resumable
     ).checked()
+
+
+def read_progress(resume: pb.Resume) -> Progress | None:
+    if not resume.HasField("progress"):
+        return None
+    return Progress._make(getattr(resume.progress, name) for name in Progress._fields)
 
 
 def write_info(info: ModelInfo) -> pb.ModelInfo:

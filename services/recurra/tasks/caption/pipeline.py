@@ -8,7 +8,7 @@ import numpy as np
 import PIL.Image
 from pydantic import TypeAdapter
 
-from recurra.core.chunks import Chunk, audio_cost
+from recurra.core.chunks import Chunk
 from recurra.core.image import Image
 from recurra.core.limits import MAX_IMAGE_BYTES
 from recurra.core.results import Boundary, Passage
@@ -26,7 +26,7 @@ _PLACE = TypeAdapter(tuple[Offset, Offset])
 
 
 class Captioner(Searching):
-    takes, longest_unsaved = Takes.IMAGE, audio_cost(MAX_IMAGE_BYTES)
+    takes = Takes.IMAGE
 
     def __init__(self, loader: Loader) -> None:
         self._recipe = recipe = CaptionRecipe.model_validate(loader.recipe)

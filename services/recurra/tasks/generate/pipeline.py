@@ -5,6 +5,7 @@ behind: `last` is the id that it has yet to read. Checkpoints are made only at r
 that resumes writes its text again, and the seed makes that the same text.
 """
 
+from functools import cached_property
 from itertools import chain
 from typing import Annotated, Any, NamedTuple
 
@@ -16,7 +17,8 @@ from recurra.core.config import StreamConfig
 from recurra.core.decoding import Decoding
 from recurra.core.results import Boundary, Columns, Passage, Token
 from recurra.engine import sampling
-from recurra.engine.pipeline import Advance, Pipeline
+from recurra.engine.overlap import Prefix, WritesText, diverged
+from recurra.engine.pipeline import Advance
 from recurra.engine.step import StepRunner
 from recurra.runtime.arena import START_ROW, Arena
 from recurra.runtime.loader import Loader
@@ -63,17 +65,29 @@ class Carry(NamedTuple):
     read: int = 0  # of the first one's ids
     scores: tuple[float, ...] = ()  # of those, if it is scored
     draft: Draft | None = None
+    prefix: Prefix | None = None  # of a resumed stream, until that text's draft begins
 
 
 class _Work:
     """A carry that may be changed, for one turn."""
 
-    __slots__ = ("carry", "draft", "fresh", "last", "lines", "out", "read", "row", "scores")
+    __slots__ = (
+        "carry",
+        "draft",
+        "fresh",
+        "last",
+        "lines",
+        "out",
+        "prefix",
+        "read",
+        "row",
+        "scores",
+    )
 
     def __init__(self, row: int, carry: Carry) -> None:
         self.row, self.carry, self.out = row, carry, list[Passage]()
         self.last, self.fresh = carry.rest[-2:]
-        self.lines, self.read, self.scores, self.draft = carry[3:]
+        self.lines, self.read, self.scores, self.draft, self.prefix = carry[3:]
 
     def next_line(self) -> None:
         if self.lines[0].flushed:
@@ -83,14 +97,14 @@ class _Work:
     def done(self) -> Carry:
         decoding, finals_only, rest = self.carry[:3]
         rest = tuple.__new__(Rest, (*rest[:-2], self.last, self.fresh))
-        work = self.lines, self.read, self.scores, self.draft
+        work = self.lines, self.read, self.scores, self.draft, self.prefix
         return tuple.__new__(Carry, (decoding, finals_only, rest, *work))
 
 
 _REST = TypeAdapter(Rest)
 
 
-class Generator(Pipeline):
+class Generator(WritesText):
     def __init__(self, loader: Loader) -> None:
         self._max_tokens = GenerateRecipe.model_validate(loader.recipe).max_tokens
         self._codec = codec.load(loader.files)
@@ -107,6 +121,9 @@ class Generator(Pipeline):
             decoding.only("a language model", *_SAMPLING)
         limit = decoding.max_tokens or self._max_tokens
         return Carry(decoding._replace(max_tokens=limit), config.finals_only)
+
+    def with_prefix(self, carry: Carry, prefix: Prefix) -> Carry:
+        return carry._replace(prefix=prefix)
 
     def dump_carry(self, carry: Carry) -> bytes:
         return super().dump_carry(carry.rest)
@@ -198,6 +215,10 @@ class Generator(Pipeline):
         if flushed and not work.carry.decoding.score_only:
             line_starts = self._codec.adds_spaces and work.last == END
             work.draft = Draft(drops_space=line_starts or text.endswith(" "))
+            if (prefix := work.prefix) and prefix.sentences_before:
+                work.prefix = Prefix(prefix.sentences_before - 1, prefix.text)
+            elif prefix:
+                work.draft, work.prefix = work.draft._replace(forced=prefix.text), None
         else:
             work.next_line()
 
@@ -239,8 +260,24 @@ class Generator(Pipeline):
                 if draft.drops_space and not draft.tokens:  # the prompt's last word is complete
                     scores[row] = np.where(self._joins, -np.inf, np.maximum(scores[row], -80))
             ids = sampling.choose(scores, settings[part], chances[part])
+            for row, draft in enumerate(drafts[part]):
+                if draft.forced:
+                    ids[row] = self._forced_choice(draft, ids[row])
             chosen += zip(ids.tolist(), scores[np.arange(len(ids)), ids].tolist(), strict=True)
         return chosen
+
+    def _forced_choice(self, draft: Draft, sampled: int) -> int:
+        """Keep a resumed text on what was delivered. At the same precision, `sampled` is on it."""
+        spaces = self._codec.adds_spaces
+        if draft.follows(self._codec.written[sampled], spaces):
+            return sampled
+        if (token := draft.forced_token(self._ids_by_bytes, spaces)) is None:
+            raise diverged()
+        return token
+
+    @cached_property
+    def _ids_by_bytes(self) -> dict[bytes, int]:
+        return {written: token for token, written in enumerate(self._codec.written)}
 
     def _scores(self, y: Array, ids: Array) -> list[float]:
         found: list[float] = []
@@ -270,6 +307,8 @@ def _deliver(work: _Work, done: bool) -> None:
     draft, line, stops = work.draft, work.lines[0], work.carry.decoding.stop
     assert draft
     boundary = Boundary.NONE if draft.sent else Boundary.SENTENCE
+    if done and draft.forced:
+        raise diverged()
     if done:
         verdict = True, draft.score, bool(stops) and not draft.stopped
         work.out.append(Passage(draft.unsent, line.start, line.end, boundary, *verdict))

@@ -27,6 +27,9 @@ class Translator(Searching):
         super().__init__(loader, recipe.beam, recipe.length_penalty, Reading())
         self._source = Vocabulary(loader.files[SOURCE_FILE])
 
+    def dump_carry(self, carry: Carry) -> bytes:
+        return super().dump_carry((None, None, carry.reading, carry.jobs, carry.done, carry.sent))
+
     def parse_carry(self, data: bytes, fresh: Carry) -> Carry:
         _, _, reading, jobs, done, sent = _CARRY.validate_json(data)
         longest, size = self._recipe.max_sentence_pieces, self._source.size
