@@ -68,7 +68,6 @@ class DataSide(Protocol):
     RECIPE: type["Recipe"]
     ANSWER: type[Token | Passage | Utterance | Verdict | Tensors]
     FLUSHES_LINES: bool  # whether `recurra stream` must, for a line to be an input
-    HIGHER_IS_BETTER: bool  # for the first score of `evaluate`, which decides whether int8 holds
 
     def read_examples(
         self, source: str, recipe: Any, *, training: bool = False
@@ -78,7 +77,9 @@ class DataSide(Protocol):
 
     def pack(self, source: str, recipe: Any, folder: str) -> Pack: ...
 
-    def evaluate(self, examples: Sequence[Any], predict: Predict) -> Scores: ...
+    def evaluate(self, examples: Sequence[Any], predict: Predict) -> Scores:
+        """The scores by name. The first decides whether int8 is served, so `tasks/metrics.py` must
+        give its direction."""
 
 
 class ServingSide(Protocol):

@@ -12,7 +12,7 @@ from recurra.export.spec import GraphSpec
 class Trainable(Protocol):
     """A network joined to its data. A task's `training.prepare` makes one."""
 
-    higher_is_better: bool  # for `dev_score`
+    higher_is_better: bool  # of the metric that `dev_score` gives, from `tasks/metrics.py`
 
     @property
     def network(self) -> torch.nn.Module: ...

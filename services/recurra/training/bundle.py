@@ -15,6 +15,7 @@ from recurra.engine.streams import Model
 from recurra.export.from_torch import export_graph, round_to_half
 from recurra.runtime.device import Device
 from recurra.store.manifest import Bundle, Manifest, checksum
+from recurra.tasks.metrics import HIGHER_IS_BETTER, improvement
 from recurra.tasks.recipe import Recipe
 from recurra.tasks.trainable import Trainable
 from recurra.training.checkpoint import detached
@@ -58,8 +59,10 @@ def score_bundle(bundle: Bundle, recipe: Recipe, dev: Sequence[Any], watcher: Wa
     if recipe.int8 and (small := load(True)).info.precision == "int8":
         small_scores = score(small)
         report += f", {small_scores[metric]:.4g} in int8"
-        fall = scores[metric] - small_scores[metric]
-        holds = (fall if data.HIGHER_IS_BETTER else -fall) <= recipe.int8_max_loss
+        gain = improvement(
+            scores[metric], small_scores[metric], higher_is_better=HIGHER_IS_BETTER[metric]
+        )
+        holds = gain >= -recipe.int8_max_loss
         scores = small_scores if holds else scores
     watcher.say(f"{report}; serving {'int8' if holds else 'float'}")
     return bundle.with_manifest(int8=holds, scores=scores)

@@ -5,7 +5,6 @@ undisturbed one.
 """
 
 import math
-import operator
 import time
 from collections.abc import Sequence
 from pathlib import Path
@@ -16,6 +15,7 @@ import torch
 
 from recurra.core.errors import TrainingFailed
 from recurra.core.jobs import Watcher
+from recurra.tasks.metrics import improvement
 from recurra.tasks.recipe import Recipe
 from recurra.tasks.trainable import Trainable
 from recurra.training.checkpoint import Position, RunState
@@ -48,10 +48,10 @@ def fit(
         with torch.no_grad():
             score = trainable.dev_score(group.device) if group.leads else 0.0
         score = float(group.from_leader(repr(float(score)).encode()))
-        better = operator.gt if trainable.higher_is_better else operator.lt
-        gained = at.best_score is None or better(score, at.best_score)
-        at.epochs_since_gain = 0 if gained else at.epochs_since_gain + 1
-        if gained or score == at.best_score:  # of equals, the longer trained
+        best = math.nan if at.best_score is None else at.best_score
+        gain = improvement(best, score, higher_is_better=trainable.higher_is_better)
+        at.epochs_since_gain = 0 if gain > 0 else at.epochs_since_gain + 1
+        if gain >= 0:  # of equals, the longer trained
             at.best_score = score
             state.best_weights = {key: value.clone() for key, value in network.state_dict().items()}
         report = f"epoch {at.epoch + 1}: loss {at.loss_sum / at.step:.4f}, dev {score:.4g}"
@@ -62,7 +62,7 @@ def fit(
         watcher.say(report)
     if at.epoch < recipe.epochs:
         watcher.say(f"stopping early: no gain in {recipe.patience} epochs")
-    if recipe.keep_best:
+    if recipe.keep_best and state.best_weights:  # there are none if no score was finite
         network.load_state_dict(state.best_weights)
     network.cpu().eval()
 

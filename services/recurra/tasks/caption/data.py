@@ -22,7 +22,6 @@ from recurra.tasks.translate.data import tokenizer_for
 RECIPE = CaptionRecipe
 ANSWER = Passage
 FLUSHES_LINES = False
-HIGHER_IS_BETTER = True
 
 _IMAGE_NAMES = "image", "file_name", "image_path", "image_name", "path", "file", "img"
 _CAPTION_NAMES = "caption", "text", "captions", "sentence", "description", "comment"

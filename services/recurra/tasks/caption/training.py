@@ -19,6 +19,7 @@ from recurra.tasks.caption import data
 from recurra.tasks.caption.network import CaptionNetwork
 from recurra.tasks.caption.pixels import opened, pixels
 from recurra.tasks.caption.recipe import VISION_FILE, CaptionRecipe
+from recurra.tasks.metrics import HIGHER_IS_BETTER
 from recurra.tasks.pieces import END, TARGET_FILE, Vocabulary
 from recurra.tasks.pretrained import start_words
 from recurra.tasks.writing import greedy, padded, target_loss
@@ -27,7 +28,7 @@ _MAX_DEV_IMAGES = 1000  # for choosing the epoch; the published score takes them
 
 
 class CaptionTraining:
-    higher_is_better = True
+    higher_is_better = HIGHER_IS_BETTER["bleu"]
 
     def __init__(
         self,

@@ -14,7 +14,6 @@ from recurra.tasks.classify.recipe import ClassifyRecipe
 
 RECIPE = ClassifyRecipe
 ANSWER = Verdict
-HIGHER_IS_BETTER = True
 FLUSHES_LINES = True
 
 _TEXT_NAMES = "text", "sentence", "review", "question", "message", "content", "comment", "tweet"

@@ -18,6 +18,7 @@ from recurra.tasks import segment, words
 from recurra.tasks.classify.data import Example
 from recurra.tasks.classify.network import ClassifyNetwork
 from recurra.tasks.classify.recipe import ClassifyRecipe, PoolingRecipe
+from recurra.tasks.metrics import HIGHER_IS_BETTER
 from recurra.tasks.word_input import WordInput
 
 _MAX_CLASSES = 10_000
@@ -60,7 +61,7 @@ def _split(examples: Sequence[Example]) -> list[tuple[list[str], str]]:
 class Classifying:
     """A subclass encodes the examples and makes the network."""
 
-    higher_is_better = True
+    higher_is_better = HIGHER_IS_BETTER["accuracy"]
     network: ClassifyNetwork
     _train: Encoded
     _dev: Encoded

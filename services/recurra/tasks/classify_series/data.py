@@ -14,7 +14,7 @@ from recurra.tasks.series import Measured, Row, SeriesFile, as_tensors, names_in
 
 RECIPE = SeriesClassifyRecipe
 ANSWER = Verdict
-HIGHER_IS_BETTER, FLUSHES_LINES = True, False
+FLUSHES_LINES = False
 
 
 class Example(NamedTuple):

@@ -13,7 +13,7 @@ from recurra.tasks.series import Row, SeriesFile, as_tensors, names_in, read_liv
 
 RECIPE = ForecastRecipe
 ANSWER = Tensors
-FLUSHES_LINES = HIGHER_IS_BETTER = False
+FLUSHES_LINES = False
 
 
 class Series(NamedTuple):

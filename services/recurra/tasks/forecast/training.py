@@ -22,6 +22,7 @@ from recurra.tasks.forecast import baselines, bodies, scoring
 from recurra.tasks.forecast.data import Series
 from recurra.tasks.forecast.network import Answer, Forecaster
 from recurra.tasks.forecast.recipe import Fitted, ForecastRecipe
+from recurra.tasks.metrics import HIGHER_IS_BETTER
 from recurra.tasks.scaling import Doubles, Scaling, fit_scale
 
 _HIDDEN_SHARE = 0.01  # of values, so that the network learns what to make of a gap
@@ -52,7 +53,7 @@ def settle(
 
 
 class ForecastTraining:
-    higher_is_better = False
+    higher_is_better = HIGHER_IS_BETTER["mse"]
 
     def __init__(
         self,

@@ -13,7 +13,6 @@ from recurra.tasks.generate.recipe import GenerateRecipe
 
 RECIPE = GenerateRecipe
 ANSWER = Passage
-HIGHER_IS_BETTER = False
 FLUSHES_LINES = True
 
 _BLOCK_CHARS = 20_000

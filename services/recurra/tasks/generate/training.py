@@ -20,6 +20,7 @@ from recurra.nn.carried import Carried
 from recurra.nn.losses import head_loss
 from recurra.tasks.generate import codec, lines, network
 from recurra.tasks.generate.recipe import GenerateRecipe
+from recurra.tasks.metrics import HIGHER_IS_BETTER
 from recurra.tasks.pieces import END, UNKNOWN
 from recurra.tasks.pretrained import start_words
 
@@ -34,7 +35,7 @@ def _lines(blocks: Sequence[str]) -> list[str]:
 
 
 class GenerateTraining:
-    higher_is_better = False
+    higher_is_better = HIGHER_IS_BETTER["perplexity"]
 
     def __init__(
         self,

@@ -22,7 +22,6 @@ from recurra.tasks.graph.recipe import GraphRecipe, Predicts
 
 RECIPE = GraphRecipe
 ANSWER = Verdict
-HIGHER_IS_BETTER = True
 FLUSHES_LINES = True
 
 _TARGET_NAMES = "label", "class", "y", "target", "value"

@@ -16,6 +16,7 @@ from recurra.tasks.graph.data import Example
 from recurra.tasks.graph.network import GraphNetwork
 from recurra.tasks.graph.recipe import Fitted, GraphRecipe
 from recurra.tasks.graph.union import Union, joined, union_of
+from recurra.tasks.metrics import HIGHER_IS_BETTER
 from recurra.tasks.series import names_in
 
 _MOST_CLASSES, _FEWEST_STEPS, _NONE = 1000, 8, -100
@@ -53,7 +54,7 @@ def settle(
 
 
 class GraphTraining:
-    higher_is_better = False
+    higher_is_better = HIGHER_IS_BETTER["mse"]
 
     def __init__(
         self,

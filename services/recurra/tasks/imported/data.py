@@ -21,7 +21,7 @@ class ImportedRecipe(Signature, Recipe):
 
 RECIPE = ImportedRecipe
 ANSWER = Tensors
-FLUSHES_LINES = HIGHER_IS_BETTER = False
+FLUSHES_LINES = False
 
 
 def read_inputs(source: str, recipe: ImportedRecipe) -> Iterator[Input]:

@@ -17,7 +17,6 @@ from recurra.tasks.tag.sentence import Rows, Sentence, find_raw
 RECIPE = TagRecipe
 ANSWER = Token
 FLUSHES_LINES = False
-HIGHER_IS_BETTER = True
 
 
 def read_examples(source: str, recipe: TagRecipe, *, training: bool = False) -> list[Sentence]:

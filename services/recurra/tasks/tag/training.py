@@ -15,6 +15,7 @@ from recurra.core.errors import BadInput
 from recurra.export.spec import GraphSpec
 from recurra.nn.batching import length_buckets
 from recurra.tasks import words
+from recurra.tasks.metrics import HIGHER_IS_BETTER
 from recurra.tasks.tag import letters, scheme
 from recurra.tasks.tag.constraints import Constraints
 from recurra.tasks.tag.data import cut
@@ -64,7 +65,7 @@ class _Encoded:
 
 
 class TagTraining:
-    higher_is_better = True
+    higher_is_better = HIGHER_IS_BETTER["accuracy"]
 
     def __init__(
         self,

@@ -19,7 +19,6 @@ from recurra.tasks.transcribe.text import joined, words_of
 RECIPE = TranscribeRecipe
 ANSWER = Utterance
 FLUSHES_LINES = False
-HIGHER_IS_BETTER = False
 
 _AUDIO_NAMES = "audio_filepath", "path", "audio", "wav_filename", "file_name", "file", "wav"
 _TEXT_NAMES = "text", "sentence", "transcript", "transcription"

@@ -14,6 +14,7 @@ from torch.nn.utils.rnn import pad_sequence
 from recurra.core.errors import BadInput
 from recurra.export.spec import GraphSpec
 from recurra.nn.batching import length_buckets
+from recurra.tasks.metrics import HIGHER_IS_BETTER
 from recurra.tasks.transcribe import codec, language
 from recurra.tasks.transcribe.augment import Augmenter, Row, Said, lay_out
 from recurra.tasks.transcribe.clips import ClipAudio
@@ -46,7 +47,7 @@ class _Trained(nn.Module):
 
 
 class TranscribeTraining:
-    higher_is_better = True
+    higher_is_better = HIGHER_IS_BETTER["word_probability"]
 
     def __init__(
         self,

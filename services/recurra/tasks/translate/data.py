@@ -15,7 +15,6 @@ from recurra.tasks.translate.recipe import TranslateRecipe
 RECIPE = TranslateRecipe
 ANSWER = Passage
 FLUSHES_LINES = False
-HIGHER_IS_BETTER = True
 
 _SOURCE_NAMES, _TARGET_NAMES = ("source", "src"), ("target", "tgt", "trg")
 _LANGUAGE = re.compile(r"[a-z]{2}([-_][a-z]{2,4})?", re.IGNORECASE)

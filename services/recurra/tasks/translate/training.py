@@ -11,6 +11,7 @@ from torch import Tensor
 from recurra.core.errors import BadInput
 from recurra.export.spec import GraphSpec
 from recurra.nn.batching import length_buckets
+from recurra.tasks.metrics import HIGHER_IS_BETTER
 from recurra.tasks.pieces import END, TARGET_FILE, Vocabulary
 from recurra.tasks.pretrained import start_words
 from recurra.tasks.translate import data
@@ -47,7 +48,7 @@ class _Side:
 
 
 class TranslateTraining:
-    higher_is_better = True
+    higher_is_better = HIGHER_IS_BETTER["bleu"]
 
     def __init__(
         self,

@@ -15,7 +15,6 @@ from recurra.tasks.tree.recipe import TreeRecipe
 
 RECIPE = TreeRecipe
 ANSWER = Verdict
-HIGHER_IS_BETTER = True
 FLUSHES_LINES = True
 
 

@@ -12,6 +12,7 @@ from recurra.core.errors import BadInput
 from recurra.export.spec import GraphSpec
 from recurra.nn.batching import shuffled_batches
 from recurra.tasks import words
+from recurra.tasks.metrics import HIGHER_IS_BETTER
 from recurra.tasks.tree.brackets import Tree
 from recurra.tasks.tree.data import Example
 from recurra.tasks.tree.forest import Forest, leaves_of
@@ -23,7 +24,7 @@ _MOST_LABELS, _NONE, _UNKNOWN = 1000, -100, -1
 
 
 class TreeTraining:
-    higher_is_better = True
+    higher_is_better = HIGHER_IS_BETTER["accuracy"]
 
     def __init__(
         self,
