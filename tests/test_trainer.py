@@ -3,11 +3,13 @@
 import gzip
 import json
 import os
+import re
 import resource
 import shutil
 import sqlite3
 import subprocess
 import sys
+import time
 from contextlib import closing
 
 import grpc
@@ -15,12 +17,14 @@ import pytest
 
 from recurra.catalog.local import Local
 from recurra.client import JobSpec, Trainer, errors
+from recurra.core.jobs import JobState
 from recurra.store.store import Store
 from recurra.tasks.transcribe import data as speech
-from recurra.training.service.queue import FORMAT, Queue
+from recurra.training.service.queue import FORMAT, Plan, Queue
 from recurra.v1 import training_pb2 as pb
 from recurra.v1.training_pb2_grpc import TrainingStub
 from support import (
+    CLI,
     ROOT,
     Server,
     column_text,
@@ -35,6 +39,18 @@ from support import (
 SMALL = ["hidden=16", "embedding=16", "layers=1", "epochs=4"]
 SET = [part for one in SMALL for part in ("--set", one)]
 FOREVER = [*SMALL, "epochs=100000", "patience=100000"]
+WAIT_VARIABLES = {"OMP_WAIT_POLICY", "GOMP_SPINCOUNT"}
+
+
+def showing_openmp(**variables):
+    """An environment with no wait policy but `variables`, in which libgomp prints its settings."""
+    ours = {k: v for k, v in os.environ.items() if k not in WAIT_VARIABLES}
+    return ours | {"OMP_DISPLAY_ENV": "VERBOSE"} | variables
+
+
+def spin_counts(log):
+    """How long each copy of libgomp spins before it sleeps. It prints PASSIVE even by default."""
+    return set(map(int, re.findall(r"GOMP_SPINCOUNT = '(\d+)'", log)))
 
 
 def start(folder, *options, **process):
@@ -328,6 +344,102 @@ def test_writes_that_fail_are_clear_errors_and_harm_nothing(tmp_path, store):
     assert (mine.versions("m"), mine.read("m", 1)) == ([1], store.read("gru-bi", 1))
 
 
+def fail_to_publish(trainer, spec, store):
+    """Run a job whose model's folder in the store turns into a file once it is training."""
+    for job, messages in trainer.watch(trainer.submit(spec).id):  # noqa: B007
+        if any(message.startswith("training on") for message in messages):
+            store.mkdir(exist_ok=True)
+            (store / spec.name).write_text("in the way")
+    return job
+
+
+def test_a_job_that_cannot_publish_keeps_its_model_for_a_retry(tmp_path):
+    store, runs = Store(tmp_path / "models"), tmp_path / "state/runs"
+    spec = JobSpec("tag", "m", "train.txt", overrides=SMALL)
+    with start(tmp_path, env=showing_openmp()) as service, Trainer(service.address) as trainer:
+        job = fail_to_publish(trainer, spec, store.root)
+        eventually(lambda: not service.process.children())
+        assert list(runs.glob("1/*/checkpoint.safetensors"))
+        assert (job.state, job.run_kept) == ("failed", True)
+        assert "trained, but could not be published" in job.error
+        assert spin_counts(service.log()) == {1000}
+        told = recurra("jobs", "watch", 1, "--server", service.address, check=False).stderr
+        assert "`recurra jobs retry 1`" in told
+        for call in (lambda: trainer.retry(1), lambda: trainer.submit(spec)):
+            with pytest.raises(errors.ServerFull, match=r"^cannot write to the store"):
+                call()
+        assert trainer.jobs() == [job]
+        _, said_before = ending(trainer, job)
+
+    # The model outlasts a restart, and needs neither its data nor another epoch.
+    (store.root / "m").unlink()
+    with start(tmp_path) as service, Trainer(service.address) as trainer:
+        (tmp_path / "data/train.txt").unlink()
+        assert recurra("jobs", "retry", 1, "--server", service.address).stdout == "m@1\n"
+        job, said = ending(trainer, job)
+        assert (job.state, job.error, job.run_kept) == ("succeeded", "", False)
+        assert said[len(said_before) + 1 :] == ["publishing the model that was kept"]
+        with pytest.raises(errors.BadInput, match="only a failed job"):
+            trainer.retry(1)
+        eventually(lambda: not list(runs.iterdir()))
+    assert len(Local(store.root).predict("m", "The old duck.").tokens) == 4
+
+
+def test_kept_runs_hold_their_uploads_until_they_expire_or_are_cancelled(tmp_path):
+    state, now, day_s = tmp_path / "state", time.time(), 24 * 3600
+    uploads = {job: state / "uploads" / (str(job) * 32) for job in (1, 2)}
+    state.mkdir()
+    with closing(Queue(state / "jobs.sqlite")) as queue:
+        for job, age_s in (1, 29 * day_s), (2, 31 * day_s):
+            names = {"upload": uploads[job].name, "train": "a", "dev": "", "base": "", "key": "k"}
+            queue.add("tag", "m", Plan(recipe={}, promote=True, **names))
+            queue.move(job, JobState.FAILED, error="the disk was full")
+            checkpoint = state / f"runs/{job}/m-0/checkpoint.safetensors"
+            for path in (checkpoint, uploads[job] / "a"):
+                path.parent.mkdir(parents=True)
+                path.touch()
+            for path in (checkpoint, uploads[job]):
+                os.utime(path, (now - age_s, now - age_s))
+    with start(tmp_path) as service, Trainer(service.address) as trainer:
+        eventually(lambda: list((state / "uploads").iterdir()) == [uploads[1]])
+        assert [job.run_kept for job in trainer.jobs()] == [True, False]
+        assert [path.name for path in (state / "runs").iterdir()] == ["1"]
+        with pytest.raises(errors.BadInput, match="there is no upload"):
+            trainer.retry(2)
+        cancelled = trainer.cancel(1)
+        assert (cancelled.state, cancelled.error) == ("cancelled", "the disk was full")
+        assert not list((state / "runs").iterdir())
+        with pytest.raises(errors.BadInput, match="only a failed job"):
+            trainer.retry(1)
+
+
+def test_a_job_whose_loss_diverges_names_no_file_and_keeps_none(trainer, folder):
+    # Each epoch is one step, so the first leaves a checkpoint before the weights overflow.
+    overrides = [*SMALL, "learning_rate=1e30", "batch_tokens=100000", "optimizer=adamw"]
+    upload = trainer.upload([("few.txt", column_text(2).encode())])
+    job, said = ending(
+        trainer, trainer.submit(JobSpec("tag", "m", "few.txt", upload=upload, overrides=overrides))
+    )
+    assert any(message.startswith("epoch 1:") for message in said)
+    assert ("stopped being finite" in job.error, "/" in job.error) == (True, False)
+    assert (job.run_kept, (folder / f"state/runs/{job.id}").exists()) == (False, False)
+
+
+def test_local_training_spins_only_briefly(tmp_path):
+    train = [*CLI, "train", "tag", "--train", "no-such-file", "--name", "m"]
+    done = subprocess.run(train, cwd=tmp_path, env=showing_openmp(), capture_output=True, text=True)
+    assert spin_counts(done.stderr) == {1000}, done.stderr
+
+
+@pytest.mark.parametrize("chosen", [{"OMP_WAIT_POLICY": "ACTIVE"}, {"GOMP_SPINCOUNT": "7"}])
+def test_a_wait_policy_that_the_user_chose_is_left_alone(chosen):
+    show = "import json, os, recurra.training; print(json.dumps(dict(os.environ)))"
+    seen = json.loads(
+        subprocess.check_output([sys.executable, "-c", show], env=showing_openmp(**chosen))
+    )
+    assert {key: seen[key] for key in seen.keys() & WAIT_VARIABLES} == chosen
+
+
 @pytest.mark.parametrize("number", range(1, FORMAT + 1))
 def test_a_queue_of_every_format_opens_whole_and_a_newer_one_is_refused(tmp_path, number):
     with closing(sqlite3.connect(path := tmp_path / "jobs.sqlite")) as database:
@@ -378,13 +490,14 @@ def test_two_torchrun_processes_take_the_steps_of_one(tmp_path):
         [*launch, "-m", "recurra.cli", *train, "--name", "two"],
         capture_output=True,
         text=True,
-        env=os.environ | {"GLOO_SOCKET_IFNAME": "lo"},
+        env=showing_openmp(GLOO_SOCKET_IFNAME="lo"),
     )
     assert (done.returncode, done.stdout, done.stderr.count("on 2 processes")) == (
         0,
         "two@1\n",
         1,
     ), done.stderr
+    assert done.stderr.count("GOMP_SPINCOUNT = '1000'") >= 2
     one, two = (
         Local(tmp_path, int8=False).predict(name, "The old duck asked a dog.").tokens
         for name in ("one", "two")

@@ -1,8 +1,12 @@
+import math
+import shutil
+from pathlib import Path
+
 import pytest
 import torch
 
 from recurra.catalog.local import Local
-from recurra.core.errors import BadInput, TrainingFailed
+from recurra.core.errors import BadInput, SetupError, TrainingFailed
 from recurra.core.jobs import Watcher
 from recurra.store.store import Store
 from recurra.tasks.recipe import check_recipe, read_values
@@ -70,6 +74,66 @@ def test_the_best_epoch_is_kept_unless_the_last_is_asked_for(tmp_path, monkeypat
     last = weights("a", [1, 2, 3])
     assert torch.equal(weights("b", [3, 2, 1], keep_best=False), last)
     assert not torch.equal(weights("c", [3, 2, 1]), last)
+
+
+@pytest.mark.parametrize("higher_is_better", [True, False])
+def test_a_dev_score_that_is_not_finite_is_never_the_best(tmp_path, monkeypatch, higher_is_better):
+    def weights(name, scores):
+        monkeypatch.setattr(TagTraining, "dev_score", lambda *_: scores.pop(0))
+        return fit(tmp_path / name, Listener(), optimizer="adamw")
+
+    monkeypatch.setattr(TagTraining, "higher_is_better", higher_is_better)
+    second = weights("a", [1, 2, 1] if higher_is_better else [2, 1, 2])
+    assert torch.equal(weights("b", [math.nan, 5, math.inf]), second)
+    assert torch.equal(weights("c", [math.nan] * 3), weights("d", [1, 1, 1]))
+
+
+def train_small(store, watcher):
+    recipe = TagRecipe(**SMALL, layers=1, optimizer="adamw")
+    Path("train.txt").write_text(column_text(20))
+    return run.train("tag", "m", recipe, "train.txt", None, store=Store(store), watcher=watcher)
+
+
+class Saboteur(Listener):
+    """Puts a file in the place of `path` once the model is trained and scored."""
+
+    def __init__(self, path):
+        super().__init__()
+        self._path = Path(path)
+
+    def say(self, message):
+        if "; serving " in message:
+            shutil.rmtree(self._path, ignore_errors=True)
+            self._path.write_text("in the way")
+
+
+def test_a_store_that_cannot_be_written_is_refused_before_training(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    Path("models").mkdir()
+    Path("models/m").write_text("in the way")
+    with pytest.raises(SetupError, match="cannot write to the store models"):
+        train_small("models", listener := Listener())
+    assert listener.said == []
+
+
+def test_a_finished_model_outlives_its_store_and_goes_to_another(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    with pytest.raises(TrainingFailed, match=r"trained, but .* kept in \.recurra/runs/m-"):
+        train_small("models", Saboteur("models"))
+    assert train_small("other", listener := Listener()).reference == "m@1"
+    assert not [message for message in listener.said if message.startswith(("epoch", "export"))]
+    assert len(Local("other").predict("m", "The old duck.").tokens) == 4
+    assert [*Path(".recurra/runs").iterdir(), *Path("other/.runs").iterdir()] == []
+
+
+def test_a_model_that_can_be_kept_nowhere_is_published_from_its_checkpoint(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    Path(".recurra").write_text("in the way")
+    with pytest.raises(TrainingFailed, match=r"trained, but .* checkpoint is in models/\.runs/m-"):
+        train_small("models", Saboteur("models/m"))
+    Path("models/m").unlink()
+    assert train_small("models", listener := Listener()).name == "m"
+    assert not [message for message in listener.said if message.startswith("epoch")]
 
 
 def test_divergence_and_a_damaged_checkpoint_are_explained(tmp_path):

@@ -159,6 +159,7 @@ class Job(_message.Message):
     MODEL_FIELD_NUMBER: _builtins.int
     ERROR_FIELD_NUMBER: _builtins.int
     SUBMITTED_AT_FIELD_NUMBER: _builtins.int
+    RUN_KEPT_FIELD_NUMBER: _builtins.int
     id: _builtins.int
     task: _builtins.str
     name: _builtins.str
@@ -173,6 +174,8 @@ class Job(_message.Message):
     """Why it failed."""
     submitted_at: _builtins.float
     """Seconds since 1970."""
+    run_kept: _builtins.bool
+    """It has failed, and Retry goes on from where it stopped."""
     def __init__(
         self,
         *,
@@ -185,10 +188,11 @@ class Job(_message.Message):
         model: _builtins.str = ...,
         error: _builtins.str = ...,
         submitted_at: _builtins.float = ...,
+        run_kept: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["done", b"done", "error", b"error", "id", b"id", "loss", b"loss", "model", b"model", "name", b"name", "state", b"state", "submitted_at", b"submitted_at", "task", b"task"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["done", b"done", "error", b"error", "id", b"id", "loss", b"loss", "model", b"model", "name", b"name", "run_kept", b"run_kept", "state", b"state", "submitted_at", b"submitted_at", "task", b"task"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -298,6 +302,25 @@ class CancelRequest(_message.Message):
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___CancelRequest: _TypeAlias = CancelRequest  # noqa: Y015
+
+@_typing.final
+class RetryRequest(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    ID_FIELD_NUMBER: _builtins.int
+    id: _builtins.int
+    def __init__(
+        self,
+        *,
+        id: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["id", b"id"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___RetryRequest: _TypeAlias = RetryRequest  # noqa: Y015
 
 @_typing.final
 class GetCurvesRequest(_message.Message):

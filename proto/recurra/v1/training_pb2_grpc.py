@@ -59,6 +59,11 @@ class TrainingStub:
                 request_serializer=recurra_dot_v1_dot_training__pb2.CancelRequest.SerializeToString,
                 response_deserializer=recurra_dot_v1_dot_training__pb2.Job.FromString,
                 _registered_method=True)
+        self.Retry = channel.unary_unary(
+                '/recurra.v1.Training/Retry',
+                request_serializer=recurra_dot_v1_dot_training__pb2.RetryRequest.SerializeToString,
+                response_deserializer=recurra_dot_v1_dot_training__pb2.Job.FromString,
+                _registered_method=True)
         self.GetCurves = channel.unary_unary(
                 '/recurra.v1.Training/GetCurves',
                 request_serializer=recurra_dot_v1_dot_training__pb2.GetCurvesRequest.SerializeToString,
@@ -96,7 +101,15 @@ class TrainingServicer:
         raise NotImplementedError('Method not implemented!')
 
     def Cancel(self, request, context):
-        """Missing associated documentation comment in .proto file."""
+        """Stops a job, or deletes the run that a failed one has kept.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Retry(self, request, context):
+        """Queues a failed job again. If it had finished training, it only publishes.
+        """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
@@ -133,6 +146,11 @@ def add_TrainingServicer_to_server(servicer, server):
             'Cancel': grpc.unary_unary_rpc_method_handler(
                     servicer.Cancel,
                     request_deserializer=recurra_dot_v1_dot_training__pb2.CancelRequest.FromString,
+                    response_serializer=recurra_dot_v1_dot_training__pb2.Job.SerializeToString,
+            ),
+            'Retry': grpc.unary_unary_rpc_method_handler(
+                    servicer.Retry,
+                    request_deserializer=recurra_dot_v1_dot_training__pb2.RetryRequest.FromString,
                     response_serializer=recurra_dot_v1_dot_training__pb2.Job.SerializeToString,
             ),
             'GetCurves': grpc.unary_unary_rpc_method_handler(
@@ -275,6 +293,33 @@ class Training:
             target,
             '/recurra.v1.Training/Cancel',
             recurra_dot_v1_dot_training__pb2.CancelRequest.SerializeToString,
+            recurra_dot_v1_dot_training__pb2.Job.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Retry(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/recurra.v1.Training/Retry',
+            recurra_dot_v1_dot_training__pb2.RetryRequest.SerializeToString,
             recurra_dot_v1_dot_training__pb2.Job.FromString,
             options,
             channel_credentials,

@@ -38,6 +38,9 @@ class TrainingStub:
     """The job whenever it changes, until it is over."""
     ListJobs: _grpc.UnaryUnaryMultiCallable[_training_pb2.ListJobsRequest, _training_pb2.ListJobsResponse]
     Cancel: _grpc.UnaryUnaryMultiCallable[_training_pb2.CancelRequest, _training_pb2.Job]
+    """Stops a job, or deletes the run that a failed one has kept."""
+    Retry: _grpc.UnaryUnaryMultiCallable[_training_pb2.RetryRequest, _training_pb2.Job]
+    """Queues a failed job again. If it had finished training, it only publishes."""
     GetCurves: _grpc.UnaryUnaryMultiCallable[_training_pb2.GetCurvesRequest, _training_pb2.Curves]
 
 @_typing.type_check_only
@@ -50,6 +53,9 @@ class TrainingAsyncStub(TrainingStub):
     """The job whenever it changes, until it is over."""
     ListJobs: _aio.UnaryUnaryMultiCallable[_training_pb2.ListJobsRequest, _training_pb2.ListJobsResponse]  # type: ignore[assignment]
     Cancel: _aio.UnaryUnaryMultiCallable[_training_pb2.CancelRequest, _training_pb2.Job]  # type: ignore[assignment]
+    """Stops a job, or deletes the run that a failed one has kept."""
+    Retry: _aio.UnaryUnaryMultiCallable[_training_pb2.RetryRequest, _training_pb2.Job]  # type: ignore[assignment]
+    """Queues a failed job again. If it had finished training, it only publishes."""
     GetCurves: _aio.UnaryUnaryMultiCallable[_training_pb2.GetCurvesRequest, _training_pb2.Curves]  # type: ignore[assignment]
 
 class TrainingServicer(metaclass=_abc_1.ABCMeta):
@@ -88,7 +94,16 @@ class TrainingServicer(metaclass=_abc_1.ABCMeta):
         self,
         request: _training_pb2.CancelRequest,
         context: _ServicerContext,
-    ) -> _typing.Union[_training_pb2.Job, _abc.Awaitable[_training_pb2.Job]]: ...
+    ) -> _typing.Union[_training_pb2.Job, _abc.Awaitable[_training_pb2.Job]]:
+        """Stops a job, or deletes the run that a failed one has kept."""
+
+    @_abc_1.abstractmethod
+    def Retry(
+        self,
+        request: _training_pb2.RetryRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_training_pb2.Job, _abc.Awaitable[_training_pb2.Job]]:
+        """Queues a failed job again. If it had finished training, it only publishes."""
 
     @_abc_1.abstractmethod
     def GetCurves(

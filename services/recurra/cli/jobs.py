@@ -19,7 +19,7 @@ app = typer.Typer(rich_markup_mode=None)
 
 @app.callback(invoke_without_command=True)
 def command(context: typer.Context, as_json: options.Json = False, server: Address = None) -> None:
-    """List a trainer's jobs, or watch or cancel one."""
+    """List a trainer's jobs, or watch, cancel or retry one."""
     context.obj = server
     if context.invoked_subcommand:
         return
@@ -28,7 +28,8 @@ def command(context: typer.Context, as_json: options.Json = False, server: Addre
     with _trainer(context, None) as trainer:
         for job in trainer.jobs():
             outcome = job.model or " ".join(job.error.split()) or f"{job.done:.0%}"
-            line = f"{job.id}  {job.task}  {job.name}  {job.state}  {outcome}"
+            state = f"{job.state} (run kept)" if job.run_kept else job.state
+            line = f"{job.id}  {job.task}  {job.name}  {state}  {outcome}"
             print(json_line(job._asdict()) if as_json else line)
 
 
@@ -41,9 +42,25 @@ def watch(context: typer.Context, job: Number, server: Address = None) -> None:
 
 @app.command()
 def cancel(context: typer.Context, job: Number, server: Address = None) -> None:
-    """Stop a job, or take it out of the queue."""
+    """Stop a job, take it out of the queue, or delete a failed one's kept run."""
     with _trainer(context, server) as trainer:
         print(f"{job}  {trainer.cancel(job).state}")
+
+
+@app.command()
+def retry(
+    context: typer.Context,
+    job: Number,
+    server: Address = None,
+    detach: Annotated[bool, typer.Option("--detach", help="Do not wait for the job.")] = False,
+) -> None:
+    """Go on with a failed job. If it had finished training, publish its model."""
+    with _trainer(context, server) as trainer:
+        state = trainer.retry(job).state
+        if detach:
+            print(f"{job}  {state}")
+        else:
+            follow(trainer, job)
 
 
 def follow(trainer: "Trainer", number: int) -> None:
@@ -61,6 +78,11 @@ def follow(trainer: "Trainer", number: int) -> None:
         except KeyboardInterrupt:
             bar.say(f"the job goes on; `recurra jobs cancel {number}` stops it")
             raise
+    if job.run_kept:
+        raise TrainingFailed(
+            f"job {number} failed: {job.error}\nIts run is kept: `recurra jobs retry {number}` "
+            f"goes on from there, and `recurra jobs cancel {number}` deletes it"
+        )
     if not job.model:
         raise TrainingFailed(f"job {number} {job.state}: {job.error}".removesuffix(": "))
     print(job.model)

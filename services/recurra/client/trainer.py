@@ -66,7 +66,12 @@ class Trainer:
         return list(map(read_job, self._ask(self._stub.ListJobs, pb.ListJobsRequest()).jobs))
 
     def cancel(self, job: int) -> Job:
+        """Stop a job, or delete the run that a failed one has kept."""
         return read_job(self._ask(self._stub.Cancel, pb.CancelRequest(id=job)))
+
+    def retry(self, job: int) -> Job:
+        """Queue a failed job again. If it had finished training, it only publishes."""
+        return read_job(self._ask(self._stub.Retry, pb.RetryRequest(id=job)))
 
     def curves(self, job: int) -> dict[str, list[tuple[float, float]]]:
         """Its `loss`, `gradient_norm` and dev `score`, each as (done, value) so far."""

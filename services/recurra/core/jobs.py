@@ -40,6 +40,7 @@ class Job(NamedTuple):
     model: str  # NAME@VERSION, once it has succeeded
     error: str
     submitted_at: float
+    run_kept: bool = False  # it has failed, and a retry goes on from where it stopped
 
 
 class Watcher:

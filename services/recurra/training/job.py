@@ -6,6 +6,7 @@ import sys
 import threading
 import time
 from collections import defaultdict
+from pathlib import Path
 from statistics import fmean
 
 from recurra import tasks
@@ -15,9 +16,12 @@ from recurra.core.jobs import JobState, Watcher
 from recurra.hosting.logs import start_logging
 from recurra.store.store import Store
 from recurra.tasks.recipe import check_recipe
+from recurra.training.errors import Diverged
 from recurra.training.plan import find_base
 from recurra.training.service.queue import POINTS, Queue
+from recurra.training.service.runs import Runs
 from recurra.training.service.settings import Settings
+from recurra.training.unpublished import Unpublished
 
 _log = logging.getLogger("recurra.training.job")
 _NOTE_EVERY_S = 0.5
@@ -50,15 +54,24 @@ class _Reporter(Watcher):
             sys.exit()  # it has been cancelled
 
 
-def _train(settings: Settings, queue: Queue, number: int) -> str:
+def _run(settings: Settings, queue: Queue, number: int, folder: Path) -> str:
+    """Take the job on from what its `folder` holds, and return the published NAME@VERSION."""
+    job, plan, store = queue.get(number), queue.plan(number), Store(settings.store)
+    reporter, unpublished = _Reporter(queue, number), Unpublished(folder)
+    if bundle := unpublished.read():  # so the job's data and base model need not exist any more
+        reporter.say("publishing the model that was kept")
+        reporter.begin_publishing()
+        version = unpublished.publish_or_keep(
+            store, job.name, bundle, promote=plan.promote, key=plan.key
+        )
+        return f"{job.name}@{version}"
+
     from recurra.training import run
 
-    job, plan, store = queue.get(number), queue.plan(number), Store(settings.store)
     root = settings.uploads / plan.upload if plan.upload else settings.data
     if root is None:
         raise BadInput("the trainer no longer has a data folder")
     files.confine(root)
-    reporter = _Reporter(queue, number)
     info = run.train(
         job.task,
         job.name,
@@ -70,7 +83,7 @@ def _train(settings: Settings, queue: Queue, number: int) -> str:
         device=settings.device,
         promote=plan.promote,
         base=find_base(store, job.task, plan.base) if plan.base else None,
-        runs=settings.runs / str(number),
+        runs=folder,
         key=plan.key,
         before_publishing=reporter.begin_publishing,
     )
@@ -86,9 +99,12 @@ def _die_with_the_trainer() -> None:
 def main(settings: Settings, job: int) -> None:
     start_logging()
     threading.Thread(target=_die_with_the_trainer, daemon=True).start()
-    queue = Queue(settings.queue)
+    queue, runs = Queue(settings.queue), Runs(settings.runs)
     try:
-        model = _train(settings, queue, job)
+        model = _run(settings, queue, job, runs.folder(job))
+    except Diverged as error:
+        runs.discard(job)
+        cause = error.reason
     except RecurraError as error:
         cause = str(error)
     except OSError as error:

@@ -19,6 +19,7 @@ from recurra.tasks.metrics import improvement
 from recurra.tasks.recipe import Recipe
 from recurra.tasks.trainable import Trainable
 from recurra.training.checkpoint import Position, RunState
+from recurra.training.errors import Diverged
 from recurra.training.group import Group
 from recurra.training.optimizers import learning_rate, make_optimizers
 
@@ -91,15 +92,7 @@ def _train_epoch(
             if math.isfinite(loss + norm.item()):
                 break
         else:
-            raise TrainingFailed(
-                f"the loss stopped being finite in epoch {at.epoch + 1}; try a lower "
-                "learning_rate, clip_value, or a gated cell"
-                + (
-                    f". The last good state is in {checkpoint}"
-                    if checkpoint and checkpoint.exists()
-                    else ""
-                )
-            )
+            raise Diverged(at.epoch + 1, checkpoint if checkpoint and checkpoint.exists() else None)
         if recipe.clip_value:
             torch.nn.utils.clip_grad_value_(network.parameters(), recipe.clip_value)
         rate = learning_rate(recipe, (at.epoch + (at.step + 0.5) / len(batches)) / recipe.epochs)

@@ -10,6 +10,7 @@ from recurra.store.store import Store
 from recurra.tasks.recipe import Recipe, check_recipe, shipped_values
 
 WEIGHTS_FILE = "weights.safetensors"
+CHECKPOINT_FILE = "checkpoint.safetensors"
 _FINE_TUNING_RATE = 0.25  # of the rate that trained the model from nothing
 
 

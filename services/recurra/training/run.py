@@ -2,6 +2,7 @@
 
 import fcntl
 import hashlib
+import os
 import random
 import shutil
 from collections.abc import Callable, Iterator, Sequence
@@ -24,11 +25,14 @@ from recurra.store.store import Store, check_name
 from recurra.tasks.recipe import Recipe
 from recurra.tasks.trainable import Trainable
 from recurra.training.bundle import export_bundle, score_bundle
+from recurra.training.errors import PublishingFailed
 from recurra.training.group import Group, joined
 from recurra.training.loop import fit
-from recurra.training.plan import WEIGHTS_FILE, Base
+from recurra.training.plan import CHECKPOINT_FILE, WEIGHTS_FILE, Base
+from recurra.training.unpublished import Unpublished
 
 _MOST_HELD_OUT = 5000
+_RUNS_OUTSIDE_STORE = Path(".recurra/runs")
 
 
 def train(
@@ -48,11 +52,15 @@ def train(
     before_publishing: Callable[[], object] = tuple,
 ) -> ModelInfo | None:
     """Train and publish the next version of `name`. The same call resumes an interrupted run, from
-    a checkpoint under `runs`. Under `torchrun`, all but the first process give None."""
+    a checkpoint under `runs`, or publishes the model of a run whose publishing failed. A caller
+    that gives `runs` deletes it. Under `torchrun`, all but the first process give None."""
     check_name(name)
     target, reason = _torch_device(device)
     with joined(target) as group:
-        watcher = watcher if group.leads else Watcher()
+        if group.leads:
+            store.check_writable(name)
+        else:
+            watcher = Watcher()
         recipe = recipe if base else recipe.settled()
         examples, dev = _read(task, recipe, train_source, dev_source)
         if not base and (settle := getattr(tasks.training_side(task), "settle", None)):
@@ -71,19 +79,47 @@ def train(
         started_from = base.reference if base else ""
         identity = _digest([task, recipe.model_dump(), examples, dev, started_from])
         _check_alike(group, _digest([identity, trainable.codec_files()]))
+        run_name = f"{name}-{identity}"
+        unpublished = Unpublished(runs or _RUNS_OUTSIDE_STORE / run_name)
+        bundle = unpublished.read() if group.leads else None
+        is_trained = group.from_leader(b"trained" if bundle else b"")
         if not group.leads:
-            fit(trainable, recipe, group, None, watcher)
+            if not is_trained:
+                fit(trainable, recipe, group, None, watcher)
             return None
-        with _run_folder((runs or _usual_runs(store)) / f"{name}-{identity}") as folder:
-            fit(trainable, recipe, group, folder / "checkpoint.safetensors", watcher)
-            watcher.say("exporting to ONNX and verifying")
-            bundle = export_bundle(task, trainable, recipe).with_manifest(base=started_from)
-            bundle = score_bundle(bundle, recipe, dev, watcher)
+        with _run_folder((runs or _usual_runs(store)) / run_name) as folder:
+            if bundle:
+                watcher.say(f"publishing the model that was kept in {unpublished.folder}")
+            else:
+                fit(trainable, recipe, group, folder / CHECKPOINT_FILE, watcher)
+                watcher.say("exporting to ONNX and verifying")
+                bundle = export_bundle(task, trainable, recipe).with_manifest(base=started_from)
+                bundle = score_bundle(bundle, recipe, dev, watcher)
             before_publishing()
-            version = store.publish(name, bundle, promote=promote, key=key)
+            try:
+                version = unpublished.publish_or_keep(store, name, bundle, promote=promote, key=key)
+            except PublishingFailed as error:
+                if runs is None:
+                    raise PublishingFailed(
+                        f"{error}{_how_to_retry(unpublished, folder)}"
+                    ) from error
+                raise
             if runs is None:
-                shutil.rmtree(folder)
+                for finished in (unpublished.folder, folder):
+                    shutil.rmtree(finished, ignore_errors=True)
     return describe(name, version, bundle.manifest)
+
+
+def _how_to_retry(unpublished: Unpublished, run_folder: Path) -> str:
+    """The sentence that tells a local user what is left of a run that could not be published."""
+    if unpublished.read():
+        return (
+            f". It is kept in {unpublished.folder}; the same command publishes it with no more "
+            "training, to this store or to another that --models names"
+        )
+    if os.path.exists(run_folder / CHECKPOINT_FILE):  # noqa: PTH110, as Path.exists may raise
+        return f". Its checkpoint is in {run_folder}; the same command goes on from there"
+    return ""
 
 
 def _torch_device(wanted: str) -> tuple[torch.device, str]:
@@ -148,7 +184,7 @@ def _check_alike(group: Group, digest: str) -> None:
 
 
 def _usual_runs(store: Store) -> Path:
-    return store.place.root / ".runs" if isinstance(store.place, Folder) else Path(".recurra/runs")
+    return store.place.root / ".runs" if isinstance(store.place, Folder) else _RUNS_OUTSIDE_STORE
 
 
 @contextmanager

@@ -7,14 +7,15 @@ from pathlib import Path
 import grpc
 
 from recurra import tasks
-from recurra.core.errors import BadInput, Unavailable
+from recurra.core.errors import BadInput, ServerFull, SetupError, Unavailable
 from recurra.core.files import within
-from recurra.core.jobs import JobSpec, JobState
+from recurra.core.jobs import Job, JobSpec, JobState
 from recurra.hosting.handlers import Context, Handlers
 from recurra.store.store import Store, check_name
 from recurra.tasks.recipe import shipped_values
 from recurra.training.plan import choose_recipe, find_base
 from recurra.training.service.queue import Plan, Queue
+from recurra.training.service.runs import Runs
 from recurra.training.service.settings import Settings
 from recurra.training.service.uploads import Uploads, check_path
 from recurra.v1 import training_pb2 as pb
@@ -27,7 +28,7 @@ _LOOK_EVERY_S, _REPEAT_AFTER_LOOKS = 0.2, 50  # a proxy would cut a watch that s
 class Training:
     def __init__(self, settings: Settings, queue: Queue, uploads: Uploads) -> None:
         self._data, self._store = settings.data, Store(settings.store)
-        self._queue, self._uploads = queue, uploads
+        self._queue, self._uploads, self._runs = queue, uploads, Runs(settings.runs)
         self._stopping = False
 
     def add_to(self, handlers: Handlers) -> Handlers:
@@ -36,6 +37,7 @@ class Training:
         handlers.streaming("Watch", pb.WatchRequest, self._watch)
         handlers.unary("ListJobs", pb.ListJobsRequest, self._list)
         handlers.unary("Cancel", pb.CancelRequest, self._cancel)
+        handlers.unary("Retry", pb.RetryRequest, self._retry)
         handlers.unary("GetCurves", pb.GetCurvesRequest, self._curves)
         return handlers
 
@@ -77,6 +79,7 @@ class Training:
             *(() if base else recipe.files.values()),
         ]:
             _check_source(source, root)
+        self._check_store(spec.name)
         return Plan(
             upload=spec.upload,
             train=spec.train,
@@ -87,6 +90,19 @@ class Training:
             key=uuid.uuid4().hex,
         )
 
+    def _check_store(self, name: str) -> None:
+        try:
+            self._store.check_writable(name)
+        except (SetupError, Unavailable) as error:
+            # The status of an upload that the disk refuses. Unavailable would blame the trainer.
+            raise ServerFull(str(error)) from error
+
+    def _has_kept_run(self, job: Job) -> bool:
+        return job.state == JobState.FAILED and self._runs.has_checkpoint(job.id)
+
+    def _message(self, job: Job) -> pb.Job:
+        return write_job(job._replace(run_kept=self._has_kept_run(job)))
+
     async def _watch(self, context: Context) -> None:
         request = await context.read()
         if request is grpc.aio.EOF:
@@ -96,7 +112,7 @@ class Training:
             job = self._queue.get(request.id)
             messages, looks = self._queue.messages(job.id, told), looks + 1
             if messages or job != last or looks > _REPEAT_AFTER_LOOKS:
-                response = pb.WatchResponse(job=write_job(job), messages=messages)
+                response = pb.WatchResponse(job=self._message(job), messages=messages)
                 await context.write(response.SerializeToString())
                 told, last, looks = told + len(messages), job, 0
             elif job.state.over:
@@ -106,7 +122,7 @@ class Training:
         raise Unavailable("the trainer is shutting down; the job resumes when it is back")
 
     async def _list(self, _: pb.ListJobsRequest) -> pb.ListJobsResponse:
-        return pb.ListJobsResponse(jobs=map(write_job, self._queue.latest()))
+        return pb.ListJobsResponse(jobs=map(self._message, self._queue.latest()))
 
     async def _curves(self, request: pb.GetCurvesRequest) -> pb.Curves:
         answer = pb.Curves()
@@ -116,11 +132,29 @@ class Training:
         return answer
 
     async def _cancel(self, request: pb.CancelRequest) -> pb.Job:
-        self._queue.move(self._queue.get(request.id).id, JobState.CANCELLED)
+        job = self._queue.get(request.id)
+        if self._has_kept_run(job):
+            self._runs.discard(job.id)  # first, since the disk may be too full to write the queue
+            self._queue.abandon(job.id)
+        else:
+            self._queue.move(job.id, JobState.CANCELLED)
         job = self._queue.get(request.id)
         if job.state != JobState.CANCELLED:
             raise BadInput(f"it is too late to cancel job {job.id}, whose state is {job.state}")
         return write_job(job)
+
+    async def _retry(self, request: pb.RetryRequest) -> pb.Job:
+        job = self._queue.get(request.id)
+        if job.state == JobState.FAILED:
+            await asyncio.to_thread(self._check_store, job.name)
+            if not self._has_kept_run(job) and (upload := self._queue.plan(job.id).upload):
+                self._uploads.folder(upload)  # refuses one that has expired
+        if not self._queue.retry(job.id):
+            state = self._queue.get(job.id).state
+            raise BadInput(f"only a failed job can be retried, and job {job.id}'s state is {state}")
+        start = "its kept run" if self._runs.has_checkpoint(job.id) else "the beginning"
+        self._queue.say(job.id, f"retrying from {start}, after this error: {job.error}")
+        return write_job(self._queue.get(job.id))
 
 
 def _check_source(source: str, root: Path) -> None:

@@ -3,7 +3,7 @@
 import math
 import sqlite3
 import time
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -45,7 +45,7 @@ _CURVES = """
 """
 _MIGRATIONS = _JOBS_AND_MESSAGES, _CURVES  # each makes the next format
 FORMAT = len(_MIGRATIONS)
-_JOBS = f"SELECT {', '.join(Job._fields)} FROM jobs"
+_JOBS = "SELECT id, task, name, state, done, loss, model, error, submitted_at FROM jobs"
 _UNFINISHED = "state IN ('queued', 'running', 'publishing')"
 
 
@@ -78,8 +78,7 @@ class Queue:
                 )
 
     def add(self, task: str, name: str, plan: Plan) -> Job:
-        if len(self.unfinished()) >= _MOST_WAITING:
-            raise ServerFull(f"the queue is full: it holds {_MOST_WAITING} jobs; try later")
+        self._check_room()
         insert = (
             "INSERT INTO jobs (task, name, submitted_at, plan) VALUES (?, ?, ?, ?) RETURNING id"
         )
@@ -90,6 +89,10 @@ class Queue:
         if not found:
             raise BadInput(f"there is no job {job}")
         return found[0]
+
+    def state(self, job: int) -> JobState | None:
+        """The job's state, or None if there is no such job."""
+        return next((found.state for found in self._jobs("WHERE id = ?", job)), None)
 
     def latest(self) -> list[Job]:
         return self._jobs("ORDER BY id DESC LIMIT 1000")[::-1]
@@ -103,12 +106,25 @@ class Queue:
     def plan(self, job: int) -> Plan:
         return Plan.model_validate_json(self._rows("SELECT plan FROM jobs WHERE id = ?", job)[0][0])
 
+    def uploads_of(self, jobs: Iterable[int]) -> set[str]:
+        return {self.plan(job).upload for job in jobs if self.state(job)}
+
     def move(self, job: int, to: JobState, *, model: str = "", error: str = "") -> bool:
-        """Whether the job could. One that is over stays so, and one that has begun to publish
+        """Whether the job could. One that is over cannot, and one that has begun to publish
         can only end by that."""
         stuck = "AND state != 'publishing'" if to in (JobState.RUNNING, JobState.CANCELLED) else ""
         update = f"UPDATE jobs SET state = ?, model = ?, error = ? WHERE id = ? AND {_UNFINISHED}"
         return bool(self._rows(f"{update} {stuck} RETURNING id", to.value, model, error, job))
+
+    def retry(self, job: int) -> bool:
+        """Queue a failed job again, and return whether it was one."""
+        self._check_room()
+        update = "UPDATE jobs SET state = 'queued', error = '', crashes = 0"
+        return bool(self._rows(f"{update} WHERE id = ? AND state = 'failed' RETURNING id", job))
+
+    def abandon(self, job: int) -> None:
+        """Mark a failed job as cancelled. It keeps its error."""
+        self._rows("UPDATE jobs SET state = 'cancelled' WHERE id = ? AND state = 'failed'", job)
 
     def note_crash(self, job: int) -> int:
         update = "UPDATE jobs SET crashes = crashes + 1 WHERE id = ? RETURNING crashes"
@@ -136,8 +152,12 @@ class Queue:
     def close(self) -> None:
         self._db.close()
 
+    def _check_room(self) -> None:
+        if len(self.unfinished()) >= _MOST_WAITING:
+            raise ServerFull(f"the queue is full: it holds {_MOST_WAITING} jobs; try later")
+
     def _jobs(self, clause: str, *values: object) -> list[Job]:
-        jobs = map(Job._make, self._rows(f"{_JOBS} {clause}", *values))
+        jobs = (Job(*row) for row in self._rows(f"{_JOBS} {clause}", *values))
         return [job._replace(state=JobState(job.state)) for job in jobs]
 
     def _rows(self, statement: str, *values: object) -> list[Any]:

@@ -11,6 +11,7 @@ import time
 from recurra.core.errors import ServerFull
 from recurra.core.jobs import JobState
 from recurra.training.service.queue import Queue
+from recurra.training.service.runs import Runs
 from recurra.training.service.settings import Settings
 from recurra.training.service.uploads import Uploads
 from recurra.wire.tokens import INFERENCE_TOKEN, TRAINING_TOKEN
@@ -25,6 +26,7 @@ class Runner:
 
     def __init__(self, settings: Settings, queue: Queue, uploads: Uploads) -> None:
         self._settings, self._queue, self._uploads = settings, queue, uploads
+        self._runs = Runs(settings.runs)
         self._processes: dict[int, subprocess.Popen[bytes]] = {}
 
     async def run_forever(self) -> None:
@@ -60,27 +62,36 @@ class Runner:
         self._queue.move(job, JobState.RUNNING)
         _log.info("starting a job", extra={"job": job})
         arguments = ["-P", "-m", "recurra.training.job", self._settings.model_dump_json(), str(job)]
-        # Threads that spin while they wait are many times slower on cores that are shared.
-        variables = {"OMP_WAIT_POLICY": "PASSIVE", **os.environ}
         self._processes[job] = subprocess.Popen(
             [sys.executable, *arguments],
             stdin=subprocess.PIPE,  # it ends when this closes, however we die
             stdout=subprocess.DEVNULL,
-            env={k: v for k, v in variables.items() if k not in (INFERENCE_TOKEN, TRAINING_TOKEN)},
+            env={k: v for k, v in os.environ.items() if k not in (INFERENCE_TOKEN, TRAINING_TOKEN)},
             start_new_session=True,  # so that Ctrl-C reaches us alone
         )
 
     def _ended(self, job: int, code: int) -> None:
-        if not self._queue.get(job).state.over and self._queue.note_crash(job) >= _MOST_CRASHES:
+        # A job that is queued again has failed in good order, and been retried since.
+        crashed = self._queue.get(job).state in (JobState.RUNNING, JobState.PUBLISHING)
+        if crashed and self._queue.note_crash(job) >= _MOST_CRASHES:
             cause = f"its process died {_MOST_CRASHES} times, last with code {code}"
             self._queue.move(job, JobState.FAILED, error=f"{cause}; -9 is often a lack of memory")
         state = self._queue.get(job).state
         _log.info("a job's process ended", extra={"job": job, "state": state, "code": code})
-        if state.over:
-            shutil.rmtree(self._settings.runs / str(job), ignore_errors=True)
+        self._discard_run_unless_needed(job)
 
     async def _sweep(self) -> None:
-        jobs = {str(job.id): self._queue.plan(job.id).upload for job in self._queue.unfinished()}
-        runs = [run for run in self._settings.runs.glob("*") if run.name not in jobs]
-        for folder in (*runs, *self._uploads.expired(set(jobs.values()))):
+        """Delete the runs and uploads that no job can use any more."""
+        for job in self._runs.jobs():
+            self._discard_run_unless_needed(job)
+        jobs = [*(job.id for job in self._queue.unfinished()), *self._runs.jobs()]
+        for folder in self._uploads.expired(self._queue.uploads_of(jobs)):
             await asyncio.to_thread(shutil.rmtree, folder, ignore_errors=True)
+
+    def _discard_run_unless_needed(self, job: int) -> None:
+        # This does not wait on a thread, or a retry could start on a half-deleted run.
+        state = self._queue.state(job)
+        if state == JobState.FAILED and self._runs.is_worth_keeping(job):
+            return
+        if state is None or state.over:
+            self._runs.discard(job)
