@@ -1,16 +1,17 @@
-"""Reading a user's files. Any of them may be gzipped or a URL, and `-` is standard input."""
+"""Reading a user's files. Any of them may be compressed or a URL, and `-` is standard input."""
 
 import codecs
 import io
 import os
 import posixpath
 import sys
-import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import BinaryIO
 
+from recurra.core.archives import DAMAGE, unpacked
+from recurra.core.downloads import Download, file_name, without_query, without_secrets
 from recurra.core.errors import BadInput, TooLarge
 
 UTF_8 = "utf-8"
@@ -50,7 +51,7 @@ def locate(path: str, manifest: str, *folders: str) -> str:
         raise BadInput("the row names no file")
     if "://" in path:
         return path
-    beside, slashed = posixpath.dirname(manifest), path.replace("\\", "/")
+    beside, slashed = posixpath.dirname(without_query(manifest)), path.replace("\\", "/")
     places = [*(posixpath.join(beside, folder, slashed) for folder in ("", *folders)), path]
     return places[0] if "://" in manifest else next(filter(os.path.exists, places), places[0])
 
@@ -64,22 +65,23 @@ def open_bytes(source: str) -> Iterator[BinaryIO]:
         with io.FileIO(sys.stdin.fileno(), closefd=False) as stdin:
             yield stdin
         return
-    import fsspec
-
+    name = without_secrets(source)
     try:
-        # Not fsspec.open, which would take [, ? and * in a name for a pattern.
-        filesystem, path = fsspec.url_to_fs(located)
-        compression = fsspec.utils.infer_compression(path)
-        file = filesystem.open(path, "rb", block_size=0, compression=compression)
-    except FileNotFoundError as error:
-        raise BadInput(f"cannot read {source}: {error.__cause__ or 'no such file'}") from error
-    except (OSError, ValueError, ImportError) as error:
-        raise BadInput(f"cannot read {source}: {error}") from error
-    try:
-        with file:
+        with _open_raw(located) as raw, unpacked(raw, file_name(located)) as file:
             yield file
-    except (OSError, EOFError, zlib.error) as error:
-        raise BadInput(f"cannot read {source}: {error}") from error
+    except FileNotFoundError as error:
+        raise BadInput(f"cannot read {name}: no such file") from error
+    except DAMAGE as error:
+        raise BadInput(f"cannot read {name}: {error}") from error
+
+
+def _open_raw(source: str) -> io.IOBase:
+    if "://" in source:
+        return Download(source)
+    try:
+        return Path(os.path.expanduser(source)).open("rb")  # noqa: PTH111
+    except ValueError as error:  # the name holds a NUL
+        raise OSError(error) from error
 
 
 def read_bytes(source: str, limit: int) -> bytes:
@@ -87,7 +89,7 @@ def read_bytes(source: str, limit: int) -> bytes:
     with open_bytes(source) as file:
         while piece := file.read(1 << 20):
             if data.tell() + len(piece) > limit:
-                raise TooLarge(f"{source} is over the limit of {limit:,} bytes")
+                raise TooLarge(f"{without_secrets(source)} is over the limit of {limit:,} bytes")
             data.write(piece)
     return data.getvalue()
 
@@ -103,7 +105,7 @@ def read_lines(source: str, encoding: str | None = None) -> Iterator[Line]:
                 yield number, line.removesuffix("\n")
                 number += 1
         except UnicodeError:
-            raise _undecodable(f"{source}:{number}", encoding) from None
+            raise _undecodable(f"{without_secrets(source)}:{number}", encoding) from None
 
 
 def read_as_it_comes(source: str, encoding: str = UTF_8) -> Iterator[str]:
@@ -115,7 +117,7 @@ def read_as_it_comes(source: str, encoding: str = UTF_8) -> Iterator[str]:
                 yield decoder.decode(data)
             yield decoder.decode(b"", final=True)
         except UnicodeError:
-            raise _undecodable(source, encoding) from None
+            raise _undecodable(without_secrets(source), encoding) from None
 
 
 def _codec(encoding: str | None) -> str:
