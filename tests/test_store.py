@@ -8,7 +8,6 @@ import pytest
 from recurra.core.errors import BadInput, DamagedModel, SetupError, Unavailable, UnknownModel
 from recurra.store.listing import list_models
 from recurra.store.manifest import FORMAT, Bundle, Manifest, checksum
-from recurra.store.places import Bucket
 from recurra.store.store import Store
 
 
@@ -162,21 +161,3 @@ def test_damage_is_named(store, file, text, message):
     with pytest.raises(DamagedModel, match=message):
         store.read(*store.resolve("m"))
     assert [info.name for info in list_models(store)] == ["m"]
-
-
-@pytest.mark.parametrize("rival_wins", [False, True])
-def test_a_claim_in_a_bucket_is_tried_again_after_a_conflict(rival_wins):
-    class Files:
-        tries = 0
-
-        def pipe_file(self, *_, mode):
-            self.tries += 1
-            if self.tries == 1 or rival_wins:
-                raise OSError("ConditionalRequestConflict")
-
-        def exists(self, _):
-            return self.tries > 1
-
-    bucket = Bucket("s3://bucket/models")
-    bucket._files = Files()
-    assert (bucket.create("claim", b""), bucket._files.tries) == (not rival_wins, 2)

@@ -1,6 +1,7 @@
 """The store's own tests, and a server and a training run, on a real S3 server."""
 
 import itertools
+import json
 import socket
 
 import pytest
@@ -18,10 +19,15 @@ _numbers = itertools.count()
 @pytest.fixture(scope="module")
 def bucket(tmp_path_factory):
     folder, address = tmp_path_factory.mktemp("s3"), free_address()
-    (folder / "keys.json").write_text(
-        '{"identities": [{"name": "tests", "actions": ["Admin", "Read", "List", "Write"],'
-        ' "credentials": [{"accessKey": "dummy", "secretKey": "dummy"}]}]}'
-    )
+    rights = {
+        "dummy": ["Admin", "Read", "List", "Write"],
+        "team": [f"{action}:models/team/*" for action in ("Read", "List", "Write")],
+    }
+    identities = [
+        {"name": key, "actions": actions, "credentials": [{"accessKey": key, "secretKey": "dummy"}]}
+        for key, actions in rights.items()
+    ]
+    (folder / "keys.json").write_text(json.dumps({"identities": identities}))
     ports = [
         f"-{part}.port{kind}={free_address().split(':')[1]}"
         for part in ("master", "volume", "filer", "s3")
@@ -84,10 +90,36 @@ def test_a_server_follows_a_bucket_that_a_run_publishes_to(root, tmp_path, monke
         eventually(lambda: client.model("tag-step").version == 1)
 
 
+def test_keys_for_one_prefix_publish_and_serve(bucket, monkeypatch):
+    monkeypatch.setenv("AWS_ACCESS_KEY_ID", "team")
+    recurra("models", "copy", ROOT / "tests/formats/1", "--models", f"{bucket}/team")
+    with Server(f"{bucket}/team") as server, Client(server.address) as client:
+        assert client.model("tag-step").version == 1
+    assert "access is denied" in recurra("serve", "--models", f"{bucket}/other", check=False).stderr
+
+
+def test_polls_go_through_a_listing_of_several_pages(root, monkeypatch):
+    monkeypatch.setattr("recurra.store.bucket.POLLED_KEYS", 4)
+    store = Store(root)
+    for name in ("m", "m-2", "m.3") * 2:
+        store.publish(name, bundle())  # noqa: F405
+
+    def polls():
+        return [store.poll() for _ in range(12)]
+
+    assert any(polls()) and not any(polls())
+    store.roll_back("m.3")
+    assert polls()[0] and not any(polls())
+    store.place.remove("m-2/1/a.bin")
+    assert any(polls() + polls()) and not any(polls())
+
+
 def test_a_missing_bucket_and_a_wrong_key_are_clear_errors(root, monkeypatch):
     assert "does not exist" in recurra("serve", "--models", "s3://nowhere", check=False).stderr
     monkeypatch.setenv("AWS_SECRET_ACCESS_KEY", "wrong")
-    assert f"cannot use the store {root}" in recurra("models", "--models", root, check=False).stderr
+    for command in ("models", "serve"):
+        said = recurra(command, "--models", root, check=False).stderr
+        assert f"cannot use the store {root}" in said and "AWS_SECRET_ACCESS_KEY is wrong" in said
     s3fs.S3FileSystem.clear_instance_cache()
     with pytest.raises(errors.Unavailable):
         Store(root).names()

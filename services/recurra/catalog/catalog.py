@@ -1,13 +1,15 @@
 """The loaded models of one store, kept in step with it."""
 
 import logging
+import math
 import threading
 import time
 from collections.abc import Callable
 from dataclasses import replace
+from typing import NamedTuple
 
 from recurra.catalog.loading import load_model, warm_up
-from recurra.core.errors import DamagedModel, RecurraError, UnknownModel
+from recurra.core.errors import DamagedModel, RecurraError, Unavailable, UnknownModel
 from recurra.core.limits import Limits
 from recurra.core.results import ModelInfo
 from recurra.engine.streams import Model
@@ -17,11 +19,24 @@ from recurra.store.listing import list_models
 from recurra.store.store import Store
 
 _log = logging.getLogger(__name__)
-_RETRY_DAMAGED_S = 30.0
+_RETRY_S = 30.0  # after a failure whose cause may lie outside the store's files
+_SYNC_S = 300.0  # bounds the wait for a change that polls are slow to reach in a very large bucket
+_COPY_GRACE_S = 600.0  # how long a name is served while its folder has files but no live version
+_REMOTE_CHECK_S = 2.0  # how often `get` may ask a remote store about one version
+
+
+class _Damage(NamedTuple):
+    problem: str
+    found_at: float
+    stamps: dict[str, object]  # of the version's files; it is tried again as soon as they change
 
 
 class Catalog:
-    """Loads a version when it is first asked for. Only `refresh` moves a name to another.
+    """Loads a version when it is first asked for, and again if its manifest is replaced.
+
+    A model is never changed: its reference moves to a new one, and streams keep the one they hold.
+    A server's catalog learns of changes in `refresh`. Any other learns of them in `get`, where a
+    name stays on its version unless that is replaced or removed.
 
     `loaded` never waits. The other methods may, and any thread may call them.
     """
@@ -42,8 +57,13 @@ class Catalog:
         self.store, self.limits = store, limits
         self._device, self._int8, self._serving, self._clock = device, int8, serving, clock
         self._models: dict[str, Model] = {}  # by NAME@VERSION, and by NAME
-        self._used_at: dict[Model, float] = {}
-        self._damaged: dict[str, tuple[str, float]] = {}  # why and when, by NAME@VERSION
+        self._used_at: dict[Model, float] = {}  # also of those that only open streams still use
+        # By NAME@VERSION:
+        self._manifests: dict[str, bytes] = {}  # as each loaded version was read
+        self._damaged: dict[str, _Damage] = {}
+        self._check_at: dict[str, float] = {}
+        self._no_live_since: dict[str, float] = {}  # by NAME
+        self._sync_at = -math.inf  # when `refresh` must read the store, even if it is unchanged
         self._loading = threading.RLock()
 
     def loaded(self, reference: str) -> Model | None:
@@ -53,10 +73,14 @@ class Catalog:
         return model
 
     def models(self) -> list[Model]:
-        return list(dict.fromkeys(self._models.copy().values()))
+        """Each loaded version, with its newest weights if it was replaced."""
+        models = [*self._used_at.copy(), *self._models.copy().values()]
+        return list({model.info.reference: model for model in models}.values())
 
     def get(self, reference: str) -> Model:
         with self._loading:
+            if reference in self._models and not self._serving:
+                self._check(self._models[reference].info)
             if reference not in self._models:
                 name, version = self.store.resolve(reference)
                 if reference == name:
@@ -69,24 +93,74 @@ class Catalog:
         """Every model of the store, in the version that its name is served with."""
         listed = []
         for info in list_models(self.store):
-            problem = info.problem or self._damaged.get(info.reference, ("",))[0]
+            damage = self._damaged.get(info.reference)
+            problem = info.problem or (damage.problem if damage else "")
             model = self._models.get(info.name)
             listed.append(replace(model.info if model else info, problem=problem))
         return listed
 
-    def refresh(self, unload_after_s: float) -> None:
-        """Move each name to its live version, and unload the versions that nobody uses."""
-        served = [reference for reference in self._models.copy() if "@" not in reference]
-        for name in sorted({*self.store.names(), *served}):
-            with self._loading:
-                try:
-                    self._follow(*self.store.resolve(name))
-                except UnknownModel:
-                    self._models.pop(name, None)
-                except DamagedModel:  # logged when it was found; what is served stays
-                    continue
+    def refresh(self, unload_after_s: float) -> bool:
+        """Bring the models in step with the store, and unload those that nobody uses.
+
+        Returns whether any was loaded or unloaded.
+        """
+        before = set(self._used_at.copy())
+        if self.store.poll() or self._clock() >= self._sync_at:
+            self._sync_at = -math.inf  # so that a failure is tried again at the next poll
+            loaded = {model.info.name for model in self.models()}
+            names = sorted({*self.store.names(), *loaded})
+            in_step = [self._sync(name, follow=True) for name in names]
+            self._sync_at = self._clock() + (_SYNC_S if all(in_step) else _RETRY_S)
         with self._loading:
             self._unload(self._clock() - unload_after_s)
+        return set(self._used_at.copy()) != before
+
+    def _check(self, info: ModelInfo) -> None:
+        """Bring one model in step with the store, if this version of it is no longer there."""
+        if self._clock() < self._check_at.get(info.reference, -math.inf):
+            return
+        wait_s = _REMOTE_CHECK_S if self.store.place.remote else 0.0
+        try:
+            if not self._is_current(info.name, info.version):
+                self._sync(info.name, follow=info.name in self._models)
+        except Unavailable:  # what is loaded goes on working
+            wait_s = _RETRY_S
+        self._check_at[info.reference] = self._clock() + wait_s
+
+    def _sync(self, name: str, *, follow: bool) -> bool:
+        """Reload or drop a model's changed versions, and with `follow` move its name to the live
+        one. Returns False if something is damaged or half-copied; what is served then stays."""
+        with self._loading:
+            in_step = not follow or self._sync_name(name)
+            for reference, model in self._models.copy().items():
+                if reference.startswith(f"{name}@"):
+                    in_step &= self._sync_version(model)
+            return in_step
+
+    def _sync_name(self, name: str) -> bool:
+        try:
+            self._follow(*self.store.resolve(name))
+        except DamagedModel:  # logged when it was found
+            return False
+        except UnknownModel:
+            if name in self._models and self.store.has_files(name):
+                since = self._no_live_since.setdefault(name, self._clock())
+                if self._clock() - since < _COPY_GRACE_S:
+                    return False
+            self._models.pop(name, None)
+        self._no_live_since.pop(name, None)
+        return True
+
+    def _sync_version(self, model: Model) -> bool:
+        name, version = model.info.name, model.info.version
+        if self._models.get(name) is not model and not self.store.stamps(name, version):
+            self._retire(model)
+            return True
+        try:
+            self._version(name, version)
+        except DamagedModel:
+            return False
+        return True
 
     def _follow(self, name: str, version: int) -> None:
         try:
@@ -97,8 +171,11 @@ class Catalog:
             if (good := self._last_good(name)) is None:
                 raise
             model = good
-        if self._models.get(name) is not model:
-            self._models[name] = model
+        self._serve(model)
+
+    def _serve(self, model: Model) -> None:
+        if self._models.get(model.info.name) is not model:
+            self._models[model.info.name] = model
             _log.info("serving a model", extra={"model": model.info.reference})
 
     def _last_good(self, name: str) -> Model | None:
@@ -109,25 +186,32 @@ class Catalog:
                 continue
         return None
 
+    def _is_current(self, name: str, version: int) -> bool:
+        """Tell whether a version is loaded, from the manifest that the store holds now."""
+        loaded = self._manifests.get(f"{name}@{version}")
+        try:
+            return loaded is not None and loaded == self.store.manifest_bytes(name, version)
+        except DamagedModel:
+            return False
+
     def _version(self, name: str, version: int) -> Model:
+        """Return a version as the store holds it now, loading it if need be."""
         reference = f"{name}@{version}"
-        if reference not in self._models:
-            problem, found_at = self._damaged.get(reference, ("", 0.0))
-            if problem and self._clock() - found_at < _RETRY_DAMAGED_S:
-                raise DamagedModel(problem)
+        if not self._is_current(name, version):
+            stamps, known = self.store.stamps(name, version), self._damaged.get(reference)
+            if known and known.stamps == stamps and self._clock() - known.found_at < _RETRY_S:
+                raise DamagedModel(known.problem)
             try:
-                self._models[reference] = model = self._load(name, version)
+                manifest = self.store.manifest_bytes(name, version)
+                self._install(self._load(name, version), manifest)
             except DamagedModel as error:
-                if self._serving and str(error) != problem:
+                if self._serving and not (known and known.problem == str(error)):
                     _log.error(
                         "not serving a model", extra={"model": reference, "cause": str(error)}
                     )
-                self._damaged[reference] = str(error), self._clock()
+                self._damaged[reference] = _Damage(str(error), self._clock(), stamps)
                 raise
-            self._damaged.pop(reference, None)
-            self._used_at[model] = self._clock()
-            facts = {"device": model.info.device, "precision": model.info.precision}
-            _log.info("loaded a model", extra={"model": reference, **facts})
+        self._damaged.pop(reference, None)
         return self._models[reference]
 
     def _load(self, name: str, version: int) -> Model:
@@ -142,12 +226,31 @@ class Catalog:
                 raise DamagedModel(f"model {model.info.reference} fails on any input") from error
         return model
 
+    def _install(self, model: Model, manifest: bytes) -> None:
+        info = model.info
+        old = self._models.get(info.reference)
+        self._models[info.reference], self._manifests[info.reference] = model, manifest
+        self._used_at[model] = self._clock()
+        facts = {"device": info.device, "precision": info.precision}
+        _log.info("loaded a model", extra={"model": info.reference, **facts})
+        if old:
+            if self._models.get(info.name) is old:
+                self._serve(model)
+            self._retire(old)
+
+    def _retire(self, model: Model) -> None:
+        """Give a model to no new stream. It is freed once its open streams have ended."""
+        reference = model.info.reference
+        if self._models.get(reference) is model:
+            del self._models[reference], self._manifests[reference]
+        if not self._serving:  # a server's waits for `refresh`, so that its memory is trimmed
+            self._used_at.pop(model, None)
+
     def _unload(self, unused_since: float) -> None:
-        for model in self._used_at.copy():
+        for model, used_at in self._used_at.copy().items():
             if model.arena.in_use or self._models.get(model.info.name) is model:
                 self._used_at[model] = self._clock()
-            elif self._used_at[model] < unused_since:
-                del self._used_at[model]
-                if self._models.get(model.info.reference) is model:
-                    del self._models[model.info.reference]
-                    _log.info("unloaded a model", extra={"model": model.info.reference})
+            elif used_at < unused_since:
+                self._retire(model)
+                self._used_at.pop(model, None)
+                _log.info("unloaded a model", extra={"model": model.info.reference})

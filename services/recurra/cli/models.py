@@ -79,7 +79,7 @@ def rollback(
 
 @app.command()
 def remove(context: typer.Context, reference: Version, store: Root = None) -> None:
-    """Delete a version. Streams that are on it can no longer resume elsewhere."""
+    """Delete a version. Streams that are on it go on, but can no longer resume."""
     opened = _store(context, store)
     opened.remove(*_pinned(opened, reference))
 

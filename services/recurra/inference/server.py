@@ -80,9 +80,7 @@ async def _serve(
 
 
 def _refresh(catalog: Catalog, settings: Settings) -> None:
-    before = set(map(id, catalog.models()))
-    catalog.refresh(settings.unload_after_s)
-    if set(map(id, catalog.models())) != before:
+    if catalog.refresh(settings.unload_after_s):
         # A model holds cycles, and loading one leaves holes that glibc would keep for good.
         gc.collect()
         with suppress(AttributeError):  # another C library

@@ -2,27 +2,30 @@
 
 import errno
 import os
-import posixpath
 import shutil
-import time
 import uuid
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Protocol
 
-from recurra.core.errors import BadInput, Unavailable
-
-_PROBE = bytes(65_536)  # more than a full disk keeps in an inode or a part-used block
+from recurra.core.errors import BadInput
+from recurra.store.bucket import Bucket
 
 
 class Place(Protocol):
+    remote: bool  # whether each call is a request
+
     def exists(self) -> bool: ...
 
     def list(self, folder: str) -> list[str]:
         """The names in a folder, which need not exist."""
 
-    def has(self, path: str) -> bool: ...
+    def stamps(self, folder: str) -> dict[str, object]:
+        """For each file of a folder, a value that changes whenever the file does."""
+
+    def has(self, path: str) -> bool:
+        """Whether there is such a file."""
 
     def read(self, path: str) -> bytes: ...
 
@@ -35,8 +38,14 @@ class Place(Protocol):
     def remove(self, path: str) -> None:
         """A file or a whole folder, which need not exist."""
 
-    def probe(self, folder: str) -> None:
+    def probe(self, folder: str, data: bytes) -> None:
         """Write a file as a publisher would in `folder`, which need not exist, and remove it."""
+
+    def announce_change(self) -> None:
+        """Have the next `poll` of every reader return True."""
+
+    def poll(self, matters: Callable[[str], bool]) -> bool:
+        """Whether a path that `matters` may have changed since the last poll. For one thread."""
 
 
 def place_at(root: str | Path) -> Place:
@@ -48,6 +57,8 @@ def place_at(root: str | Path) -> Place:
 
 
 class Folder:
+    remote = False
+
     def __init__(self, root: Path) -> None:
         self.root = root
 
@@ -59,6 +70,15 @@ class Folder:
             return os.listdir(self.root / folder)  # noqa: PTH208
         except (FileNotFoundError, NotADirectoryError):
             return []
+
+    def stamps(self, folder: str) -> dict[str, object]:
+        found: dict[str, object] = {}
+        with suppress(PermissionError):  # reading its files will name the cause
+            for name in self.list(folder):
+                with suppress(FileNotFoundError):
+                    stat = (self.root / folder / name).stat()
+                    found[f"{folder}/{name}"] = stat.st_size, stat.st_ctime_ns
+        return found
 
     def has(self, path: str) -> bool:
         return (self.root / path).exists()
@@ -83,7 +103,7 @@ class Folder:
         else:
             (self.root / path).unlink(missing_ok=True)
 
-    def probe(self, folder: str) -> None:
+    def probe(self, folder: str, data: bytes) -> None:
         # No folder is made, since removing it again could take it from under a publisher.
         wanted = (self.root / folder).absolute()
         nearest = next(filter(os.path.lexists, [wanted, *wanted.parents]))
@@ -91,10 +111,16 @@ class Folder:
             raise NotADirectoryError(errno.ENOTDIR, f"{nearest} is not a folder")
         name = f".probe-{uuid.uuid4().hex}"
         try:
-            Folder(nearest).create(name, _PROBE)
+            Folder(nearest).create(name, data)
         finally:
             with suppress(OSError):  # it was never made
                 (nearest / name).unlink()
+
+    def announce_change(self) -> None:
+        pass
+
+    def poll(self, matters: Callable[[str], bool]) -> bool:
+        return True  # reading what is served costs less than walking the whole folder
 
 
 def write_whole(path: Path, data: bytes) -> None:
@@ -124,72 +150,3 @@ def _drafted(path: Path, data: bytes) -> Iterator[Path]:
         os.fsync(folder)
     finally:
         os.close(folder)
-
-
-class Bucket:
-    """Keys, region and endpoint come from the usual AWS variables and files."""
-
-    def __init__(self, url: str) -> None:
-        import s3fs
-
-        self._url = url.rstrip("/")
-        self._files = s3fs.S3FileSystem(use_listings_cache=False)
-
-    def exists(self) -> bool:
-        with self._reaching():
-            return bool(self._files.exists(self._url.split("/")[2]))
-
-    def list(self, folder: str) -> list[str]:
-        with suppress(FileNotFoundError), self._reaching():
-            return [path.rpartition("/")[2] for path in self._files.ls(f"{self._url}/{folder}")]
-        return []
-
-    def has(self, path: str) -> bool:
-        with self._reaching():
-            return bool(self._files.exists(f"{self._url}/{path}"))
-
-    def read(self, path: str) -> bytes:
-        with self._reaching():
-            return bytes(self._files.cat_file(f"{self._url}/{path}"))
-
-    def write(self, path: str, data: bytes) -> None:
-        with self._reaching():
-            self._files.pipe_file(f"{self._url}/{path}", data)
-
-    def create(self, path: str, data: bytes) -> bool:
-        with self._reaching():
-            for wait_s in (0.1, 0.5, 2, None):
-                try:
-                    self._files.pipe_file(
-                        f"{self._url}/{path}", data, mode="create"
-                    )  # If-None-Match
-                    break
-                except OSError:  # servers word a lost race in several ways
-                    if self._files.exists(f"{self._url}/{path}"):
-                        return False
-                    # S3 answers 409 while a rival's write is under way, and asks for another try.
-                    if wait_s is None:
-                        raise
-                    time.sleep(wait_s)
-        return True
-
-    def remove(self, path: str) -> None:
-        with suppress(FileNotFoundError), self._reaching():
-            self._files.rm(f"{self._url}/{path}", recursive=True)
-
-    def probe(self, folder: str) -> None:
-        self.list(folder)
-        path = posixpath.join(folder, ".probe")
-        self.write(path, _PROBE)
-        # Publishing needs no right to delete. Without it, this one key stays and is used again.
-        with suppress(Unavailable):
-            self.remove(path)
-
-    @contextmanager
-    def _reaching(self) -> Iterator[None]:
-        try:
-            yield
-        except FileNotFoundError:
-            raise
-        except Exception as error:  # botocore's share no base with s3fs's
-            raise Unavailable(f"cannot use the store {self._url}: {error}") from error

@@ -16,6 +16,8 @@ from recurra.store.places import place_at
 _MANIFEST, _LIVE, _EARLIER, _CLAIMS = "manifest.json", "live", "earlier", ".claims"
 _NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9._-]{0,99}")
 _VERSION = re.compile(r"[1-9][0-9]{0,8}")
+_MODEL_FILE = re.compile(f"{_NAME.pattern}/({_LIVE}|{_EARLIER}|{_VERSION.pattern}/[^/]+)")
+_PROBE = bytes(65_536)  # more than a full disk keeps in an inode or a part-used block
 
 
 def check_name(name: str) -> str:
@@ -35,6 +37,10 @@ class Store:
     def __init__(self, root: str | Path) -> None:
         self.root = root
         self.place = place_at(root)
+
+    def poll(self) -> bool:
+        """Whether any model may have changed since the last poll. For one thread."""
+        return self.place.poll(lambda path: bool(_MODEL_FILE.fullmatch(path)))
 
     def names(self) -> list[str]:
         return [name for name in sorted(self.place.list("")) if self._has_any(name)]
@@ -68,7 +74,18 @@ class Store:
         raise UnknownModel(f"model {name} has no {which}; it has: {choices}")
 
     def manifest(self, name: str, version: int) -> Manifest:
-        return parse_manifest(self._read_file(name, version, _MANIFEST), f"{name}@{version}")
+        return parse_manifest(self.manifest_bytes(name, version), f"{name}@{version}")
+
+    def manifest_bytes(self, name: str, version: int) -> bytes:
+        return self._read_file(name, version, _MANIFEST)
+
+    def stamps(self, name: str, version: int) -> dict[str, object]:
+        """A value for each file of a version, whole or not, that changes when the file does."""
+        return self.place.stamps(f"{name}/{version}")
+
+    def has_files(self, name: str) -> bool:
+        """Whether any version of a model has a file, as one does while it is being copied."""
+        return any(self.stamps(name, number) for number in self._numbers(name))
 
     def read(self, name: str, version: int) -> Bundle:
         """A version with all its files, each checked against the manifest."""
@@ -83,7 +100,7 @@ class Store:
         """Raise the reason why a model, or the model `name`, could not be published here."""
         try:
             for folder in (check_name(name), f"{_CLAIMS}/{name}") if name else ("", _CLAIMS):
-                self.place.probe(folder)
+                self.place.probe(folder, _PROBE)
         except OSError as error:
             cause = error.strerror or error
             raise SetupError(f"cannot write to the store {self.root}: {cause}") from error
@@ -123,7 +140,7 @@ class Store:
         if not (earlier := self.earlier(name)):
             raise BadInput(f"no other version of {name} has been live; promote one by its number")
         self.read(name, earlier[0])
-        self.place.write(f"{name}/{_LIVE}", f"{earlier[0]}\n".encode())
+        self._write_live(name, earlier[0])
         self._note_earlier(name, earlier[1:])
         return earlier[0]
 
@@ -134,6 +151,7 @@ class Store:
         self.place.create(f"{_CLAIMS}/{name}/{version}", b"")
         for path in [_LIVE, _EARLIER] * is_live + [f"{version}/{_MANIFEST}", str(version)]:
             self.place.remove(f"{name}/{path}")
+        self.place.announce_change()
 
     def _claim(self, name: str, key: str) -> int:
         claims = f"{_CLAIMS}/{name}"
@@ -149,7 +167,11 @@ class Store:
         with suppress(DamagedModel):  # promoting is how a damaged pointer is mended
             if (live := self.live(name)) and live != version:
                 self._note_earlier(name, [live, *self.earlier(name)])
+        self._write_live(name, version)
+
+    def _write_live(self, name: str, version: int) -> None:
         self.place.write(f"{name}/{_LIVE}", f"{version}\n".encode())
+        self.place.announce_change()
 
     def _note_earlier(self, name: str, versions: list[int]) -> None:
         self.place.write(f"{name}/{_EARLIER}", "".join(f"{n}\n" for n in versions[:100]).encode())
