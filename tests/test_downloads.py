@@ -18,6 +18,10 @@ from fsspec.implementations.http import HTTPFileSystem
 
 from recurra.core.errors import BadInput, TooLarge
 from recurra.core.files import locate, read_bytes, read_lines
+from recurra.tasks import Pack
+from recurra.tasks.tag import conllu
+from recurra.tasks.tag.recipe import TagRecipe
+from recurra.tasks.vectors import width_of
 
 TEXT = b"one\ntwo\n"
 SIGNED = "?X-Amz-Credential=a%2Fb/c&X-Amz-Signature=secret%3D"
@@ -135,6 +139,15 @@ def test_a_signed_url_is_sent_once_as_it_was_written(web):
     assert read(f"{web.url}/é 1.txt{SIGNED}&name=x.gz") == TEXT
     assert web.requests == [f"/%C3%A9%201.txt{SIGNED}&name=x.gz", f"/b{SIGNED}"]
     assert locate("1.wav", f"{web.url}/d/list.csv{SIGNED}") == f"{web.url}/d/1.wav"
+
+
+def test_a_signature_is_no_part_of_the_name_of_a_file(web):
+    url = f"{web.url}/d/a.conllu.gz{SIGNED}"
+    assert conllu.looks_like(url, [])
+    assert Pack.of([url], "train").source == "train/1-a.conllu"
+    assert TagRecipe(vectors=url).stored()["vectors"] == "a.conllu.gz"
+    web.files["/vectors.bin"] = b"1 2\nword " + bytes(8)
+    assert width_of(f"{web.url}/vectors.bin{SIGNED}") == 2
 
 
 @pytest.mark.parametrize(

@@ -73,7 +73,7 @@ def test_a_version_is_unseen_until_whole_and_a_publisher_that_returns_finishes_i
 def test_checking_that_a_store_is_writable_leaves_nothing(root):
     store = Store(f"{root}/new/models")
     store.check_writable()
-    assert Store(root).place.list("") == []
+    assert Store(root).place.stamps("") == {}  # not `list`: some S3 servers keep empty folders
     store.publish("m", bundle())
     folders = ("", "m", ".claims", ".claims/m")
     before = [store.place.list(folder) for folder in folders]

@@ -7,11 +7,11 @@ import importlib
 import pkgutil
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from pathlib import PurePath
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, cast
 
 from recurra.core.chunks import Data
 from recurra.core.decoding import Decoding
+from recurra.core.downloads import file_name
 from recurra.core.errors import BadInput
 from recurra.core.results import Passage, Result, Token, Utterance, Verdict
 from recurra.core.tensors import Tensors
@@ -51,7 +51,7 @@ class Pack(NamedTuple):
     @classmethod
     def of(cls, sources: Sequence[str], folder: str) -> "Pack":
         """Files that name no others. They are sent decompressed."""
-        plain = [re.sub(r"[^\w.-]", "_", PurePath(source).name)[-100:] for source in sources]
+        plain = [re.sub(r"[^\w.-]", "_", file_name(source))[-100:] for source in sources]
         names = [f"{folder}/{n}-{_COMPRESSED.sub('', name)}" for n, name in enumerate(plain, 1)]
         return cls(",".join(names), list(zip(names, sources, strict=True)))
 

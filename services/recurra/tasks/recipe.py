@@ -3,12 +3,13 @@
 from collections.abc import Mapping, Sequence
 from importlib import resources
 from importlib.resources.abc import Traversable
-from pathlib import Path, PurePath
+from pathlib import Path
 from typing import Any, Literal, Self, TypeVar
 
 import yaml
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
+from recurra.core.downloads import file_name
 from recurra.core.errors import BadInput
 from recurra.core.files import UTF_8, read_lines
 
@@ -57,7 +58,7 @@ class Recipe(BaseModel):
     def stored(self) -> dict[str, Any]:
         """As a model keeps it. The encoding and the folders were those of one run's files."""
         values = self.model_dump(exclude={"credit", "license", "encoding"})
-        return values | {key: PurePath(source).name for key, source in self.files.items()}
+        return values | {key: file_name(source) for key, source in self.files.items()}
 
 
 R = TypeVar("R", bound=Recipe)

@@ -9,6 +9,7 @@ from contextlib import suppress
 from functools import partial
 from itertools import chain
 
+from recurra.core.downloads import file_name
 from recurra.core.errors import BadInput
 from recurra.core.files import open_bytes, read_lines
 
@@ -27,7 +28,7 @@ def width_of(source: str) -> int:
 
 
 def read_vectors(source: str) -> Iterator[tuple[str, Values]]:
-    return _binary(source) if _BINARY.search(source) else _text(source)
+    return _binary(source) if _BINARY.search(file_name(source)) else _text(source)
 
 
 def _text(source: str) -> Iterator[tuple[str, Values]]:

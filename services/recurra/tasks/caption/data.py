@@ -9,6 +9,7 @@ from itertools import zip_longest
 from pathlib import Path, PurePosixPath
 from typing import Any, NamedTuple
 
+from recurra.core.downloads import file_name
 from recurra.core.errors import BadInput
 from recurra.core.files import UTF_8, Line, locate, read_lines
 from recurra.core.image import Image
@@ -53,7 +54,7 @@ def _all_examples(source: str, recipe: CaptionRecipe) -> list[Example]:
             by_image[path].append(caption)
             splits[path] = {"dev": "val", "valid": "val", "validation": "val"}.get(split, split)
     # COCO keeps annotations/captions_train2017.json beside the folder train2017.
-    coco = "../" + PurePosixPath(source).name.partition(".")[0].removeprefix("captions_")
+    coco = "../" + file_name(source).partition(".")[0].removeprefix("captions_")
     folders = [recipe.image_folder] if recipe.image_folder else ["images", "Images", "imgs", coco]
     return [Example(locate(p, source, *folders), own, splits[p]) for p, own in by_image.items()]
 

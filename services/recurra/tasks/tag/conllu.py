@@ -4,6 +4,7 @@ import re
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 
+from recurra.core.downloads import file_name
 from recurra.core.errors import BadInput
 
 COLUMNS = ("id", "form", "lemma", "upos", "xpos", "feats", "head", "deprel", "deps", "misc")
@@ -37,7 +38,7 @@ class Block:
 
 def looks_like(source: str, lines: Iterable[str]) -> bool:
     """Whether a file that starts with `lines` is CoNLL-U, by its name or its first row."""
-    if source.lower().removesuffix(".gz").endswith(".conllu"):
+    if file_name(source).lower().removesuffix(".gz").endswith(".conllu"):
         return True
     rows = (line.split("\t") for line in lines if line.strip() and not line.startswith("#"))
     cells = next(rows, [""])
