@@ -1,9 +1,9 @@
 """The Python client. It needs neither torch nor ONNX Runtime. See `docs/client.md`."""
 
+from recurra.client import errors
 from recurra.client.aio import AsyncClient, AsyncStream
 from recurra.client.sync import Client, Stream
 from recurra.client.trainer import Trainer
-from recurra.core import errors
 from recurra.core.audio import Audio, AudioFormat
 from recurra.core.chunks import FLUSH
 from recurra.core.decoding import Decoding

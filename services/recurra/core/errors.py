@@ -1,8 +1,30 @@
 """Errors that a user can act on. Any other exception is a bug of ours."""
 
+from typing import Self
+
 
 class RecurraError(Exception):
     """Says what arrived, what was expected and, where there is one, what to try next."""
+
+    index: int | None = None
+    """Which of a call's inputs the error is about, counted from 0, if it is about one."""
+    _detail: str | None = None
+
+    @property
+    def detail(self) -> str:
+        """The message without the name of its input."""
+        return str(self) if self._detail is None else self._detail
+
+    def of_input(self, index: int, name: str = "") -> Self:
+        """This error as one about the input at `index`. Its message starts with `name`, or else
+        with "input N"."""
+        error = type(self)(f"{name or input_name(index)}: {self.detail}")
+        error.index, error._detail = index, self.detail
+        return error
+
+
+def input_name(index: int) -> str:
+    return f"input {index + 1}"
 
 
 class BadInput(RecurraError):
@@ -51,3 +73,7 @@ class TrainingFailed(RecurraError):
 
 class InternalError(RecurraError):
     """A model or the server failed on valid input. The server's log has the details."""
+
+
+INPUT_ERRORS = (BadInput, TooLarge, InternalError)
+"""The errors that an input can cause, and would cause again."""

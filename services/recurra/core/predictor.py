@@ -1,13 +1,12 @@
 """What a server's client and a local store both offer, so that callers need not care which."""
 
-import re
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple, Protocol
 
 from recurra.core.audio import Audio, AudioFormat
 from recurra.core.chunks import Arrays, Data, Sent, checked_cost, packed
 from recurra.core.decoding import MODELS_CHOICE, Decoding
-from recurra.core.errors import BadInput, RecurraError
+from recurra.core.errors import INPUT_ERRORS, BadInput, RecurraError
 from recurra.core.image import Image
 from recurra.core.recording import Allowance, Recording
 from recurra.core.results import ModelInfo, Result, Update
@@ -49,17 +48,20 @@ class Request(NamedTuple):
         (data,) = self.inputs
         if not isinstance(data, Audio):
             return [data], None
-        recording = Recording(data, Allowance())
+        recording = Recording(data._replace(name=""), Allowance())
         return recording.blocks(), recording.format
 
     def blame(self, error: RecurraError) -> RecurraError:
-        """An error about "input N" of this request, as the caller knows that input."""
-
-        def known_as(match: re.Match[str]) -> str:
-            name = getattr(self.inputs[int(match[1]) - 1], "name", "")
-            return f"{name or f'input {self.first + int(match[1])}'}:"
-
-        return type(error)(re.sub(r"^input (\d+):", known_as, str(error)))
+        """Make an error about one of this request's inputs name it as the caller knows it."""
+        index = error.index
+        if index is None and isinstance(error, INPUT_ERRORS):
+            if not self.fits:
+                index = 0
+            elif self.first:  # an older server sends no index, and counts within the request
+                return type(error)(f"counting from input {self.first + 1}: {error}")
+        if index is None or index >= len(self.inputs):
+            return error
+        return error.of_input(self.first + index, _name(self.inputs[index]))
 
 
 def requests(inputs: Iterable[Data | Arrays]) -> Iterator[Request]:
@@ -68,8 +70,11 @@ def requests(inputs: Iterable[Data | Arrays]) -> Iterator[Request]:
         raise BadInput("predict_many takes a list of inputs; use predict for one")
     group: list[Data] = []
     first = total = 0
-    for data in map(packed, inputs):
-        size = _size(data)
+    for index, given in enumerate(inputs):
+        try:
+            size = _size(data := packed(given))
+        except RecurraError as error:
+            raise error.of_input(index, _name(given)) from None
         if group and (total + size > REQUEST_SIZE or len(group) == _REQUEST_INPUTS):
             yield Request(group, first, total <= REQUEST_SIZE)
             group, first, total = [], first + len(group), 0
@@ -77,6 +82,10 @@ def requests(inputs: Iterable[Data | Arrays]) -> Iterator[Request]:
         total += size
     if group:
         yield Request(group, first, total <= REQUEST_SIZE)
+
+
+def _name(data: object) -> str:
+    return data.name if isinstance(data, Audio | Image) else ""
 
 
 def _size(data: Data) -> int:
@@ -89,6 +98,7 @@ def _size(data: Data) -> int:
     if not isinstance(data, Audio):
         return checked_cost(data)
     allowance = Allowance()
-    if Recording(data, allowance).frames is None:  # it may need a request's whole allowance
+    recording = Recording(data._replace(name=""), allowance)
+    if recording.frames is None:  # it may need a request's whole allowance
         return max(len(data.data) // AUDIO_BYTES_A_SIZE, REQUEST_SIZE)
     return 1 + max(len(data.data) // AUDIO_BYTES_A_SIZE, int(allowance.share * REQUEST_SIZE))

@@ -38,7 +38,7 @@ def make_ready(inputs: Sequence[Data]) -> list[Ready]:
                 Recording(data._replace(name=""), allowance) if isinstance(data, Audio) else data
             )
     except RecurraError as error:
-        raise _of_input(len(ready), error) from None
+        raise error.of_input(len(ready)) from None
     return ready
 
 
@@ -56,7 +56,7 @@ class Prediction:
         while self._call.outbox:
             message = self._engine.collect(self._call)
             if isinstance(message, Failure):
-                raise _of_input(message.id, message.error)
+                raise message.error.of_input(message.id)
             assert isinstance(message, Reply)
             for index, items in zip(message.ids, message.final.rows(), strict=True):
                 self._items[index] += items
@@ -76,7 +76,7 @@ class Prediction:
                 self._engine.close(stream)
                 del self.undecoded[stream]
             except RecurraError as error:
-                raise _of_input(stream.id, error) from None
+                raise error.of_input(stream.id) from None
 
 
 @contextmanager
@@ -97,8 +97,11 @@ def predicting(
                 prediction.undecoded[stream] = data.blocks()
             else:
                 stream = engine.open(call, index, model, config)
-                engine.feed(stream, data.data if isinstance(data, Image) else data)
-                engine.close(stream)
+                try:
+                    engine.feed(stream, data.data if isinstance(data, Image) else data)
+                    engine.close(stream)
+                except RecurraError as error:
+                    raise error.of_input(index) from None
         yield prediction
     finally:
         engine.end_call(call)
@@ -112,7 +115,3 @@ def predict_now(
         while not prediction.collect():
             engine.turn()
     return prediction.results()
-
-
-def _of_input(index: int, error: RecurraError) -> RecurraError:
-    return type(error)(f"input {index + 1}: {error}")

@@ -13,7 +13,7 @@ from google.protobuf.message import DecodeError, Message
 
 from recurra.core.errors import BadInput, InternalError, RecurraError
 from recurra.hosting.access import Access
-from recurra.wire.status import status_of
+from recurra.wire.status import status_of, trailers_of
 
 if TYPE_CHECKING:
     from recurra.hosting.metrics import Metrics
@@ -62,18 +62,17 @@ class Handlers:
                     access.admit(context.invocation_metadata())
                 return await work(request, context)
             except RecurraError as error:
-                code, detail = status_of(error)
+                failure = error
             except DecodeError as error:
-                code, detail = status_of(BadInput(str(error)))
+                failure = BadInput(str(error))
             except grpc.aio.BaseError:  # a write to a client that has gone
                 return None
             except Exception:
                 _log.exception("a call failed")
-                code, detail = status_of(
-                    InternalError("the server failed on this call; see its log")
-                )
+                failure = InternalError("the server failed on this call; see its log")
+            code, detail = status_of(failure)
             if self._metrics:
                 self._metrics.errors.labels(code.name).inc()
-            return await context.abort(code, detail)
+            return await context.abort(code, detail, trailers_of(failure))
 
         return handler

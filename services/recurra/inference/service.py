@@ -4,6 +4,7 @@ import asyncio
 from functools import partial
 from typing import TYPE_CHECKING
 
+from recurra.core.errors import RecurraError
 from recurra.engine.predict import make_ready
 from recurra.hosting.access import Access
 from recurra.hosting.handlers import Handlers
@@ -23,7 +24,12 @@ SERVICE = pb.DESCRIPTOR.services_by_name["Inference"].full_name
 
 async def _predict(driver: Driver, request: pb.PredictRequest) -> pb.PredictResponse:
     model = await driver.model(request.model)
-    inputs = [read_input(message) for message in request.inputs]
+    inputs = []
+    for index, message in enumerate(request.inputs):
+        try:
+            inputs.append(read_input(message))
+        except RecurraError as error:
+            raise error.of_input(index) from None
     # Reading a thousand recordings' headers would hold up every stream.
     slow = model.pipeline.hears and len(inputs) > 1
     ready = await asyncio.to_thread(make_ready, inputs) if slow else make_ready(inputs)
