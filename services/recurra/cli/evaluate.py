@@ -7,7 +7,7 @@ import typer
 
 from recurra.cli import options
 from recurra.core.decoding import Decoding
-from recurra.core.errors import BadInput
+from recurra.core.errors import BadInput, RecurraError
 from recurra.core.files import UTF_8
 
 
@@ -46,7 +46,12 @@ def command(
             raise BadInput(
                 f"--plot is for forecasters, and {info.reference} is a {info.task} model"
             )
-        scores = data.evaluate(examples, predict)
+        try:
+            scores = data.evaluate(examples, predict)
+        except RecurraError as error:
+            if error.index is None:
+                raise
+            raise type(error)(f"{file}: {error}") from None
         if plot and hasattr(data, "plot"):
             data.plot(examples, predict, plot)
     report = {**scores, "model": info.reference, "precision": info.precision}

@@ -14,19 +14,22 @@ _CHUNK_S = 0.1
 def audio_chunks(
     file: str, raw: AudioFormat | None, paced: bool
 ) -> tuple[AudioFormat, Iterator[bytes]]:
-    try:
-        if raw:
-            form, blocks = raw.checked(), _as_they_come(file)
-        elif file == "-":
-            form, blocks = piped()
-        else:
-            recording = Recording(Audio.read(file))
-            form, blocks = recording.format, recording.blocks()
-    except BadInput as error:
-        if "not a WAV" not in str(error):
-            raise
-        raise BadInput(f"{error}; for raw samples give --rate") from None
+    if raw:
+        form, blocks = raw.checked(), _as_they_come(file)
+    else:
+        form, blocks = _decoded(None if file == "-" else Audio.read(file))
     return form, _at_speaking_pace(blocks, form) if paced and file != "-" else blocks
+
+
+def _decoded(audio: Audio | None) -> tuple[AudioFormat, Iterator[bytes]]:
+    """The samples of a file that has a header, or of standard input if `audio` is None."""
+    try:
+        if audio is None:
+            return piped()
+        recording = Recording(audio)
+    except BadInput as error:
+        raise BadInput(f"{error}; for raw samples give --rate") from None
+    return recording.format, recording.blocks()
 
 
 def _as_they_come(file: str) -> Iterator[bytes]:

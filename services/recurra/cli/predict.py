@@ -12,13 +12,15 @@ from typing import TYPE_CHECKING, Annotated, TypeVar
 import typer
 
 from recurra.cli import options
+from recurra.core.chunks import Data
 from recurra.core.decoding import Decoding
-from recurra.core.errors import BadInput, TooLarge
+from recurra.core.errors import BadInput, RecurraError
 from recurra.core.files import UTF_8
 
 if TYPE_CHECKING:
     from recurra.core.results import Result
-    from recurra.tasks import Input, Predict
+    from recurra.tasks import DataSide, Input, Predict
+    from recurra.tasks.recipe import Recipe
 
 _T = TypeVar("_T")
 _BATCH = 512
@@ -73,7 +75,7 @@ def command(
         if subtitles and (as_json or len(files or ()) > 1 or data.ANSWER is not Utterance):
             raise BadInput("--format takes a speech model and one recording, and no --json")
         recipe = check_recipe(data.RECIPE, {**info.recipe, "encoding": encoding})
-        inputs = (item for file in files or ["-"] for item in data.read_inputs(file, recipe))
+        inputs = (item for file in files or ["-"] for item in _read(data, file, recipe))
         predict, place = (
             partial(predictor.predict_many, info.reference, decoding=decoding),
             count(1),
@@ -93,18 +95,41 @@ def command(
             sys.stdout.flush()
 
 
+def _read(data: "DataSide", file: str, recipe: "Recipe") -> Iterator["Input"]:
+    """A file's inputs, each with a place. A whole file needs none: its errors have its name."""
+    for number, item in enumerate(data.read_inputs(file, recipe), 1):
+        named = item.place or callable(item.data)
+        yield item if named else item._replace(place=f"{file}: input {number}")
+
+
 def _answered(
     inputs: Iterable["Input"], predict: "Predict"
 ) -> Iterator[tuple[list["Input"], list["Result"]]]:
-    """Batches with their results. The files before a bad one are still answered."""
+    """Batches with their results, up to the first bad input. Then its error is raised."""
     for batch in _as_available(inputs):
+        results, failure = None, None
+        while results is None:
+            try:
+                results = predict(_loaded(batch))
+            except RecurraError as error:
+                if error.index is None:
+                    raise
+                # An earlier input may be bad too, since a batch is not answered in order.
+                place, batch = batch[error.index].place, batch[: error.index]
+                failure = error.of_input(error.index, place) if place else error
+        if batch:
+            yield batch, results
+        if failure:
+            raise failure
+
+
+def _loaded(batch: list["Input"]) -> Iterator[Data]:
+    for index, item in enumerate(batch):
         try:
-            results = predict(item.load() for item in batch)
-        except (BadInput, TooLarge):
-            if len(batch) > 1 and callable(batch[0].data):
-                yield from (([item], predict([item.load()])) for item in batch)
+            yield item.load()
+        except RecurraError as error:
+            error.index = index
             raise
-        yield batch, results
 
 
 def _as_available(items: Iterable[_T]) -> Iterator[list[_T]]:

@@ -36,6 +36,7 @@ class Input(NamedTuple):
 
     data: Data | Callable[[], Data]  # a whole file is read only when its turn comes
     render: Callable[[Result], str]
+    place: str = ""  # how an error names it, such as FILE:LINE
 
     def load(self) -> Data:
         return self.data() if callable(self.data) else self.data

@@ -97,7 +97,8 @@ def pack(source: str, recipe: ClassifyRecipe, folder: str) -> Pack:
 
 
 def read_inputs(source: str, recipe: ClassifyRecipe) -> Iterator[Input]:
-    return (Input(line, as_line) for _, line in read_lines(source, recipe.encoding))
+    lines = read_lines(source, recipe.encoding)
+    return (Input(line, as_line, f"{source}:{number}") for number, line in lines)
 
 
 def as_line(result: Result) -> str:

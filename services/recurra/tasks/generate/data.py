@@ -38,7 +38,8 @@ def pack(source: str, recipe: GenerateRecipe, folder: str) -> Pack:
 
 
 def read_inputs(source: str, recipe: GenerateRecipe) -> Iterator[Input]:
-    return (Input(line, _as_line) for _, line in read_lines(source, recipe.encoding))
+    lines = read_lines(source, recipe.encoding)
+    return (Input(line, _as_line, f"{source}:{number}") for number, line in lines)
 
 
 def _as_line(result: Result) -> str:

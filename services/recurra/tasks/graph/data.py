@@ -145,7 +145,7 @@ def pack(source: str, recipe: GraphRecipe, folder: str) -> Pack:
 
 
 def read_inputs(source: str, recipe: GraphRecipe) -> Iterator[Input]:
-    return (Input(graph.text(), _as_line) for _, graph in _graphs(source, recipe))
+    return (Input(graph.text(), _as_line, at) for at, graph in _graphs(source, recipe))
 
 
 def read_chunks(source: str, recipe: GraphRecipe) -> Iterator[Chunk]:

@@ -25,16 +25,21 @@ FLUSHES_LINES = False
 
 
 def read_inputs(source: str, recipe: ImportedRecipe) -> Iterator[Input]:
-    return (Input(chunk, as_line) for chunk in read_chunks(source, recipe))
+    return (Input(chunk, as_line, place) for place, chunk in _parsed_lines(source, recipe))
 
 
 def read_chunks(source: str, recipe: ImportedRecipe) -> Iterator[Tensors]:
+    return (chunk for _, chunk in _parsed_lines(source, recipe))
+
+
+def _parsed_lines(source: str, recipe: ImportedRecipe) -> Iterator[tuple[str, Tensors]]:
     for number, line in read_lines(source, recipe.encoding):
         if line.strip():
+            place = f"{source}:{number}"
             try:
-                yield parse(line, {port.name: port.dtype for port in recipe.inputs})
+                yield place, parse(line, {port.name: port.dtype for port in recipe.inputs})
             except BadInput as error:
-                raise BadInput(f"{source}:{number}: {error}") from None
+                raise BadInput(f"{place}: {error}") from None
 
 
 def parse(text: str, dtypes: dict[str, str]) -> Tensors:

@@ -72,14 +72,15 @@ def read_inputs(source: str, recipe: TagRecipe) -> Iterator[Input]:
     is_conllu = conllu.looks_like(source, (line for _, line in peek))
     del peek  # or `tee` would keep every line for it
     if not is_conllu:
-        yield from (Input(line, _as_line) for _, line in lines)
+        yield from (Input(line, _as_line, f"{source}:{number}") for number, line in lines)
         return
     # A model trained on a column file may name columns that CoNLL-U does not have.
     word, label = (name.lower() for name in (recipe.word_column, recipe.label_column))
     words = conllu.column_index(word if word in conllu.COLUMNS else "", "form")
     labels = conllu.column_index(label if label in conllu.COLUMNS else "", "upos")
     for block in conllu.read_blocks(source, lines):
-        yield Input([row[words] for row in block.words], partial(_as_conllu, block, labels))
+        place = f"{source}:{block.numbers[0]}" if block.numbers else ""
+        yield Input([row[words] for row in block.words], partial(_as_conllu, block, labels), place)
 
 
 def _as_line(result: Result) -> str:

@@ -77,8 +77,8 @@ def _from_table(file: str, recipe: TranslateRecipe) -> list[Pair]:
 
 
 def read_inputs(source: str, recipe: TranslateRecipe) -> Iterator[Input]:
-    lines = read_lines(source, recipe.encoding)
-    return (Input(line, lambda result: result.text + "\n") for _, line in lines)
+    for number, line in read_lines(source, recipe.encoding):
+        yield Input(line, lambda result: result.text + "\n", f"{source}:{number}")
 
 
 def evaluate(examples: Sequence[Pair], predict: Predict) -> Scores:

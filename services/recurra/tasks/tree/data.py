@@ -61,7 +61,8 @@ def pack(source: str, recipe: TreeRecipe, folder: str) -> Pack:
 
 
 def read_inputs(source: str, recipe: TreeRecipe) -> Iterator[Input]:
-    return (Input(text, as_line) for _, text in _texts(source, recipe.encoding))
+    texts = _texts(source, recipe.encoding)
+    return (Input(text, as_line, f"{source}:{number}") for number, text in texts)
 
 
 def read_chunks(source: str, recipe: TreeRecipe) -> Iterator[Chunk]:
