@@ -1,6 +1,7 @@
 """`recurra bench`."""
 
 import re
+import sys
 from collections.abc import Iterator
 from contextlib import AsyncExitStack, contextmanager
 from dataclasses import asdict, replace
@@ -49,7 +50,10 @@ def command(
 
     An item is a word, a second of audio, or else a whole chunk: a tree, a graph, an image or rows.
     """
-    import uvloop
+    if sys.platform == "win32":  # which has no uvloop
+        from asyncio import run as run_loop
+    else:
+        from uvloop import run as run_loop
 
     from recurra import tasks
     from recurra.client import Client, load
@@ -82,7 +86,7 @@ def command(
                 exchanges = await load.WAYS[via](stack, address, info.reference, streams, audio)
                 return await load.measure(exchanges, pieces, seconds, size=size)
 
-        result = uvloop.run(run())
+        result = run_loop(run())
     if audio:
         unit = audio.rate * audio.frame_bytes
         result = replace(result, items=result.items // unit, items_per_s=result.items_per_s / unit)

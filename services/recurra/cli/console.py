@@ -27,15 +27,15 @@ def command(
 ) -> None:
     """Serve a web page that shows models and jobs, and tries each model."""
     import ipaddress
-    import socket
 
     from aiohttp import web
 
     from recurra.console.app import make_app
     from recurra.hosting import port
 
-    with port.claim(listen) as address:
-        host, number = port.split(address)
+    with port.listen(listen) as listener:
+        address = port.address_of(listener)
+        host, _ = port.split(address)
         if not (ipaddress.ip_address(host).is_loopback or allow_anyone):
             raise SetupError(
                 f"other machines can reach {address}, and the console has no login; pass "
@@ -43,10 +43,9 @@ def command(
             )
         # To a browser 0.0.0.0 is this machine, and some let any site reach it.
         own = [] if ipaddress.ip_address(host).is_unspecified else [address.rpartition(":")[0]]
-        family = socket.AF_INET6 if ":" in host else socket.AF_INET
         web.run_app(
             make_app(server, trainer, [*own, *(hosts or ())]),
-            sock=socket.create_server((host, number), family=family, reuse_port=True),
+            sock=listener,
             print=lambda _: options.announcer(f"http://{address}")(),
             access_log=None,
             shutdown_timeout=1,
