@@ -1,7 +1,6 @@
 """Running a store's models in this process, through the same engine as the server's."""
 
-from collections.abc import Iterable, Iterator, Sequence
-from itertools import chain
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from recurra.catalog.catalog import Catalog
@@ -13,6 +12,7 @@ from recurra.core.errors import RecurraError
 from recurra.core.limits import Limits
 from recurra.core.predictor import requests
 from recurra.core.results import ModelInfo, Result, Token, Update, standing_guess
+from recurra.core.sources import END, ChunkReader
 from recurra.engine.engine import Engine
 from recurra.engine.predict import predict_now
 from recurra.engine.streams import Failure, Model, Reply
@@ -71,16 +71,18 @@ class Local:
         audio: AudioFormat | None = None,
     ) -> Iterator[Update]:
         engine, guess = self._engine, list[Token]()
+        source = ChunkReader(chunks)  # a client's stream may have left chunks of it unanswered
         call = engine.start_call()
         try:
             config = StreamConfig(finals_only, decoding, audio).checked()
             stream = engine.open(call, 0, self._catalog.get(model), config)
-            end: Sequence[None] = [None]
-            for chunk in chain(map(as_chunk, chunks), end):
-                if chunk is None:
+            chunk = None
+            while chunk is not END:
+                if (chunk := source.read()) is END:
                     engine.close(stream)
                 else:
-                    checked_cost(chunk)
+                    source.unanswered.clear()  # nothing more is read until this is answered
+                    checked_cost(chunk := as_chunk(chunk))
                     engine.feed(stream, chunk)
                 while stream.inbox or stream.working or call.outbox:
                     if not call.outbox:
@@ -95,4 +97,5 @@ class Local:
                     guess = standing_guess(guess, final, new)
                     yield Update(final, guess)
         finally:
+            source.stop()
             engine.end_call(call)

@@ -1,17 +1,20 @@
 """The asyncio client."""
 
 import asyncio
-from collections.abc import AsyncIterable, AsyncIterator, Awaitable, Iterable
+import weakref
+from collections.abc import AsyncIterable, AsyncIterator, Awaitable, Coroutine, Iterable
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, Self
 
 import grpc
 
-from recurra.client import channel
+from recurra.client import channel, fork, timeouts
 from recurra.client.drafts import Config
-from recurra.client.endpoint import Endpoint
+from recurra.client.endpoint import QUICK_PINGS, Endpoint
+from recurra.client.feed import Feed
 from recurra.client.mux import TICK_S, BaseStream, Mux, choose
+from recurra.client.unary import Attempts, Stubs
 from recurra.core.audio import AudioFormat
 from recurra.core.chunks import FLUSH, Arrays, Data, Sent
 from recurra.core.config import StreamConfig
@@ -20,10 +23,20 @@ from recurra.core.errors import RecurraError, Unavailable
 from recurra.core.limits import DEFAULT_ADDRESS
 from recurra.core.predictor import requests
 from recurra.core.results import ModelInfo, Result, Update
+from recurra.core.sources import END
 from recurra.v1 import inference_pb2 as pb
 from recurra.v1.inference_pb2_grpc import InferenceStub
 from recurra.wire.messages import read_info
 from recurra.wire.tokens import INFERENCE_TOKEN
+
+# The event loop holds tasks weakly, and these may outlive whatever started them.
+_background: set[asyncio.Task[None]] = set()
+
+
+def _start(work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
+    _background.add(task := asyncio.create_task(work))
+    task.add_done_callback(_background.discard)
+    return task
 
 
 class _Call(Mux):
@@ -32,7 +45,8 @@ class _Call(Mux):
     def __init__(self, endpoint: Endpoint, resume_timeout_s: float) -> None:
         self._drafted = asyncio.Event()
         super().__init__(self._drafted.set, resume_timeout_s)
-        self.task = asyncio.create_task(self._run(endpoint))
+        self.orphaned = False  # set once the client is collected; the call ends with its streams
+        self.task = _start(self._run(endpoint))
 
     async def _run(self, endpoint: Endpoint) -> None:
         try:
@@ -70,6 +84,8 @@ class _Call(Mux):
     async def _watch(self, call: Any) -> None:
         while not self.gone_quiet():
             await asyncio.sleep(TICK_S)
+            if self.orphaned and not self.streams:
+                break
         call.cancel()
 
 
@@ -79,13 +95,16 @@ class AsyncStream(BaseStream):
     def __init__(self, mux: Mux, config: Config) -> None:
         self._loop = asyncio.get_running_loop()
         self._waiters: list[asyncio.Future[None]] = []
+        self._generation = fork.generation
         super().__init__(mux, config)
 
-    async def send(self, chunk: Sent) -> None:
+    async def send(self, chunk: Sent, *, timeout_s: float | None = timeouts.SEND_TIMEOUT_S) -> None:
         """Send raw text, a list of ready words, audio or arrays. Waits while too much is unread."""
+        if self._generation != fork.generation:
+            raise fork.inherited_stream()
         for piece, size in self._pieces(chunk):
             while not self._try_send(piece, size):
-                await self._changed()
+                await self._wait_for_credit(timeout_s)
 
     async def flush(self) -> None:
         """End the word and the sentence, or the utterance."""
@@ -114,7 +133,16 @@ class AsyncStream(BaseStream):
     async def __aexit__(self, *_: object) -> None:
         self._cancel()
 
+    async def _wait_for_credit(self, timeout_s: float | None) -> None:
+        try:
+            async with asyncio.timeout(timeout_s):
+                await self._changed()
+        except TimeoutError:
+            self._cancel(timeouts.stalled())
+
     def _changed(self) -> Awaitable[None]:
+        if self._generation != fork.generation:
+            raise fork.inherited_stream()
         self._waiters.append(waiter := self._loop.create_future())
         return waiter
 
@@ -126,7 +154,8 @@ class AsyncStream(BaseStream):
 
 
 class AsyncClient:
-    """Make it and use it within one running event loop. `timeout_s` bounds each unary call."""
+    """Make it and use it within one running event loop. `timeout_s` bounds each unary call, and
+    the wait for a stream to open."""
 
     def __init__(
         self,
@@ -139,18 +168,19 @@ class AsyncClient:
     ) -> None:
         self._endpoint = Endpoint(address, token, INFERENCE_TOKEN, ca)
         self._timeout_s, self._resume_timeout_s = timeout_s, resume_timeout_s
-        self._channel = self._endpoint.connect_async()
-        self._stub = InferenceStub(self._channel)
+        self._channel = self._endpoint.connect_async(QUICK_PINGS)
+        self._stubs = Stubs(self._channel)
         self._calls: list[_Call] = []
+        self._generation = fork.generation
+        self._finalizer = weakref.finalize(self, _orphan, self._calls, self._channel, _loop())
+        self._finalizer.atexit = False
 
     async def models(self, *, every_version: bool = False) -> list[ModelInfo]:
-        response = await self._ask(
-            self._stub.ListModels, pb.ListModelsRequest(every_version=every_version)
-        )
+        response = await self._ask("ListModels", pb.ListModelsRequest(every_version=every_version))
         return [read_info(info) for info in response.models]
 
     async def model(self, model: str) -> ModelInfo:
-        return read_info(await self._ask(self._stub.GetModel, pb.GetModelRequest(model=model)))
+        return read_info(await self._ask("GetModel", pb.GetModelRequest(model=model)))
 
     async def predict(
         self, model: str, data: Data | Arrays, *, decoding: Decoding = MODELS_CHOICE
@@ -164,19 +194,18 @@ class AsyncClient:
         """A result for each input, in order. There is no limit on their number or size."""
         results = []
         for request in requests(inputs):
-            if not request.fits:
-                chunks, audio = request.as_stream()
-                updates = self.stream(
-                    model, chunks, finals_only=True, decoding=decoding, audio=audio
-                )
-                results.append(channel.joined([update async for update in updates]))
-                continue
-            message = channel.predict_request(model, request.inputs, decoding)
             try:
-                response = await self._ask(self._stub.Predict, message)
+                if request.fits:
+                    message = channel.predict_request(model, request.inputs, decoding)
+                    results += channel.predict_results(await self._ask("Predict", message))
+                else:
+                    chunks, audio = request.as_stream()
+                    updates = self.stream(
+                        model, chunks, finals_only=True, decoding=decoding, audio=audio
+                    )
+                    results.append(channel.joined([update async for update in updates]))
             except RecurraError as error:
                 raise request.blame(error) from None
-            results += channel.predict_results(response)
         return results
 
     async def open(
@@ -188,13 +217,18 @@ class AsyncClient:
         audio: AudioFormat | None = None,
     ) -> AsyncStream:
         """A new stream, once the server has admitted it. One of audio needs its format."""
+        fork.check_can_connect(with_asyncio=True)
         stream = AsyncStream(
             choose(self._calls, lambda: _Call(self._endpoint, self._resume_timeout_s)),
             Config(model, StreamConfig(finals_only, decoding, audio)),
         )
         try:
-            while not stream._is_open():
-                await stream._changed()
+            async with asyncio.timeout(self._timeout_s):
+                while not stream._is_open():
+                    await stream._changed()
+        except TimeoutError:
+            await stream.cancel()
+            raise timeouts.unanswered(self._timeout_s) from None
         except asyncio.CancelledError:
             await stream.cancel()
             raise
@@ -209,20 +243,31 @@ class AsyncClient:
         decoding: Decoding = MODELS_CHOICE,
         audio: AudioFormat | None = None,
     ) -> AsyncIterator[Update]:
-        """Send `chunks` as they come, and yield the updates."""
+        """Send `chunks` as they come, and yield the updates.
+
+        If the caller stops early, the chunks that it has had no answer to go to the next stream
+        that is given the same iterator.
+        """
         async with await self.open(
             model, finals_only=finals_only, decoding=decoding, audio=audio
         ) as stream:
-            sender = asyncio.create_task(_send_all(stream, chunks))
+            feed = Feed(stream, chunks)
+            del chunks  # or the source would seem to be in use when the feed stops
+            _start(_send_all(stream, feed))
             try:
-                async for update in stream:
+                while True:
+                    while not (stream._updates or stream._ended):
+                        await stream._changed()
+                    if (update := feed.take()) is None:
+                        return
                     yield update
-                await sender
             finally:
-                if not sender.cancel():
-                    sender.exception()  # seen: it is the stream's own error
+                feed.stop()
 
     async def close(self) -> None:
+        self._finalizer.detach()
+        if self._generation != fork.generation:
+            return  # the connections are the parent's
         for call in self._calls:
             call.fail(Unavailable("the client is closed"))
             call.task.cancel()
@@ -235,26 +280,45 @@ class AsyncClient:
     async def __aexit__(self, *_: object) -> None:
         await self.close()
 
-    async def _ask(self, method: Any, request: Any) -> Any:
-        attempts = channel.Attempts(self._endpoint.address, self._timeout_s)
+    async def _ask(self, method: str, request: Any) -> Any:
+        fork.check_can_connect(with_asyncio=True)
+        attempts = Attempts(self._endpoint, method, request, self._timeout_s)
         while True:
             try:
-                return await method(
-                    request, timeout=attempts.timeout_s, metadata=self._endpoint.metadata
-                )
-            except grpc.RpcError as error:
-                await asyncio.sleep(attempts.delay_s(error))
+                response = await attempts.start(self._stubs)
+            except grpc.RpcError as failure:
+                await asyncio.sleep(attempts.delay_s(failure))
+                continue
+            if (delay_s := attempts.delay_after_s(response)) is None:
+                return response
+            await asyncio.sleep(delay_s)
 
 
-async def _send_all(stream: AsyncStream, chunks: Iterable[Sent] | AsyncIterable[Sent]) -> None:
+def _loop() -> asyncio.AbstractEventLoop | None:
     try:
-        if isinstance(chunks, AsyncIterable):
-            async for chunk in chunks:
-                await stream.send(chunk)
-        else:
-            for chunk in chunks:
-                await stream.send(chunk)
-    except Exception:
-        await stream.cancel()
-        raise
-    await stream.close()
+        return asyncio.get_running_loop()
+    except RuntimeError:
+        return None
+
+
+def _orphan(
+    calls: list[_Call], connection: grpc.aio.Channel, loop: asyncio.AbstractEventLoop | None
+) -> None:
+    """Release what a collected client held. The garbage collector runs this in any thread."""
+    for call in calls:
+        call.orphaned = True
+    if loop and loop.is_running():
+        with suppress(RuntimeError):  # the loop has just been closed
+            loop.call_soon_threadsafe(lambda: _start(connection.close()))
+
+
+async def _send_all(stream: AsyncStream, feed: Feed) -> None:
+    chunks = feed.chunks
+    try:
+        while (chunk := await chunks.read_async() if chunks.is_async else chunks.read()) is not END:
+            for piece, size in feed.pieces(chunk):
+                while not stream._try_send(piece, size):
+                    await stream._changed()
+        await stream.close()
+    except BaseException as error:
+        feed.fail(error)

@@ -2,15 +2,27 @@
 
 import os
 import re
+from collections.abc import Sequence
 from pathlib import Path
 
 import grpc
 
+from recurra.client import fork
 from recurra.core.errors import BadInput
 from recurra.wire.tokens import checked_token
 
 _CA_VARIABLE = "RECURRA_TLS_CA"
 _ON_THIS_MACHINE = re.compile(r"(127(\.\d+){3}|localhost|\[::1\]):\d+")
+_Options = Sequence[tuple[str, int]]
+# So that a server that vanishes is an error and not a hang.
+_SLOW_PINGS: _Options = [("grpc.keepalive_time_ms", 30_000)]
+QUICK_PINGS: _Options = [
+    ("grpc.keepalive_time_ms", 2500),
+    ("grpc.http2.ping_timeout_ms", 5500),  # a minute by default, whatever keepalive_timeout_ms is
+    ("grpc.min_reconnect_backoff_ms", 5000),  # in fact the time limit on making a connection
+]
+"""For unary calls, which have no heartbeats: the channel drops its connection to a frozen server
+after 8 s. Pings go only during calls."""
 
 
 class Endpoint:
@@ -42,17 +54,19 @@ class Endpoint:
             ("grpc.enable_retries", 0),
             ("grpc.initial_reconnect_backoff_ms", 100),
             ("grpc.max_reconnect_backoff_ms", 500),
-            # So that a server that vanishes is an error and not a hang.
-            ("grpc.keepalive_time_ms", 30_000),
             ("grpc.http2.max_pings_without_data", 0),
         ]
 
-    def connect(self) -> grpc.Channel:
+    def connect(self, pings: _Options = _SLOW_PINGS) -> grpc.Channel:
+        fork.check_can_connect(with_asyncio=False)
+        options = [*self._options, *pings]
         if self._credentials:
-            return grpc.secure_channel(self._target, self._credentials, self._options)
-        return grpc.insecure_channel(self._target, self._options)
+            return grpc.secure_channel(self._target, self._credentials, options)
+        return grpc.insecure_channel(self._target, options)
 
-    def connect_async(self) -> grpc.aio.Channel:
+    def connect_async(self, pings: _Options = _SLOW_PINGS) -> grpc.aio.Channel:
+        fork.check_can_connect(with_asyncio=True)
+        options = [*self._options, *pings]
         if self._credentials:
-            return grpc.aio.secure_channel(self._target, self._credentials, self._options)
-        return grpc.aio.insecure_channel(self._target, self._options)
+            return grpc.aio.secure_channel(self._target, self._credentials, options)
+        return grpc.aio.insecure_channel(self._target, options)

@@ -2,24 +2,28 @@
 
 import threading
 import time
-from collections.abc import Callable, Iterable, Iterator
+import weakref
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, Self, cast
 
 import grpc
 
-from recurra.client import channel
+from recurra.client import channel, fork, timeouts
 from recurra.client.drafts import Config
-from recurra.client.endpoint import Endpoint
+from recurra.client.endpoint import QUICK_PINGS, Endpoint
+from recurra.client.feed import Feed
 from recurra.client.mux import TICK_S, BaseStream, Mux, choose
+from recurra.client.unary import Attempts, Stubs
 from recurra.core.audio import AudioFormat
-from recurra.core.chunks import FLUSH, Arrays, Data, Sent
+from recurra.core.chunks import FLUSH, Arrays, Chunk, Data, Sent
 from recurra.core.config import StreamConfig
 from recurra.core.decoding import MODELS_CHOICE, Decoding
-from recurra.core.errors import RecurraError, TimedOut, Unavailable
+from recurra.core.errors import RecurraError, Unavailable
 from recurra.core.limits import DEFAULT_ADDRESS
 from recurra.core.predictor import requests
 from recurra.core.results import ModelInfo, Result, Update
+from recurra.core.sources import END
 from recurra.v1 import inference_pb2 as pb
 from recurra.v1.inference_pb2_grpc import InferenceStub
 from recurra.wire.messages import read_info
@@ -34,6 +38,7 @@ class _Call(Mux):
         self.lock, self._drafted, self._over = lock, threading.Condition(lock), threading.Event()
         super().__init__(self._drafted.notify_all, resume_timeout_s)
         self._call: Any = None
+        self.orphaned = False  # set once the client is collected; the call ends with its streams
         self.reader = threading.Thread(target=self._run, args=(endpoint,), daemon=True)
         self.reader.start()
         threading.Thread(target=self._watch, daemon=True).start()
@@ -89,6 +94,15 @@ class _Call(Mux):
             with self.lock:
                 if self.gone_quiet():
                     self._call.cancel()
+                if self.orphaned:
+                    self._end_if_unused()
+
+    def _end_if_unused(self) -> None:
+        if not isinstance(self.streams, weakref.WeakValueDictionary):
+            # From now on, a stream that its owner has dropped too does not count.
+            self.streams = cast(Any, weakref.WeakValueDictionary(self.streams))
+        if not self.streams:
+            self.fail(Unavailable("the client is closed"))
 
 
 class Stream(BaseStream):
@@ -96,17 +110,12 @@ class Stream(BaseStream):
 
     def __init__(self, call: _Call, config: Config) -> None:
         self._changed = threading.Condition(call.lock)
+        self._generation = fork.generation
         super().__init__(call, config)
 
-    def send(self, chunk: Sent, *, timeout_s: float | None = 60.0) -> None:
+    def send(self, chunk: Sent, *, timeout_s: float | None = timeouts.SEND_TIMEOUT_S) -> None:
         """Send raw text, a list of ready words, audio or arrays. Waits while too much is unread."""
-        for piece, size in self._pieces(chunk):
-            with self._changed:
-                while not self._try_send(piece, size):
-                    if not self._changed.wait(timeout_s):
-                        # Part of the chunk may have gone, so the stream cannot go on.
-                        error = TimedOut("the stream is stalled: read its updates while you send")
-                        self._cancel(error)
+        self._send(self._pieces(chunk), timeout_s)
 
     def flush(self) -> None:
         """End the word and the sentence, or the utterance."""
@@ -114,18 +123,17 @@ class Stream(BaseStream):
 
     def close(self) -> None:
         """End the input. The last updates are still to be read."""
-        with self._changed:
+        with self._lock():
             self._close()
 
     def cancel(self) -> None:
-        with self._changed:
-            self._cancel()
+        if self._generation == fork.generation:
+            with self._changed:
+                self._cancel()
 
     def receive(self, *, timeout_s: float | None = None) -> Update | None:
         """The next update, or None once the stream has ended."""
-        with self._changed:
-            self._wait(lambda: self._updates or self._ended, timeout_s)
-            return self._take()
+        return self._receive(self._take, timeout_s)
 
     def __iter__(self) -> Iterator[Update]:
         return iter(self.receive, None)
@@ -136,9 +144,26 @@ class Stream(BaseStream):
     def __exit__(self, *_: object) -> None:
         self.cancel()
 
+    def _lock(self) -> threading.Condition:
+        if self._generation != fork.generation:
+            raise fork.inherited_stream()
+        return self._changed
+
+    def _send(self, pieces: Sequence[tuple[Chunk, int]], timeout_s: float | None) -> None:
+        for piece, size in pieces:
+            with self._lock():
+                while not self._try_send(piece, size):
+                    if not self._changed.wait(timeout_s):
+                        self._cancel(timeouts.stalled())
+
+    def _receive(self, take: Callable[[], Update | None], timeout_s: float | None) -> Update | None:
+        with self._lock():
+            self._wait(lambda: self._updates or self._ended, timeout_s)
+            return take()
+
     def _wait(self, until: Callable[[], object], timeout_s: float | None) -> None:
         if not self._changed.wait_for(until, timeout_s):
-            raise TimedOut(f"the server said nothing within {timeout_s:g} s")
+            raise timeouts.unanswered(timeout_s)
 
     def _wake(self) -> None:
         self._changed.notify_all()
@@ -158,19 +183,14 @@ class Client:
     ) -> None:
         self._endpoint = Endpoint(address, token, INFERENCE_TOKEN, ca)
         self._timeout_s, self._resume_timeout_s = timeout_s, resume_timeout_s
-        self._channel = self._endpoint.connect()
-        self._stub = InferenceStub(self._channel)
-        self._lock = threading.RLock()
-        self._calls: list[_Call] = []
+        self._connect()
 
     def models(self, *, every_version: bool = False) -> list[ModelInfo]:
-        response = self._ask(
-            self._stub.ListModels, pb.ListModelsRequest(every_version=every_version)
-        )
+        response = self._ask("ListModels", pb.ListModelsRequest(every_version=every_version))
         return [read_info(info) for info in response.models]
 
     def model(self, model: str) -> ModelInfo:
-        return read_info(self._ask(self._stub.GetModel, pb.GetModelRequest(model=model)))
+        return read_info(self._ask("GetModel", pb.GetModelRequest(model=model)))
 
     def predict(
         self, model: str, data: Data | Arrays, *, decoding: Decoding = MODELS_CHOICE
@@ -184,19 +204,18 @@ class Client:
         """A result for each input, in order. There is no limit on their number or size."""
         results = []
         for request in requests(inputs):
-            if not request.fits:
-                chunks, audio = request.as_stream()
-                updates = self.stream(
-                    model, chunks, finals_only=True, decoding=decoding, audio=audio
-                )
-                results.append(channel.joined(updates))
-                continue
-            message = channel.predict_request(model, request.inputs, decoding)
             try:
-                response = self._ask(self._stub.Predict, message)
+                if request.fits:
+                    message = channel.predict_request(model, request.inputs, decoding)
+                    results += channel.predict_results(self._ask("Predict", message))
+                else:
+                    chunks, audio = request.as_stream()
+                    updates = self.stream(
+                        model, chunks, finals_only=True, decoding=decoding, audio=audio
+                    )
+                    results.append(channel.joined(updates))
             except RecurraError as error:
                 raise request.blame(error) from None
-            results += channel.predict_results(response)
         return results
 
     def open(
@@ -208,6 +227,7 @@ class Client:
         audio: AudioFormat | None = None,
     ) -> Stream:
         """A new stream, once the server has admitted it. One of audio needs its format."""
+        self._reconnect_if_forked()
         with self._lock:
             call = choose(
                 self._calls, lambda: _Call(self._endpoint, self._resume_timeout_s, self._lock)
@@ -229,25 +249,25 @@ class Client:
         decoding: Decoding = MODELS_CHOICE,
         audio: AudioFormat | None = None,
     ) -> Iterator[Update]:
-        """Send `chunks` as they come, from another thread, and yield the updates."""
-        failures: list[Exception] = []
+        """Send `chunks` as they come, from another thread, and yield the updates.
 
-        def send_all() -> None:
-            try:
-                for chunk in chunks:
-                    stream.send(chunk, timeout_s=None)
-                stream.close()
-            except Exception as error:
-                failures.append(error)
-                stream.cancel()
-
+        If the caller stops early, the chunks that it has had no answer to go to the next stream
+        that is given the same iterator.
+        """
         with self.open(model, finals_only=finals_only, decoding=decoding, audio=audio) as stream:
-            threading.Thread(target=send_all, daemon=True).start()
-            yield from stream
-        if failures:
-            raise failures[0]
+            feed = Feed(stream, chunks)
+            del chunks  # or the source would seem to be in use when the feed stops
+            try:
+                threading.Thread(target=_send_all, args=(stream, feed), daemon=True).start()
+                while update := stream._receive(feed.take, None):
+                    yield update
+            finally:
+                if stream._generation == fork.generation:
+                    feed.stop()
 
     def close(self) -> None:
+        if self._generation != fork.generation:
+            return  # the connections are the parent's
         with self._lock:
             for call in self._calls:
                 call.fail(Unavailable("the client is closed"))
@@ -261,10 +281,45 @@ class Client:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def _ask(self, method: Any, request: Any) -> Any:
-        attempts = channel.Attempts(self._endpoint.address, self._timeout_s)
+    def _connect(self) -> None:
+        self._channel = self._endpoint.connect(QUICK_PINGS)
+        self._stubs = Stubs(self._channel)
+        self._lock = threading.RLock()
+        self._calls: list[_Call] = []
+        self._generation = fork.generation
+        weakref.finalize(self, _orphan, self._calls)
+
+    def _reconnect_if_forked(self) -> None:
+        """A child has neither the parent's threads nor the use of its connections."""
+        if self._generation != fork.generation:
+            fork.inherited.append((self._channel, self._stubs, self._calls))
+            self._connect()
+
+    def _ask(self, method: str, request: Any) -> Any:
+        self._reconnect_if_forked()
+        attempts = Attempts(self._endpoint, method, request, self._timeout_s)
         while True:
             try:
-                return method(request, timeout=attempts.timeout_s, metadata=self._endpoint.metadata)
-            except grpc.RpcError as error:
-                time.sleep(attempts.delay_s(error))
+                response = attempts.start(self._stubs)
+            except grpc.RpcError as failure:
+                time.sleep(attempts.delay_s(failure))
+                continue
+            if (delay_s := attempts.delay_after_s(response)) is None:
+                return response
+            time.sleep(delay_s)
+
+
+def _orphan(calls: list[_Call]) -> None:
+    """The garbage collector runs this in any thread at any point, so it takes no lock."""
+    for call in calls:
+        call.orphaned = True
+
+
+def _send_all(stream: Stream, feed: Feed) -> None:
+    try:
+        while (chunk := feed.chunks.read()) is not END:
+            stream._send(feed.pieces(chunk), None)
+        stream.close()
+    except BaseException as error:
+        with stream._changed:
+            feed.fail(error)

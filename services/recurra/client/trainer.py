@@ -105,7 +105,7 @@ class Trainer:
         self.close()
 
     def _ask(self, method: Any, request: Any) -> Any:
-        with channel.translating(self._endpoint.address):
+        with channel.translating(self._endpoint.address, request):
             return method(request, timeout=self._timeout_s, metadata=self._endpoint.metadata)
 
 
