@@ -110,6 +110,16 @@ def test_a_short_input_does_not_wait_for_long_ones(rig):
     assert all(stream.inbox for stream in rig.call.streams.values())
 
 
+def test_a_batch_holds_few_streams_whose_state_is_large(rig):
+    rig.model.pipeline.state_size = 2**20  # as if each had 4 MB
+    for number in range(40):
+        rig.send(number, "1")
+    while rig.engine.has_work:
+        rig.engine.turn()
+    assert rig.read() == {number: ["1"] for number in range(40)}
+    assert rig.model.pipeline.batches == [16, 16, 8]
+
+
 def test_a_call_that_is_not_read_waits_and_loses_nothing(rig):
     rig.send(1, "1 " * 9000)
     while rig.engine.has_work:

@@ -1,6 +1,6 @@
 """A stream's input: raw text, ready words, bytes, tensors or a flush. Also what each costs.
 
-Cost is the one measure of input. It bounds queues, sizes batches and is the unit of credit.
+Cost is the protocol's measure of input. It bounds queues and is the unit of credit.
 The pieces of a split chunk cost together what the chunk did.
 """
 

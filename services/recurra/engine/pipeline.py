@@ -2,6 +2,7 @@
 
 import base64
 import json
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from enum import Enum
@@ -12,6 +13,17 @@ from recurra.core.config import StreamConfig
 from recurra.core.results import Columns
 from recurra.core.tensors import Tensors
 from recurra.runtime.arena import Arena, State
+
+SLICE_WORK = 2048
+"""The most work that one stream's new input may bring to an engine step, unless it is one chunk."""
+MAX_BATCH_WORK = 16 * SLICE_WORK
+MAX_BATCH_STREAMS = 256
+STREAM_WORK = MAX_BATCH_WORK // MAX_BATCH_STREAMS
+"""Each stream's share of a full batch."""
+WORD_WORK = 4
+"""The work of running a network on one word."""
+ALWAYS_ESTIMATE = -1
+"""The `estimate_above` of a pipeline in which even an empty chunk can cause much work."""
 
 _to_json = json.JSONEncoder(
     ensure_ascii=False,
@@ -56,7 +68,8 @@ class Pipeline(ABC):
     sample: Data = "A first try."  # to warm it up with
     marks_spans: bool = False  # whether its labels are those of entities
     lightness: int = 1  # how many times the usual input a turn may take
-    longest_unsaved: int = 0  # the cost of the input that may pass while `can_save` is false
+    # Input that costs no more than this is scheduled by its cost, with no call to `estimate_work`.
+    estimate_above: float = math.inf
     guesses: bool = False  # whether `guess` has anything to say
     guesses_cheaply: bool = False  # so that it need never be skipped
 
@@ -68,6 +81,18 @@ class Pipeline(ABC):
         """A new stream's carry."""
         config.decoding.only("this model writes no text, so it")
         return self.start
+
+    def estimate_work(self, carry: Any, chunks: list[Chunk], cost: int) -> tuple[int, int]:
+        """Estimate what a stream would add to an engine step, in units of one character of text.
+
+        `cost` is the protocol's measure of `chunks`, which clients compute too, so it knows nothing
+        of the model. The chunks are unchecked, and this must not raise.
+
+        Returns the work of the chunks themselves, which is at least their cost and adds up over
+        chunks; and the overhead, which a shorter slice would not spread out, such as running the
+        network on input that the stream has held back.
+        """
+        return cost, 0
 
     def release(self, row: int) -> None:  # noqa: B027
         """A stream has ended. Stop any work for it."""

@@ -1,15 +1,19 @@
-"""Choosing the next batch: whatever waits, within a budget."""
+"""Choosing the next batch: whatever waits, within a budget of work.
+
+A stream's credit and position count its input's *cost*, which the protocol fixes. The budget counts
+*work*, which is the pipeline's estimate of what that input will make the server do.
+"""
 
 from itertools import islice
 from typing import NamedTuple
 
 from recurra.core.chunks import Chunk, cost
-from recurra.engine.streams import Lane, Stream
+from recurra.engine.pipeline import ALWAYS_ESTIMATE, MAX_BATCH_STREAMS, MAX_BATCH_WORK, SLICE_WORK
+from recurra.engine.streams import Lane, Model, Stream
 
-SLICE_COST = 2048
-"""The most input that one stream gets through in a turn, so that no other waits long for it."""
-MAX_BATCH_COST = 16 * SLICE_COST
-MAX_BATCH_STREAMS = 256
+# Work is never less than cost, so the budgets bound cost too.
+SLICE_COST, MAX_BATCH_COST = SLICE_WORK, MAX_BATCH_WORK
+_MAX_BATCH_STATE_FLOATS = 2**24
 _ENOUGH_TO_RUN, _THIN_SHARE = 64, 8
 
 
@@ -65,16 +69,19 @@ class Scheduler:
         if not self._ready and self._unguessed:
             self._ready_guesses()
         batch = Batch([], [], [])
-        model = next(iter(self._ready)).model if self._ready else None
-        visited, room = [], MAX_BATCH_COST * (model.pipeline.lightness if model else 1)
+        if not self._ready:
+            return batch
+        model = next(iter(self._ready)).model
+        visited, room = [], MAX_BATCH_WORK * model.pipeline.lightness
+        max_streams = _max_streams(model)
         for lane in self._ready:
-            if room <= 0 or len(batch.streams) == MAX_BATCH_STREAMS:
+            if room <= 0 or len(batch.streams) == max_streams:
                 break
             if lane.call.unread:  # the engine adds it again when its client reads
                 visited.append(lane)
             elif lane.model is model:
                 visited.append(lane)
-                room = _take(lane, batch, room)
+                room = _take(lane, batch, room, max_streams)
         for lane in visited:
             del self._ready[lane]
             if lane.ready and not lane.call.unread:
@@ -82,46 +89,80 @@ class Scheduler:
         return batch
 
     def _ready_guesses(self) -> None:
-        """With nothing else to do, give a turn to streams whose guess was skipped."""
+        """With nothing else to do, queue one batch of the streams whose partial result was skipped.
+        Any more would keep the scheduler busy, and so be skipped again."""
         lane = next(iter(self._unguessed))
-        for stream in list(islice(lane.unguessed, MAX_BATCH_STREAMS)):
+        room = MAX_BATCH_WORK * lane.lightness
+        for stream in list(islice(lane.unguessed, _max_streams(lane.model))):
+            if room <= 0:
+                break
             lane.ready[stream] = lane.unguessed.pop(stream)
+            room -= sum(lane.model.pipeline.estimate_work(stream.carry, [], 0))
         if not lane.unguessed:
             del self._unguessed[lane]
         self._ready[lane] = None
 
 
-def _take(lane: Lane, batch: Batch, room: int) -> int:
-    """Move input from the lane's streams into the batch, and return the room left."""
+def _max_streams(model: Model) -> int:
+    """How many streams a batch may hold. Each one's recurrent state is copied in and out."""
+    size = model.pipeline.state_size
+    if size * MAX_BATCH_STREAMS <= _MAX_BATCH_STATE_FLOATS:
+        return MAX_BATCH_STREAMS
+    return _MAX_BATCH_STATE_FLOATS // size or 1
+
+
+def _take(lane: Lane, batch: Batch, room: int, max_streams: int) -> int:
+    """Move input from the lane's streams into the batch, and return the room left for work."""
     streams, inputs, costs = batch
-    ready, before, most = lane.ready, room, SLICE_COST * lane.lightness
-    for stream in list(islice(ready, MAX_BATCH_STREAMS - len(streams))):
+    ready, pipeline, most = lane.ready, lane.model.pipeline, SLICE_WORK * lane.lightness
+    plain = min(most, pipeline.estimate_above)  # input up to this cost needs no estimate
+    first = len(streams)
+    for stream in list(islice(ready, max_streams - first)):
         if room <= 0:
             break
         del ready[stream]
-        chunks, size = stream.inbox, stream.unanswered
         if stream.working:
-            chunks, size = [], 0
-        elif size <= most:
-            stream.inbox = []
+            chunks: list[Chunk] = []
+            size = 0
+            if plain == ALWAYS_ESTIMATE:
+                room -= sum(pipeline.estimate_work(stream.carry, chunks, size))
+        elif (size := stream.unanswered) <= plain:
+            chunks, stream.inbox, stream.unanswered = stream.inbox, [], 0
+            room -= size
         else:
-            chunks, size = _slice(chunks, most)
-            if stream.inbox:
-                ready[stream] = None
-        stream.unanswered -= size
-        room -= size
+            chunks = stream.inbox
+            if size <= most:
+                work, overhead = pipeline.estimate_work(stream.carry, chunks, size)
+            if size <= most and work <= most:
+                stream.inbox, stream.unanswered = [], 0
+            else:
+                chunks, size = _slice(stream, most)
+                work, overhead = pipeline.estimate_work(stream.carry, chunks, size)
+                if stream.inbox:
+                    ready[stream] = None
+            room -= work + overhead
         streams.append(stream)
         inputs.append(chunks)
         costs.append(size)
-    lane.call.unanswered -= before - room
+    lane.call.unanswered -= sum(costs[first:])
     return room
 
 
-def _slice(inbox: list[Chunk], most: int) -> tuple[list[Chunk], int]:
-    count, total = 1, cost(inbox[0])  # tensors are never split, and may cost more than a slice
-    while count < len(inbox) and total + cost(inbox[count]) <= most:
-        total += cost(inbox[count])
-        count += 1
+def _slice(stream: Stream, most: int) -> tuple[list[Chunk], int]:
+    """Take chunks worth `most` work from the front of the inbox, and return them with their cost.
+
+    The first is taken even if it is worth more. It is not split, because the protocol promises that
+    a checkpoint never falls inside a chunk that costs `SLICE_COST` or less.
+    """
+    inbox, estimate = stream.inbox, stream.lane.model.pipeline.estimate_work
+    count = size = work = 0
+    for chunk in inbox:
+        chunk_cost = cost(chunk)
+        work += estimate(stream.carry, [chunk], chunk_cost)[0]
+        if count and work > most:
+            break
+        count, size = count + 1, size + chunk_cost
     chunks = inbox[:count]
     del inbox[:count]
-    return chunks, total
+    stream.unanswered -= size
+    return chunks, size

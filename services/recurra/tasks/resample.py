@@ -5,7 +5,8 @@ change it and there is no state to save. A hop is a whole number of samples. At 
 does not divide, the audio is thus heard a trifle fast or slow: by 0.2% at 22,050 Hz.
 """
 
-from functools import cache, lru_cache
+import threading
+from functools import cache
 
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
@@ -17,6 +18,10 @@ from recurra.runtime.session import Graph
 
 HOPS_PER_S = 100
 Samples = NDArray[np.float32]
+
+_MAX_CACHED_BYTES = 32 * 2**20  # which holds every standard rate's filters for a 16 kHz model
+_cached: dict[tuple[int, int], Samples] = {}  # by hop and new hop, least recently used first
+_cache_lock = threading.Lock()
 
 
 def hop_of(rate: int) -> int:
@@ -44,8 +49,25 @@ def resample(samples: Samples, hop: int, new_hop: int) -> Samples:
     return resample_hops(padded, np.arange(count) * hop, hop, new_hop).ravel()
 
 
-@lru_cache(64)
+def taps_to_build(hop: int, new_hop: int) -> int:
+    """How many filter taps must be computed before such hops can be resampled: 0 if cached."""
+    return 0 if hop == new_hop or (hop, new_hop) in _cached else 2 * hop * new_hop
+
+
 def _filters(hop: int, new_hop: int) -> Samples:
+    """The filters for a pair of rates, from a cache that is bounded in bytes."""
+    with _cache_lock:
+        filters = _cached.pop((hop, new_hop), None)
+        if filters is None:
+            filters = _build_filters(hop, new_hop)
+            size = filters.nbytes + sum(one.nbytes for one in _cached.values())
+            while _cached and size > _MAX_CACHED_BYTES:
+                size -= _cached.pop(next(iter(_cached))).nbytes
+        _cached[hop, new_hop] = filters
+        return filters
+
+
+def _build_filters(hop: int, new_hop: int) -> Samples:
     """[window, new_hop]: a Blackman-windowed sinc around each new sample."""
     side, cutoff = margin(hop, new_hop), min(1, new_hop / hop)
     centres = side + np.arange(new_hop, dtype=np.float32) * (hop / new_hop)

@@ -15,7 +15,7 @@ from pydantic import Field, TypeAdapter
 from recurra.core.chunks import FLUSH, Chunk
 from recurra.core.limits import MAX_WORD_CHARS
 from recurra.core.results import Columns, Verdict
-from recurra.engine.pipeline import Advance, Pipeline
+from recurra.engine.pipeline import ALWAYS_ESTIMATE, WORD_WORK, Advance, Pipeline
 from recurra.engine.step import StepRunner
 from recurra.engine.whole import WholeRunner
 from recurra.runtime.arena import START_ROW, Arena
@@ -29,6 +29,8 @@ from recurra.tasks.words import FILE, WordCodec
 
 _Word = Annotated[str, Field(max_length=MAX_WORD_CHARS)]
 _Logit = Annotated[float, Field(ge=-1e30, le=1e30)]
+# How many classes make one unit of work: as a step's logits, and as a verdict's probabilities.
+_LOGITS_A_WORK, _PROBABILITIES_A_WORK = 256, 8
 
 
 class Carry(NamedTuple):
@@ -63,6 +65,18 @@ class _Classifier(Pipeline):
 
     def __init__(self, loader: Loader) -> None:
         self._encode, self.labels = self._codec(loader)
+        self._step_work = 1 + len(self.labels) // _LOGITS_A_WORK
+        self._verdict_work = len(self.labels) // _PROBABILITIES_A_WORK
+        if self._verdict_work:
+            self.estimate_above = ALWAYS_ESTIMATE
+
+    def estimate_work(self, carry: Carry, chunks: list[Chunk], cost: int) -> tuple[int, int]:
+        """Each flush brings a verdict on every class. Any chunk may bring a partial one, or fill
+        the window, and both run the network on the words that wait."""
+        work = cost * self._step_work
+        if self._verdict_work:
+            work += chunks.count(FLUSH) * self._verdict_work
+        return work, self._verdict_work + len(carry.waiting) * WORD_WORK
 
     def _codec(self, loader: Loader) -> tuple[Callable[[list[Any]], Array], list[str]]:
         codec = WordCodec.from_bytes(loader.files[FILE])
@@ -153,6 +167,8 @@ class OneWayClassifier(_Classifier):
 
 
 class BidirectionalClassifier(_Classifier):
+    estimate_above = ALWAYS_ESTIMATE
+
     def __init__(self, loader: Loader, recipe: ClassifyRecipe) -> None:
         super().__init__(loader)
         self._runner = WholeRunner(loader.graph("whole", one_step=False), [], ["logits"])

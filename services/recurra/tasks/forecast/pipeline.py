@@ -16,15 +16,24 @@ from recurra.core.errors import BadInput, TooLarge
 from recurra.core.limits import MAX_ANSWERS_BYTES
 from recurra.core.results import Columns
 from recurra.core.tensors import Layout, Spec, Tensors
-from recurra.engine.pipeline import Advance, Pipeline, Takes
+from recurra.engine.pipeline import (
+    ALWAYS_ESTIMATE,
+    SLICE_WORK,
+    STREAM_WORK,
+    Advance,
+    Pipeline,
+    Takes,
+)
 from recurra.engine.step import StepRunner
 from recurra.runtime.arena import START_ROW, Arena
 from recurra.runtime.loader import Loader
 from recurra.runtime.rows import all_finite
 from recurra.tasks.forecast.recipe import ForecastRecipe
 from recurra.tasks.scaling import Doubles, Scaling
+from recurra.tasks.series_work import count_rows
 
-_ROWS_A_TURN = 32
+_MAX_ROWS_A_STEP = 32  # of one stream
+_BYTES_A_WORK = 1024  # of a row's answer and state
 _FRESH = TypeAdapter(StrictBool)
 
 
@@ -58,6 +67,19 @@ class Forecasting(Pipeline):
             for values, plain in ((fitted.scale, 1), (fitted.mean, 0))
         )
         self.sample = Tensors.of({"values": np.array(fitted.mean)})
+        # Every row makes a whole forecast, from the whole look-back window if there is one.
+        row_bytes = self._scale.nbytes + 4 * self.state_size
+        self._row_work = 1 + recipe.lookback // recipe.segment + row_bytes // _BYTES_A_WORK
+        self._rows_a_step = min(_MAX_ROWS_A_STEP, SLICE_WORK // self._row_work or 1)
+        if self._rows_a_step * self._row_work > STREAM_WORK:
+            self.estimate_above = ALWAYS_ESTIMATE
+
+    def estimate_work(self, carry: Any, chunks: list[Chunk], cost: int) -> tuple[int, int]:
+        """The rows that run in this engine step are overhead, since the others wait anyway."""
+        rows = self._rows_a_step
+        if not isinstance(carry, _Waiting):
+            rows = min(rows, count_rows(chunks, len(self.labels)))
+        return cost, rows * self._row_work
 
     def parse_carry(self, data: bytes, fresh: bool) -> bool:
         return _FRESH.validate_json(data)
@@ -94,11 +116,11 @@ class Forecasting(Pipeline):
         for row, carry, chunks in zip(rows, carries, inputs, strict=True):
             fresh, parts = carry if isinstance(carry, _Waiting) else (carry, ())
             queue, length, count = [*parts, *self._parts(chunks)], 0, 0
-            while queue and length < _ROWS_A_TURN and not (length and queue[0] is None):
+            while queue and length < self._rows_a_step and not (length and queue[0] is None):
                 if (part := queue.pop(0)) is None:
                     fresh = True
                     continue
-                (values, silent), room = part, _ROWS_A_TURN - length
+                (values, silent), room = part, self._rows_a_step - length
                 taken.append(values[:room])
                 answered.append(np.arange(len(taken[-1])) >= silent)
                 length, count = length + len(taken[-1]), count + max(0, len(taken[-1]) - silent)

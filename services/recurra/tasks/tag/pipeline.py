@@ -12,7 +12,7 @@ from pydantic import ConfigDict, Field, TypeAdapter
 
 from recurra.core.chunks import FLUSH, Chunk
 from recurra.core.results import Columns, Token
-from recurra.engine.pipeline import Advance, Pipeline
+from recurra.engine.pipeline import ALWAYS_ESTIMATE, STREAM_WORK, WORD_WORK, Advance, Pipeline
 from recurra.engine.step import StepRunner
 from recurra.engine.whole import WholeRunner
 from recurra.runtime.arena import START_ROW, Arena, State
@@ -82,6 +82,13 @@ class OneWayTagger(_Tagger):
         self._runner = StepRunner(loader.graph("step", one_step=True), self._outputs)
         self.state_size = self._runner.state_size
         self._max_waiting = recipe.lookahead
+        if recipe.lookahead:  # at worst, every second character ends a sentence
+            self.estimate_above = 2 * STREAM_WORK // (1 + recipe.lookahead)
+
+    def estimate_work(self, carry: Any, chunks: list[Chunk], cost: int) -> tuple[int, int]:
+        """A flush or a line break ends a sentence, which takes the look-ahead's steps."""
+        ends = sum([one.count("\n") if isinstance(one, str) else one is FLUSH for one in chunks])
+        return cost + ends * self._max_waiting, 0
 
     def advance(
         self, arena: Arena, rows: list[int], carries: list[Any], inputs: list[list[Chunk]]
@@ -189,13 +196,18 @@ class OneWayEntityTagger(OneWayTagger):
 
 
 class BidirectionalTagger(_Tagger):
-    guesses = True
+    guesses, estimate_above = True, ALWAYS_ESTIMATE
 
     def __init__(self, loader: Loader, codec: WordCodec, recipe: TagRecipe) -> None:
         super().__init__(loader, codec)
         self._runner = WholeRunner(loader.graph("whole", one_step=False), self._outputs)
         self._max_waiting = recipe.max_sentence_tokens
         self._constraints = Constraints(codec.labels) if codec.prefixes else None
+
+    def estimate_work(self, carry: Carry, chunks: list[Chunk], cost: int) -> tuple[int, int]:
+        """Any chunk may end the open sentence, or bring a partial result for all of it."""
+        _, _, waiting, _, _ = carry
+        return cost, len(waiting) * WORD_WORK
 
     def advance(
         self, arena: Arena, rows: list[int], carries: list[Any], inputs: list[list[Chunk]]

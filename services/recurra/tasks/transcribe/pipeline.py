@@ -15,15 +15,16 @@ import numpy as np
 from pydantic import ConfigDict, Field, TypeAdapter
 
 from recurra.core.audio import Audio, AudioFormat
-from recurra.core.chunks import Chunk
+from recurra.core.chunks import FLUSH, Chunk
 from recurra.core.config import StreamConfig
 from recurra.core.results import Columns, Utterance
-from recurra.engine.pipeline import Advance, Pipeline, Takes
+from recurra.engine.pipeline import ALWAYS_ESTIMATE, Advance, Pipeline, Takes
 from recurra.engine.step import StepRunner
 from recurra.engine.whole import WholeRunner
 from recurra.runtime.arena import START_ROW, Arena, State
 from recurra.runtime.loader import Loader
 from recurra.runtime.session import Array
+from recurra.tasks.resample import taps_to_build
 from recurra.tasks.transcribe import codec, language
 from recurra.tasks.transcribe.framing import Framing
 from recurra.tasks.transcribe.lexicon import Lexicon
@@ -34,12 +35,17 @@ from recurra.tasks.transcribe.search import Step
 # A bidirectional network hears this many steps at a time, with more on each side as context.
 _WINDOW_STEPS, _CONTEXT_STEPS = 250, 40
 _FRAMES_AT_ONCE = 512  # which keeps the spectra in the CPU's cache
+# A step's work is what it costs in 16-bit mono at 8 kHz, however few bytes have brought it.
+_STEP_WORK = 20
+_TAPS_A_WORK = 32  # of a resampling filter that must be built
+_WAITING_BYTES_A_WORK = 256  # they are copied at every engine step, and mixed down at some
+_MAX_SAVED_LEAD_BYTES = 16_384
 
 
 class Carry(NamedTuple):
     framing: Framing
     listener: Listener
-    waiting: bytes  # for a step to fill, after its context
+    waiting: bytes = b""  # for a step to fill, after its context; step 0 has no context
     origin: int = 0  # the frames of samples that came before the last flush
     steps: int = 0  # framed since then
     held: bytes = b""  # the features that a bidirectional network is still to hear
@@ -47,11 +53,20 @@ class Carry(NamedTuple):
     guess: tuple[Utterance, ...] = ()
 
 
+class _Saved(NamedTuple):
+    """A checkpoint's form of the codec state."""
+
+    waiting: bytes
+    origin: Annotated[int, Field(ge=0, lt=2**62)]
+    steps: Step
+    held: bytes
+    utterance: Open | None
+    has_lead: bool = True  # whether at step 0 `waiting` starts with the silence before the stream
+
+
 _HELD, _UTTERANCE, _GUESS = map(Carry._fields.index, ("held", "utterance", "guess"))
-_SAVED: TypeAdapter[tuple[bytes, int, int, bytes, Open | None]] = TypeAdapter(
-    tuple[bytes, Annotated[int, Field(ge=0, lt=2**62)], Step, bytes, Open | None],
-    config=ConfigDict(ser_json_bytes="base64", val_json_bytes="base64", allow_inf_nan=False),
-)
+_JSON = ConfigDict(ser_json_bytes="base64", val_json_bytes="base64", allow_inf_nan=False)
+_SAVED, _FIELDS = TypeAdapter(_Saved, config=_JSON), TypeAdapter(tuple[Any, ...], config=_JSON)
 
 
 class _Run(NamedTuple):
@@ -76,12 +91,14 @@ class _Heard(NamedTuple):
 class _Recogniser(Pipeline):
     takes, sample = Takes.AUDIO, Audio(bytes(16_000), AudioFormat(16_000))
     guesses = guesses_cheaply = True
+    estimate_above = ALWAYS_ESTIMATE
 
     def __init__(self, loader: Loader, recipe: TranscribeRecipe) -> None:
         self._codec = by = codec.SpeechCodec.from_bytes(loader.files[codec.FILE])
         self._features = loader.graph("features", one_step=True)
         self._width = codec.STEP_HOPS * (recipe.mels + 1)
         self._lookahead = recipe.lookahead
+        self._flush_work = (2 + recipe.lookahead) * _STEP_WORK
         self._framing = lru_cache(64)(partial(Framing, model_hop=by.hop))
         grams = language.Language(loader.files[language.FILE], recipe.language_weight)
         self._listener = lru_cache(16)(
@@ -93,21 +110,43 @@ class _Recogniser(Pipeline):
     def begin(self, config: StreamConfig) -> Carry:
         assert config.audio is not None
         framing, listener = self._framing(config.audio), self._listener(config.decoding)
-        return Carry(framing, listener, framing.lead)
+        return Carry(framing, listener)
+
+    def estimate_work(self, carry: Carry, chunks: list[Chunk], cost: int) -> tuple[int, int]:
+        """Audio counts by its bytes or by its steps, whichever is more, and a flush by the steps
+        of silence that follow it."""
+        framing, work = carry.framing, cost
+        if framing.step_cost < _STEP_WORK:
+            work = cost * _STEP_WORK // framing.step_cost
+        for chunk in chunks:
+            if chunk is FLUSH:
+                work += self._flush_work
+        taps = taps_to_build(framing.hop, self._codec.hop)
+        return work, len(carry.waiting) // _WAITING_BYTES_A_WORK + taps // _TAPS_A_WORK
 
     def dump_carry(self, carry: Carry) -> bytes:
-        return _SAVED.dump_json(carry[2:-1], warnings=False)
+        """A short lead is written out, since every release can read that form."""
+        framing, others = carry.framing, (carry.origin, carry.steps, carry.held, carry.utterance)
+        if carry.steps:
+            return _FIELDS.dump_json((carry.waiting, *others))
+        if framing.lead_bytes <= _MAX_SAVED_LEAD_BYTES:
+            return _FIELDS.dump_json((framing.lead() + carry.waiting, *others))
+        return _FIELDS.dump_json(_Saved(carry.waiting, *others, has_lead=False))
 
     def parse_carry(self, data: bytes, fresh: Carry) -> Carry:
-        carry = Carry(fresh.framing, fresh.listener, *_SAVED.validate_json(data))
-        framing, utterance = carry.framing, carry.utterance
+        framing, listener = fresh.framing, fresh.listener
+        waiting, origin, steps, held, utterance, has_lead = _SAVED.validate_json(data)
+        size = len(waiting) + (0 if steps or has_lead else framing.lead_bytes)
         if not (
-            len(framing.lead) <= len(carry.waiting) < framing.context_bytes + framing.step_bytes
-            and len(carry.held) == self._held_steps(carry.steps) * self._width * 4
-            and (utterance is None or carry.listener.could_hold(utterance))
+            framing.lead_bytes <= size < framing.context_bytes + framing.step_bytes
+            and len(held) == self._held_steps(steps) * self._width * 4
+            and (utterance is None or listener.could_hold(utterance))
         ):
             raise ValueError("the waiting audio does not fit the stream")
-        return carry._replace(guess=self._guess(carry.listener, utterance))
+        if has_lead and not steps:
+            waiting = waiting[framing.lead_bytes :]
+        guess = self._guess(listener, utterance)
+        return Carry(framing, listener, waiting, origin, steps, held, utterance, guess)
 
     def advance(
         self, arena: Arena, rows: list[int], carries: list[Any], inputs: list[list[Chunk]]
@@ -120,11 +159,10 @@ class _Recogniser(Pipeline):
         finals: list[list[Utterance]] = [[] for _ in rows]
         runs = [run for group in by_framing.values() for run in group]
         if not runs:
-            return Advance(Columns.of(Utterance, finals), list(map(Carry._make, after)))
+            return Advance(Columns.of(Utterance, finals), _carries(after))
         heard = self._hear(arena, rows, after, runs, self._featured(by_framing))
         self._search(runs, heard, after, finals)
-        made = [tuple.__new__(Carry, parts) for parts in after]
-        return Advance(Columns.of(Utterance, finals), made, heard.rows, heard.state)
+        return Advance(Columns.of(Utterance, finals), _carries(after), heard.rows, heard.state)
 
     def guess(self, carries: list[Any]) -> Columns:
         return Columns.of(Utterance, [carry[-1] for carry in carries])
@@ -139,36 +177,42 @@ class _Recogniser(Pipeline):
 
     def _read(self, stream: int, carry: Carry, chunks: list[Chunk], runs: list[_Run]) -> list[Any]:
         """Add the stream's runs, and return the parts of its next carry."""
-        framing, listener, data, origin, first, *rest = carry
-        step_bytes, rate = framing.step_bytes, framing.form.rate
+        framing, listener, data, origin, first, held, utterance, guess = carry
+        step_bytes, pieces = framing.step_bytes, [data]
         for chunk in chunks:
             if isinstance(chunk, bytes):
-                data += chunk
+                pieces.append(chunk)
                 continue
-            size = framing.form.frame_bytes
+            data, size, rate = b"".join(pieces), framing.form.frame_bytes, framing.form.rate
             whole = len(data) - len(data) % size  # a part sample waits for the rest of itself
-            new = whole - len(framing.lead)
+            new = whole - framing.lead_bytes if first else whole
             if new or first:
                 steps = math.ceil(new / step_bytes) + 1 + self._lookahead
                 end = origin + (first * step_bytes + new) // size
                 clock = Clock(origin / rate, framing.step_s, end / rate)
-                span = framing.filled(data[:whole], steps)
-                runs.append(_Run(stream, span, steps, first, clock, True))
-                data, origin, first = framing.lead + data[whole:], end, 0
-        steps = (len(data) - framing.context_bytes) // step_bytes
+                runs.append(_Run(stream, data[:whole], steps, first, clock, True))
+                origin, first = end, 0
+            pieces = [data[whole:]]
+        data, lead = b"".join(pieces), 0 if first else framing.lead_bytes
+        steps = (lead + len(data) - framing.context_bytes) // step_bytes
         if steps > 0:
-            span = data[: framing.context_bytes + steps * step_bytes]
-            clock = tuple.__new__(Clock, (origin / rate, framing.step_s, math.inf))
+            used = steps * step_bytes - lead
+            span = data[: framing.context_bytes + used]
+            clock = tuple.__new__(Clock, (origin / framing.form.rate, framing.step_s, math.inf))
             runs.append(tuple.__new__(_Run, (stream, span, steps, first, clock, False)))
-            data, first = data[steps * step_bytes :], first + steps
-        return [framing, listener, data, origin, first, *rest]
+            data, first = data[used:], first + steps
+        return [framing, listener, data, origin, first, held, utterance, guess]
 
     def _featured(self, by_framing: dict[Framing, list[_Run]]) -> Array:
         """[steps, width], run after run."""
         parts = []
         for framing, runs in by_framing.items():
             if runs:
-                frames = framing.frames([run[1] for run in runs], [run[2] for run in runs])
+                frames = framing.frames(
+                    [run.span for run in runs],
+                    [run.steps for run in runs],
+                    [run.first for run in runs],
+                )
                 for at in range(0, len(frames), _FRAMES_AT_ONCE):
                     feed = {"frames": frames[at : at + _FRAMES_AT_ONCE]}
                     parts += self._features.run(["features"], feed)
@@ -238,6 +282,14 @@ class BidirectionalRecogniser(_Recogniser):
         super().__init__(loader, recipe)
         self._runner = WholeRunner(loader.graph("whole", one_step=False), ["probabilities"])
 
+    def estimate_work(self, carry: Carry, chunks: list[Chunk], cost: int) -> tuple[int, int]:
+        """A flush, or the last byte of a window, makes the network run on all that is held."""
+        work, overhead = super().estimate_work(carry, chunks, cost)
+        at_most = carry.steps + 1 + work // _STEP_WORK
+        if FLUSH in chunks or _heard_of(at_most) > _heard_of(carry.steps):
+            overhead += self._held_steps(carry.steps) * _STEP_WORK
+        return work, overhead
+
     def _held_steps(self, steps: int) -> int:
         return steps - max(0, _heard_of(steps) - _CONTEXT_STEPS)
 
@@ -266,6 +318,10 @@ class BidirectionalRecogniser(_Recogniser):
             return _Heard(np.zeros((0, self._codec.size), np.float32), firsts, counts)
         (probabilities,) = self._runner.run(np.concatenate(windows), list(map(len, windows)))
         return _Heard(probabilities[kept], firsts, counts)
+
+
+def _carries(after: list[list[Any]]) -> list[Carry]:
+    return [tuple.__new__(Carry, parts) for parts in after]
 
 
 def _heard_of(steps: int) -> int:
