@@ -26,7 +26,11 @@ def command(
     name: Annotated[str, typer.Option("--name", metavar="NAME", help="The name to publish under.")],
     state: Annotated[
         list[str] | None,
-        _repeated("--state", "INPUT=OUTPUT|auto|none", "Feed this output back to this input."),
+        _repeated(
+            "--state",
+            "INPUT=OUTPUT|auto|none",
+            "Feed this output back to this input; auto finds the state in the graph.",
+        ),
     ] = None,
     constants: Annotated[
         list[str] | None, _repeated("--constant", "INPUT=JSON", "Fix this input.")
@@ -55,7 +59,7 @@ def command(
 ) -> None:
     """Check an ONNX model that was made elsewhere, and publish it as tensors in and out."""
     from recurra.core.signature import Hints
-    from recurra.export.outside import importing, reading, roles
+    from recurra.export.outside import importing, reading
     from recurra.store.store import Store, check_name
     from recurra.wire.triton_config import read_hints
 
@@ -69,10 +73,7 @@ def command(
     )
     model = reading.read_model(file)
     if state == ["auto"]:
-        hints.state = roles.suggested(*reading.declared(model), hints)
-        if not hints.state:
-            raise BadInput("no input looks like state; name the pairs with --state INPUT=OUTPUT")
-        _say("state: " + ", ".join(f"{given}={made}" for given, made in hints.state.items()))
+        hints.state, hints.auto_state = None, True
     elif state:
         hints.state = {} if state == ["none"] else _pairs("--state", state, str)
     arrays = _arrays(sample) if sample else None

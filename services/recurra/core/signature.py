@@ -35,6 +35,8 @@ class Hints:
     """All by the names of the model's inputs. `docs/importing.md` explains each."""
 
     state: dict[str, str] | None = None  # None if the user has not said
+    auto_state: bool = False  # whether to take the state from the graph's structure instead
+    exposed: list[str] = field(default_factory=list)  # the state inputs that import itself added
     constants: dict[str, object] = field(default_factory=dict)
     context: dict[str, int] = field(default_factory=dict)
     shapes: dict[str, tuple[int, ...]] = field(default_factory=dict)

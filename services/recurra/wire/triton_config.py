@@ -29,6 +29,8 @@ def read_hints(source: str) -> Hints:
         raise BadInput(
             f"{source}: `reshape` is not supported; remove it, and send the model's shapes"
         )
+    if not config.HasField("sequence_batching"):  # then Triton keeps nothing between requests
+        hints.state = {}
     shapes = {one.name: tuple(one.dims) for one in config.input}
     for state in sequences.state:
         if any(initial.data_file for initial in state.initial_state):

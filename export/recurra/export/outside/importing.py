@@ -12,10 +12,13 @@ import numpy as np
 import onnx
 
 from recurra.core.errors import BadInput
+from recurra.core.limits import MAX_STATE_BYTES
 from recurra.core.signature import FREE, TASK, Hints, Port, Signature
 from recurra.export.compare import gap
 from recurra.export.outside import reading, running
-from recurra.export.outside.roles import Roles, guesses
+from recurra.export.outside.pairing import with_state
+from recurra.export.outside.recurrences import Recurrences
+from recurra.export.outside.roles import Roles, check_hints, guesses
 from recurra.export.outside.running import STREAMS, Chunks
 from recurra.export.outside.wrapping import wrap
 from recurra.runtime.convolutions import as_products
@@ -48,6 +51,10 @@ def import_model(
         original = Graph(model, Device())
     except Exception as error:
         raise BadInput(f"ONNX Runtime cannot load the model: {_cause(error)}") from error
+    check_hints(*reading.declared(model), hints)
+    model, hints = with_state(model, hints, say)
+    if hints.exposed:
+        original = Graph(model, Device())
     inner, failures, first = reading.plain(model), list[str](), None
     relaxed = Graph(inner, Device())
     for roles in guesses(*reading.declared(model), hints):
@@ -70,6 +77,8 @@ def import_model(
         say("in a batch the model does not answer as it does alone, so it is served unbatched")
 
     roles = trial.roles
+    if hints.exposed:
+        _check_against_whole(inner, relaxed, trial, say)
     signature = Signature(
         inputs=roles.sent,
         outputs=[_as_declared(port, roles) for port in ports[: len(roles.outputs)]],
@@ -83,10 +92,21 @@ def import_model(
         int8 = _int8_holds(as_products(wrapped), roles, signature, sample, int8_max_error, say)
     say(f"takes {', '.join(map(str, signature.inputs))}")
     say(f"gives {', '.join(map(str, signature.outputs))}")
+    if (size := _state_bytes(wrapped)) > MAX_STATE_BYTES:
+        say(
+            f"its streams cannot be resumed: each has {size:,} bytes of state, and the limit for "
+            f"a checkpoint is {MAX_STATE_BYTES:,}; open them with resume_timeout_s=0"
+        )
     files = {"step.onnx": wrapped.SerializeToString()}
     checksums = {name: checksum(data) for name, data in files.items()}
     recipe = signature.model_dump(mode="json")
     return Bundle(Manifest(task=TASK, recipe=recipe, int8=int8, files=checksums), files)
+
+
+def _state_bytes(wrapped: onnx.ModelProto) -> int:
+    """Return the size of one stream's row of float32 state."""
+    state = reading.declared(wrapped)[0].get("state")
+    return 4 * state.shape[1] if state and state.shape else 0
 
 
 def _cause(error: Exception) -> str:
@@ -147,9 +167,42 @@ def _agrees(model: onnx.ModelProto, trial: _Trial, ports: list[Port], batch: int
             wanted = np.array(
                 [[step[port.name].reshape(port.shape) for step in stream] for stream in trial.alone]
             )[first : first + batch].swapaxes(0, 1)
-            if not gap(*map(np.nan_to_num, (got, wanted))) <= _TOLERANCE.get(port.dtype, 1e-4):
+            if not _close(got, wanted):
                 return False
     return True
+
+
+def _close(got: Array, wanted: Array) -> bool:
+    return gap(*map(np.nan_to_num, (got, wanted))) <= _TOLERANCE.get(wanted.dtype.name, 1e-4)
+
+
+def _check_against_whole(
+    model: onnx.ModelProto, graph: Graph, trial: _Trial, say: Callable[[str], object]
+) -> None:
+    """Refuse a model whose exposed state does not make a stream equal to the whole sequence."""
+    steps, wholes = trial.alone[0], []
+    for chunks in running.joined_chunks([one[:, :1] for one in trial.chunks]):
+        with suppress(Exception):  # that axis is not time, or the model fixes its length
+            wholes += running.run_original(graph, trial.roles, chunks)
+    for whole in wholes:
+        if all(_continues([step[name] for step in steps], whole[name]) for name in whole):
+            return
+    if wholes or not all(slot.forward for slot in Recurrences(model.graph, ()).slots):
+        raise BadInput(
+            "even with its recurrent state kept, a stream would not equal the whole sequence: the "
+            "model also looks across time in another way, such as a backward layer, a convolution "
+            "or pooling. For a convolution over its input, --context may help. Otherwise export it "
+            "with all of its state as inputs and outputs, or add --state none"
+        )
+    say("the model does not run on joined chunks, so a stream was not checked against the whole")
+
+
+def _continues(parts: list[Array], whole: Array) -> bool:
+    """Say whether an output for a whole sequence is the chunks' outputs joined, or the last one."""
+    grown = [axis for axis, size in enumerate(whole.shape) if (size,) != parts[0].shape[axis:][:1]]
+    if whole.ndim != parts[0].ndim or len(grown) > 1:
+        return False
+    return _close(np.concatenate(parts, grown[0]) if grown else parts[-1], whole)
 
 
 def _as_declared(port: Port, roles: Roles) -> Port:

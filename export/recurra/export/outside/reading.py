@@ -1,7 +1,5 @@
 """Opening a stranger's ONNX file, and reading what it declares."""
 
-import difflib
-import re
 from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
@@ -19,8 +17,6 @@ from recurra.runtime.convolutions import graphs
 
 _MAX_BYTES = 2**31 - 2**24  # protobuf's limit, less room for what import adds
 _OLDEST_OPSET = 13  # of the nodes that import and the runtime add
-_STATE_NAME = re.compile(r"state|hidden|cache|memory|cell|(^|[^a-z])[hc]([x0-9]|[^a-z]|$)")
-_DIRECTION = re.compile(r"(?<![a-z])(in|out|input|output|next|new|prev|last|init(ial)?)(?![a-z])")
 
 
 class Declared(NamedTuple):
@@ -86,13 +82,21 @@ def _take_in(tensor: onnx.TensorProto, source: str, room: int) -> int:
     return length
 
 
+def inlined(model: onnx.ModelProto) -> onnx.ModelProto:
+    """Return the model with each call of one of its functions replaced by the function's nodes."""
+    try:
+        return onnx.inliner.inline_local_functions(model) if model.functions else model
+    except Exception as error:
+        raise BadInput(f"the model's functions cannot be inlined: {error!s:.200}") from error
+
+
 def plain(model: onnx.ModelProto) -> onnx.ModelProto:
-    """A copy with no functions, a recent enough opset, and no shapes that would pin its batch."""
+    """Return a copy with a recent enough opset, and no shapes that pin its batch or length."""
     copy = onnx.ModelProto()
     copy.CopyFrom(model)
+    _unpin_reshapes(copy.graph)
     opset = max((one.version for one in model.opset_import if not one.domain), default=None)
     try:
-        copy = onnx.inliner.inline_local_functions(copy) if copy.functions else copy
         if opset is None:
             copy.opset_import.append(helper.make_opsetid("", _OLDEST_OPSET))
         elif opset < _OLDEST_OPSET:
@@ -114,6 +118,26 @@ def plain(model: onnx.ModelProto) -> onnx.ModelProto:
                 for dim in value.type.tensor_type.shape.dim:
                     dim.Clear()
     return copy
+
+
+def _unpin_reshapes(graph: onnx.GraphProto) -> None:
+    """Let the `Reshape` that joins a recurrent node's directions take any batch and length.
+
+    PyTorch's default exporter writes the example's sizes there.
+    """
+    producers = {name: node for node in graph.node for name in node.output}
+    values = *graph.value_info, *graph.output
+    shapes = {value.name: value.type.tensor_type.shape.dim for value in values}
+    for node in graph.node:
+        moved = producers.get(node.input[0]) if node.op_type == "Reshape" else None
+        source = producers.get(moved.input[0]) if moved and moved.op_type == "Transpose" else None
+        if source and source.op_type in ("LSTM", "GRU", "RNN") and len(node.input) == 2:
+            before, after = (shapes.get(name, [])[:] for name in (node.input[0], node.output[0]))
+            if len(after) == 3 and after[:2] == before[:2]:
+                node.input[1] = f"{node.output[0]}:shape"
+                node.ClearField("attribute")  # with `allowzero`, 0 would not copy a size
+                shape = helper.make_tensor(node.input[1], onnx.TensorProto.INT64, [3], [0, 0, -1])
+                graph.initializer.append(shape)
 
 
 def declared(model: onnx.ModelProto) -> tuple[dict[str, Declared], dict[str, Declared]]:
@@ -142,28 +166,3 @@ def could_pair(given: Declared, made: Declared) -> bool:
     sizes = zip(given.shape, made.shape, strict=False)
     same = all(a == b or FREE in (a, b) for a, b in sizes)
     return given.dtype == made.dtype and len(given.shape) == len(made.shape) and same
-
-
-def suggest_state(
-    inputs: dict[str, Declared], outputs: dict[str, Declared], most: int
-) -> dict[str, str]:
-    """Pairs whose shapes fit, and whose names speak of state or differ only in direction."""
-
-    def bare(name: str) -> str:
-        return re.sub(r"[\W_]+", "", _DIRECTION.sub("", name.lower()))
-
-    def likeness(given: str, made: str) -> float:
-        return difflib.SequenceMatcher(None, bare(given), bare(made)).ratio()
-
-    choices = [
-        (-likeness(given, made), order, given, made)
-        for given in inputs
-        for order, made in enumerate(outputs)
-        if could_pair(inputs[given], outputs[made])
-        and (_STATE_NAME.search(given.lower()) or "" != bare(given) == bare(made))
-    ]
-    pairs: dict[str, str] = {}
-    for *_, given, made in sorted(choices):
-        if given not in pairs and made not in pairs.values() and len(pairs) < most:
-            pairs[given] = made
-    return {name: pairs[name] for name in inputs if name in pairs}

@@ -8,7 +8,7 @@ import numpy as np
 
 from recurra.core.errors import BadInput
 from recurra.core.signature import FREE, Hints, Port
-from recurra.export.outside.reading import Declared, could_pair, suggest_state
+from recurra.export.outside.reading import Declared, could_pair
 from recurra.runtime.session import Array
 
 _MOST_GUESSES = 64
@@ -22,7 +22,7 @@ class Roles:
     state: list[Port]
     controls: list[Port]
     constants: dict[str, Array]
-    outputs: list[Declared]  # but for the state's
+    outputs: list[Declared]  # but for the state's, unless it has no others
     hints: Hints
 
     @property
@@ -38,7 +38,6 @@ def guesses(
     inputs: dict[str, Declared], outputs: dict[str, Declared], hints: Hints
 ) -> Iterator[Roles]:
     """The likeliest first."""
-    _check(inputs, outputs, hints)
     pairs = hints.state or {}
     constants = {name: _constant(inputs[name], value) for name, value in hints.constants.items()}
     names = [name for name in inputs if name not in constants]
@@ -46,17 +45,19 @@ def guesses(
         _ports(inputs[name], hints, name in pairs or name in hints.controls) for name in names
     ]
     shown = [one for one in outputs.values() if one.name not in pairs.values()]
+    shown = shown or list(outputs.values())  # a bare cell's state is its answer
     for ports in islice(product(*choices), _MOST_GUESSES):
         sent = [
             port for port in ports if port.name not in pairs and port.name not in hints.controls
         ]
-        if not sent or not shown:
-            raise BadInput("beside its state and constants, a model needs an input and an output")
+        if not sent:
+            raise BadInput("beside its state and constants, a model needs an input")
         state, controls = ([p for p in ports if p.name in kind] for kind in (pairs, hints.controls))
         yield Roles(sent, state, controls, constants, shown, hints)
 
 
-def _check(inputs: dict[str, Declared], outputs: dict[str, Declared], hints: Hints) -> None:
+def check_hints(inputs: dict[str, Declared], outputs: dict[str, Declared], hints: Hints) -> None:
+    """Refuse hints that name what the model does not have, or that conflict."""
     pairs = hints.state or {}
     roles = [*pairs, *hints.constants, *hints.context, *hints.controls]
     _known([*roles, *hints.shapes], inputs, "input")
@@ -64,24 +65,11 @@ def _check(inputs: dict[str, Declared], outputs: dict[str, Declared], hints: Hin
     _known(list(hints.batch_axes), inputs | outputs, "input or output")
     if twice := [name for name in roles if roles.count(name) > 1]:
         raise BadInput(f"{twice[0]} can be only one of state, a constant, and one with context")
-    if hints.state is None and (likely := suggested(inputs, outputs, hints)):
-        flags = " ".join(f"--state {given}={made}" for given, made in likely.items())
-        raise BadInput(
-            f"the model seems to carry state; add {flags} (or --state auto), or else --state none"
-        )
     for given, made in pairs.items():
         if not could_pair(inputs[given], outputs[made]):
             raise BadInput(
                 f"the state's {inputs[given]} and {outputs[made]} differ in shape or type"
             )
-
-
-def suggested(
-    inputs: dict[str, Declared], outputs: dict[str, Declared], hints: Hints
-) -> dict[str, str]:
-    taken = {*hints.constants, *hints.context, *hints.controls}
-    free = {name: one for name, one in inputs.items() if name not in taken}
-    return suggest_state(free, outputs, len(free) - (not hints.context))
 
 
 def _known(names: list[str], among: Mapping[str, Declared], kind: str) -> None:

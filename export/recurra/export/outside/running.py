@@ -1,6 +1,7 @@
 """Streams of sample chunks through an outside model, as it is and as it will be served."""
 
 from collections.abc import Iterator, Mapping
+from itertools import islice, product
 
 import numpy as np
 
@@ -11,6 +12,7 @@ from recurra.runtime.session import Array, Graph
 
 STREAMS, STEPS = 3, 3
 _LENGTHS = 5, 1, 64, 160, 256, 512, 1024, 2048, 16_000  # to try for a free axis
+_MOST_JOINS = 64
 
 Chunks = list[Array]  # for each input that a stream sends: [steps, streams, ...]
 
@@ -55,6 +57,12 @@ def sample_chunks(roles: Roles, sample: Mapping[str, Array]) -> Chunks:
     return [sample[port.name][:, None] for port in roles.sent]
 
 
+def joined_chunks(chunks: Chunks) -> Iterator[Chunks]:
+    """Yield the steps joined into one chunk, for each choice of the inputs' time axes."""
+    for axes in islice(product(*(range(1, one.ndim - 1) for one in chunks)), _MOST_JOINS):
+        yield [np.concatenate(one, axis)[None] for one, axis in zip(chunks, axes, strict=True)]
+
+
 def run_original(graph: Graph, roles: Roles, chunks: Chunks) -> list[dict[str, Array]]:
     """Every output of each step, the state's too, in the model's own shapes."""
     streams, hints = chunks[0].shape[1], roles.hints
@@ -71,10 +79,8 @@ def run_original(graph: Graph, roles: Roles, chunks: Chunks) -> list[dict[str, A
         for port in roles.sent
         if port.name in hints.context
     }
-    names, steps = (
-        [*(one.name for one in roles.outputs), *roles.pairs.values()],
-        list[dict[str, Array]](),
-    )
+    names = list(dict.fromkeys([*(one.name for one in roles.outputs), *roles.pairs.values()]))
+    steps: list[dict[str, Array]] = []
     for values in zip(*chunks, strict=True):
         feed = roles.constants | state
         feed |= {p.name: filled(p, hints.controls[p.name][bool(steps)]) for p in roles.controls}
