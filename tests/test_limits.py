@@ -5,15 +5,18 @@ import inspect
 import io
 import json
 import math
+import os
 import random
 import re
 import struct
+import time
 import zlib
 from contextlib import ExitStack, closing
 from functools import partial
 from itertools import combinations, islice
 from pathlib import Path
 
+import fsspec.asyn
 import grpc
 import numpy as np
 import PIL.Image
@@ -36,7 +39,7 @@ from recurra.client import (
     errors,
     mux,
 )
-from recurra.core import audio, limits, tensors
+from recurra.core import audio, downloads, limits, tensors
 from recurra.core.chunks import cost
 from recurra.core.config import StreamConfig
 from recurra.core.limits import Limits
@@ -64,12 +67,14 @@ from recurra.tasks.tag import segmenter
 from recurra.tasks.transcribe import search
 from recurra.tasks.transcribe.listener import Clock
 from recurra.tasks.tree import training as tree
-from recurra.training.service import queue, runner, uploads
+from recurra.training.plan import CHECKPOINT_FILE
+from recurra.training.service import queue, runner, runs, uploads
 from recurra.v1 import inference_pb2 as pb
 from recurra.v1.inference_pb2_grpc import InferenceStub
 from recurra.wire.status import error_of, status_of
 from recurra.wire.tensors import checked
 from support import ROOT, Server, column_text, eventually
+from test_downloads import TEXT, read, serving
 from test_engine import RunningTotal
 from test_resume import OPENED, BareStream
 
@@ -385,7 +390,33 @@ class Rig:
                 [("a", bytes(UPLOAD_BYTES + size - int(option(trainer, "max_upload_gb"))))]
             )
 
-    def gives_up(self, runs):
+    def drops_run(self, days):
+        kept = runs.Runs(self.folder / "runs")
+        (path := kept.folder(1) / "m" / CHECKPOINT_FILE).parent.mkdir(parents=True, exist_ok=True)
+        path.touch()
+        os.utime(path, (time.time() - (days * 24 - 1) * 3600,) * 2)
+        return not kept.is_worth_keeping(1)
+
+    def stalled_download(self, seconds):
+        """Before it sends the body, the server moves the clock of the reader's event loop."""
+        loop = fsspec.asyn.get_loop()
+        now = loop.time()
+
+        class Stalling(list):
+            def __iter__(self):
+                nonlocal now
+                for passed in (0, 0, 0, seconds - 0.5, 0):
+                    now += passed
+                    asyncio.run_coroutine_threadsafe(asyncio.sleep(0), loop).result()
+                yield TEXT
+
+        with pytest.MonkeyPatch.context() as patch, serving() as web:
+            patch.setenv("no_proxy", "*")
+            patch.setattr(loop, "time", lambda: now)
+            web.files["/a"] = Stalling()
+            assert read(f"{web.url}/a") == TEXT
+
+    def gives_up(self, tries):
         """Whether a job whose process dies each time fails before it has had that many."""
         endless, killed = ["epochs=100000", "patience=100000"], set(self.trainer.process.children())
         with Trainer(self.trainer.address) as client:
@@ -397,10 +428,10 @@ class Rig:
             def started():
                 return set(self.trainer.process.children()) - killed
 
-            for _ in range(runs):
+            for _ in range(tries):
                 eventually(lambda: started() or failure())
                 if error := failure():
-                    return f"died {runs - 1} times" in error
+                    return f"died {tries - 1} times" in error
                 (process,) = started()
                 process.kill()
                 killed.add(process)
@@ -468,6 +499,7 @@ REFUSED = {
     "Gigabytes of an upload": (option(trainer, "max_upload_gb"), Rig.upload_gigabytes),
     "Files of an upload": (uploads._MOST_FILES, lambda r, n: r.lowered(uploads, "_MOST_FILES", n, r.upload)),
     "Unfinished jobs": (queue._MOST_WAITING, lambda r, n: r.lowered(queue, "_MOST_WAITING", n, r.jobs)),
+    "Seconds that a download brings nothing": (downloads.STALL_LIMIT_S, Rig.stalled_download),
     "Classes of a classifier": (classify._MAX_CLASSES, lambda r, n: r.prepare("classify", "text,label\n" + "".join(f"a,c{label}\n" for label in range(n)) * 2)),
     "Code points of a class's name": (classify_data._MAX_LABEL_CHARS, lambda r, n: r.prepare("classify", f"text,label\na,b\nc,{'d' * n}")),
     "Labels of trees": (tree._MOST_LABELS, lambda r, n: r.prepare("tree", "\n".join(f"({label} a)" for label in range(n)))),
@@ -488,6 +520,7 @@ HANDLED = {
     "Pieces of a sentence to translate": (default("translate", "max_sentence_pieces"), lambda r, n: r.splits(r.starters, "en-zh", "the " * n, max_tokens=1)),
     "Code points of a line to score": (lines.LONGEST, lambda r, n: r.splits(r.local, "generate", "x" * n, score_only=True)),
     "Steps of 40 ms in an utterance": (search.MAX_UTTERANCE_STEPS, Rig.ends_utterance),
+    "Days that a failed job's run is kept for `recurra jobs retry`, and then deleted": (runs._KEPT_S / (24 * 3600), Rig.drops_run),
     "Deaths of one job's process": (runner._MOST_CRASHES, Rig.gives_up),
 }  # fmt: skip
 
