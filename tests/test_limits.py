@@ -27,6 +27,7 @@ from recurra.catalog.catalog import Catalog
 from recurra.catalog.local import Local
 from recurra.cli import serve, trainer
 from recurra.client import (
+    AsyncClient,
     Audio,
     AudioFormat,
     Boundary,
@@ -38,6 +39,7 @@ from recurra.client import (
     Trainer,
     errors,
     mux,
+    timeouts,
 )
 from recurra.core import audio, downloads, limits, tensors
 from recurra.core.chunks import cost
@@ -302,6 +304,27 @@ class Rig:
         request.open.add(config={"model": "tag-step"}, streams=[0])
         self.ask("Multiplex", iter([request]))
 
+    def wait_for_credit(self, seconds):
+        """Send to a stream with no credit left, and read it once the loop's clock has moved on."""
+
+        async def run():
+            loop = asyncio.get_running_loop()
+            async with AsyncClient(self.address) as client:
+                stream = await client.open("tag-step")
+                await stream.send(" " * limits.STREAM_CREDIT)
+                now = loop.time()
+                with pytest.MonkeyPatch.context() as patch:
+                    patch.setattr(loop, "time", lambda: now)
+                    sending = asyncio.create_task(stream.send(" "))
+                    for passed in (0, seconds - 0.5, 0, 0):
+                        now += passed
+                        await asyncio.sleep(0)
+                    if not sending.done():
+                        await stream.receive()
+                    await sending
+
+        asyncio.run(run())
+
     def tensor_bytes(self, size):
         x = {"name": "x", "dtype": "float32", "shape": [(size - 8) // 4]}
         chunk = {"specs": [{"name": "row", "dtype": "int64"}, x], "data": bytes(size)}
@@ -461,6 +484,7 @@ REFUSED = {
     "Inputs of one `Predict`": (limits.MAX_PREDICT_INPUTS, lambda r, n: r.ask("Predict", pb.PredictRequest(model="tag-step", inputs=[{"text": "a"}] * n))),
     "Opens and chunks of one `Multiplex` message": (limits.MAX_MESSAGE_ENTRIES, Rig.entries),
     "A multiplexed stream's unanswered cost (its credit)": (limits.STREAM_CREDIT, Rig.credit),
+    "Seconds that the Python client's `send` waits for credit": (timeouts.SEND_TIMEOUT_S, Rig.wait_for_credit),
     "Bytes of a resumable stream's recurrent state": (limits.MAX_STATE_BYTES, Rig.state_bytes),
     "Bytes of a checkpoint": (limits.MAX_CHECKPOINT_BYTES, Rig.checkpoint_bytes, Rig.checkpoint_parts_bytes),
     "Bytes of a checkpoint beside its recurrent state": (limits.MAX_CHECKPOINT_EXTRA_BYTES, lambda r, n: r.resume_from(r.tagger, r.tagger.state_bytes + n)),
