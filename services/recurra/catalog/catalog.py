@@ -64,6 +64,7 @@ class Catalog:
         self._check_at: dict[str, float] = {}
         self._no_live_since: dict[str, float] = {}  # by NAME
         self._sync_at = -math.inf  # when `refresh` must read the store, even if it is unchanged
+        self._changes = 0  # counts the models loaded and unloaded
         self._loading = threading.RLock()
 
     def loaded(self, reference: str) -> Model | None:
@@ -104,7 +105,7 @@ class Catalog:
 
         Returns whether any was loaded or unloaded.
         """
-        before = set(self._used_at.copy())
+        before = self._changes
         if self.store.poll() or self._clock() >= self._sync_at:
             self._sync_at = -math.inf  # so that a failure is tried again at the next poll
             loaded = {model.info.name for model in self.models()}
@@ -113,7 +114,7 @@ class Catalog:
             self._sync_at = self._clock() + (_SYNC_S if all(in_step) else _RETRY_S)
         with self._loading:
             self._unload(self._clock() - unload_after_s)
-        return set(self._used_at.copy()) != before
+        return self._changes != before
 
     def _check(self, info: ModelInfo) -> None:
         """Bring one model in step with the store, if this version of it is no longer there."""
@@ -132,9 +133,9 @@ class Catalog:
         one. Returns False if something is damaged or half-copied; what is served then stays."""
         with self._loading:
             in_step = not follow or self._sync_name(name)
-            for reference, model in self._models.copy().items():
+            for reference in self._models.copy():
                 if reference.startswith(f"{name}@"):
-                    in_step &= self._sync_version(model)
+                    in_step &= self._sync_version(self._models[reference])
             return in_step
 
     def _sync_name(self, name: str) -> bool:
@@ -231,6 +232,7 @@ class Catalog:
         old = self._models.get(info.reference)
         self._models[info.reference], self._manifests[info.reference] = model, manifest
         self._used_at[model] = self._clock()
+        self._changes += 1
         facts = {"device": info.device, "precision": info.precision}
         _log.info("loaded a model", extra={"model": info.reference, **facts})
         if old:
@@ -253,4 +255,5 @@ class Catalog:
             elif used_at < unused_since:
                 self._retire(model)
                 self._used_at.pop(model, None)
+                self._changes += 1
                 _log.info("unloaded a model", extra={"model": model.info.reference})
