@@ -6,6 +6,7 @@ from pathlib import Path
 
 from benchmarks import (
     adding,
+    checkpoints,
     footprint,
     imported,
     paths,
@@ -24,6 +25,7 @@ from benchmarks.processes import CLIENT_CORE, pin
 
 PARTS = {
     "streams": streams.run,
+    "checkpoints": checkpoints.run,
     "accuracy": lambda options: {"EWT test, UPOS": tagging.accuracy(options)},
     "spacy": lambda options: {"Raw text, words a second": tagging.speed(options)},
     "entities": text.entities,

@@ -13,11 +13,11 @@ from recurra.tasks.words import FILE, WordCodec
 CURVE = (1, 4, 16, 64, 256, 1024)
 
 
-def measure(connect, pid, pieces, seconds):
+def measure(connect, pid, pieces, seconds, size=len):
     async def run():
         async with AsyncExitStack() as stack:
             exchanges = await connect(stack)
-            return await load.measure(exchanges, pieces, seconds, note_cpu)
+            return await load.measure(exchanges, pieces, seconds, note_cpu, size)
 
     def note_cpu():
         cpu.append(pid and cpu_seconds(pid))

@@ -22,6 +22,7 @@ from recurra.v1 import inference_pb2 as pb
 from recurra.v1.inference_pb2_grpc import InferenceStub
 from structures import picture, random_graph, random_tree, saved
 from support import ROOT, Server, chunk, finals, labelled_texts, measurements, whole
+from test_resume_large import survive_a_kill
 
 SECONDS = 60 * float(os.environ.get("SOAK_MINUTES", 30))
 WARM_UP_S, KILL_EVERY_S, RELOAD_EVERY_S = SECONDS / 6, SECONDS / 15, 10
@@ -187,3 +188,8 @@ async def test_nothing_is_lost_or_changed_and_memory_stays_level(tmp_path):
         dict(soak.counts), "; the steady worker's MB in each sixth:", [round(mb, 1) for mb in sizes]
     )
     assert sizes[-1] < 1.05 * sizes[1]
+
+
+@pytest.mark.timeout(600)
+def test_megabytes_of_state_survive_a_kill_after_ten_thousand_chunks(tmp_path):
+    survive_a_kill(tmp_path, 10_000)
