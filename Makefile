@@ -115,8 +115,8 @@ soak-proxy: deploy-tools
 # docs/gpu.md.
 ROOTS := PYTHONPATH=$(CURDIR)/services:$(CURDIR)/export:$(CURDIR)/proto$${PYTHONPATH:+:$$PYTHONPATH}
 test-gpu:
-	TEST_DEVICE=cuda $(ROOTS) $(PYTHON) -m pytest -q tests/on_gpu.py tests/test_bound.py \
-		tests/test_promise.py tests/test_decode.py
+	TEST_DEVICE=cuda $(ROOTS) $(PYTHON) -m pytest -q tests/on_gpu.py tests/runtime/test_io_binding.py \
+		tests/engine/test_promise.py tests/engine/test_decode.py
 
 bench-gpu:
 	$(ROOTS) $(PYTHON) -m benchmarks.gpu $(BENCH)

@@ -6,9 +6,9 @@ One mark is in each half. Always answering 1 has a squared error of 0.167.
 import torch
 from torch import nn
 
-from recurra.core.plots import panels
+from recurra.io.plots import panels
 from recurra.nn.stack import RecurrentStack
-from recurra.tasks.recipe import Recipe
+from recurra.recipes.base import Recipe
 from recurra.training.optimizers import make_optimizers
 
 LENGTHS, CELLS = (10, 25, 50, 100, 200), ("rnn", "gru", "lstm")

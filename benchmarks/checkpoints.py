@@ -12,8 +12,8 @@ from benchmarks.processes import recurra_server
 from benchmarks.rounds import medians
 from benchmarks.streams import measure
 from recurra.client import Tensors, load
-from recurra.core.signature import Hints
 from recurra.export.outside.importing import import_model
+from recurra.kinds.signature import Hints
 from recurra.store.store import Store
 
 KIBIBYTES = 64, 1024, 4096, 32 * 1024

@@ -18,14 +18,14 @@ import torch
 from benchmarks import reference, report
 from benchmarks.rounds import medians, run_async
 from benchmarks.translation import BEAM, LENGTH, RECIPE, sized_translator
+from recurra.api.config import StreamConfig
 from recurra.catalog.loading import load_model
 from recurra.catalog.local import predict_all
 from recurra.client import Decoding, load
-from recurra.core.config import StreamConfig
 from recurra.core.errors import SetupError
 from recurra.core.limits import Limits
 from recurra.engine.engine import Engine
-from recurra.engine.step import StepRunner
+from recurra.engine.runners.step import StepRunner
 from recurra.hosting import port
 from recurra.inference import workers
 from recurra.inference.server import Settings
@@ -33,7 +33,7 @@ from recurra.nn.attention import Memory
 from recurra.runtime.device import Device, choose_device
 from recurra.runtime.loader import Loader
 from recurra.runtime.session import Graph
-from recurra.tasks.pieces import END
+from recurra.text.subwords import END
 from recurra.training.bundle import export_bundle
 
 LIMITS = Limits()
@@ -68,7 +68,7 @@ def steps(bundle, device, count):
         for stream, word in zip(streams, words, strict=True):
             engine.feed(stream, [word])
         while engine.has_work:
-            engine.turn()
+            engine.step()
             while call.outbox:
                 engine.collect(call)
 

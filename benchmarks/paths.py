@@ -23,10 +23,10 @@ from benchmarks.cases import as_files, every_case
 from benchmarks.one_input import cost
 from benchmarks.processes import CLIENT_CORE, SERVER_CORE, on_core, pin, recurra_server
 from benchmarks.rounds import medians, run_async
+from recurra.api.config import StreamConfig
+from recurra.api.predictor import Request
 from recurra.catalog.local import Local
 from recurra.client import FLUSH, AsyncClient, Image, load
-from recurra.core.config import StreamConfig
-from recurra.core.predictor import Request
 from recurra.v1 import open_inference_pb2 as open_pb
 from recurra.v1.inference_pb2_grpc import InferenceStub
 from recurra.wire.messages import write_config

@@ -11,13 +11,13 @@ import safetensors.torch
 import torch
 from torch.nn.utils.rnn import pad_sequence
 
-from recurra.tasks import segment
 from recurra.tasks.classify.network import ClassifyNetwork
 from recurra.tasks.classify.recipe import ClassifyRecipe
 from recurra.tasks.generate import codec, network
 from recurra.tasks.generate.recipe import GenerateRecipe
-from recurra.tasks.pieces import END
-from recurra.tasks.word_input import WordInput
+from recurra.text import segmentation
+from recurra.text.subwords import END
+from recurra.trainables.word_input import WordInput
 from recurra.training.plan import WEIGHTS_FILE
 
 
@@ -47,7 +47,7 @@ class Classifying(_Loop):
         self.network.load_state_dict(safetensors.torch.load(bundle.files[WEIGHTS_FILE]))
 
     def answer(self, model, texts):
-        split = list(map(segment.words_of, texts))
+        split = list(map(segmentation.words_of, texts))
         lengths = list(map(len, split))
         features = torch.tensor(self.codec.encode([word for words in split for word in words]))
         x = model.embed(pad_sequence(torch.split(features, lengths)))

@@ -16,7 +16,7 @@ from benchmarks.rounds import medians, run_async
 from benchmarks.tagging import STARTERS
 from recurra.client import AsyncClient, AudioFormat, Client, Decoding, Result, errors
 from recurra.tasks.transcribe import data
-from recurra.tasks.transcribe.text import words_of
+from recurra.text.spacing import words_of
 
 NAME, RATE, CHUNK_S = "en-speech", 8000, 0.1
 PHONE = AudioFormat(RATE)

@@ -10,7 +10,7 @@ import sys
 import tarfile
 from pathlib import Path
 
-from recurra.core.files import read_lines
+from recurra.io.files import read_lines
 
 DIGITS = ["zero", "one", "two", "three", "four", "five", "six", "seven", "eight", "nine"]
 FSDD_TEST, FSDD_DEV = range(5), range(5, 6)

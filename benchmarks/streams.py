@@ -8,7 +8,7 @@ from benchmarks import reference, triton
 from benchmarks.processes import cpu_seconds, recurra_server
 from benchmarks.rounds import medians, run_async
 from recurra.client import Client, load
-from recurra.tasks.words import FILE, WordCodec
+from recurra.text.word_features import FILE, WordCodec
 
 CURVE = (1, 4, 16, 64, 256, 1024)
 

@@ -21,7 +21,7 @@ from matplotlib.figure import Figure
 from benchmarks.trained import scores, trained
 from recurra import tasks
 from recurra.catalog.local import Local
-from recurra.core.image import Image
+from recurra.kinds.image import Image
 from recurra.runtime.device import Device
 from recurra.runtime.session import Graph
 from recurra.tasks.caption.pixels import opened, pixels

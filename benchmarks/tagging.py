@@ -13,7 +13,7 @@ from benchmarks.processes import CLIENT_CORE, SERVER_CORE, on_core, pin, recurra
 from benchmarks.rounds import medians
 from recurra.catalog.local import Local
 from recurra.client import Client
-from recurra.core.files import read_lines
+from recurra.io.files import read_lines
 from recurra.tasks.tag import data
 
 STARTERS = Path(__file__).parents[1] / "models"

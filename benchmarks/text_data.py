@@ -7,7 +7,7 @@ training trees, and the other SST files have whole sentences.
 import json
 import re
 
-from recurra.core.files import read_lines
+from recurra.io.files import read_lines
 
 _SENTIMENT = {"0": "negative", "1": "negative", "3": "positive", "4": "positive"}
 _BRACKETS = {"-LRB-": "(", "-RRB-": ")"}

@@ -5,10 +5,10 @@ from functools import partial
 import torch
 
 from recurra import tasks
+from recurra.api.jobs import Watcher
 from recurra.catalog.local import Local
-from recurra.core.jobs import Watcher
+from recurra.recipes.base import check_recipe, shipped_values
 from recurra.store.store import Store
-from recurra.tasks.recipe import check_recipe, shipped_values
 from recurra.training import run
 
 

@@ -10,7 +10,7 @@ import torch
 from benchmarks import cases, structures
 from benchmarks.rounds import as_a_client
 from recurra import tasks
-from recurra.core.jobs import Watcher
+from recurra.api.jobs import Watcher
 from recurra.training.bundle import export_bundle
 from recurra.training.group import Group
 from recurra.training.loop import fit

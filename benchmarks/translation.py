@@ -18,13 +18,13 @@ import torch
 from benchmarks import reference
 from benchmarks.processes import CLIENT_CORE, SERVER_CORE, on_core, pin, recurra_server
 from benchmarks.rounds import medians, run_async
+from recurra.api.jobs import Watcher
 from recurra.client import AsyncClient, Decoding, load
-from recurra.core.jobs import Watcher
 from recurra.store.store import Store
-from recurra.tasks.pieces import END
 from recurra.tasks.translate.data import Pair
 from recurra.tasks.translate.recipe import TranslateRecipe
 from recurra.tasks.translate.training import TranslateTraining
+from recurra.text.subwords import END
 from recurra.training.bundle import export_bundle
 from recurra.training.group import Group
 from recurra.training.loop import fit

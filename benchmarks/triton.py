@@ -20,7 +20,7 @@ from tritonclient.grpc import service_pb2, service_pb2_grpc
 
 from benchmarks import reference
 from benchmarks.processes import CLIENT_CORE, SERVER_CORE, cpu_seconds, on_core, started
-from recurra.runtime.tune import tune
+from recurra.runtime.optimize.recurrent import tune
 
 # The `oldest` strategy with no queue delay, and ragged batches. Sequence ids and flags are read
 # from the request, which is cheaper than control tensors.

@@ -11,7 +11,7 @@ import numpy as np
 import onnx
 import triton_python_backend_utils as triton
 
-from recurra.engine.step import StepRunner
+from recurra.engine.runners.step import StepRunner
 from recurra.runtime.arena import Arena
 from recurra.runtime.device import Device
 from recurra.runtime.session import Graph

@@ -11,7 +11,7 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 from recurra.core.errors import SetupError
-from recurra.runtime.mover import mover_for
+from recurra.runtime.cuda.gather_scatter import mover_for
 from recurra.store.store import Store
 from support import (
     CLASSIFIERS,

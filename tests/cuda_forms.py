@@ -5,7 +5,7 @@ import pytest
 
 from recurra.catalog.catalog import Catalog
 from recurra.catalog.local import LIMITS
-from recurra.runtime import mover
+from recurra.runtime.cuda import gather_scatter
 from recurra.runtime.session import Graph
 from recurra.store.store import Store
 from support import ROOT, bound_device
@@ -23,7 +23,7 @@ def every_graph(store):
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(Graph, "__init__", noting)
-        mover.Mover(bound_device())
+        gather_scatter.Mover(bound_device())
         for one in [
             store,
             Store(ROOT / "models"),

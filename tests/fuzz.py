@@ -21,19 +21,19 @@ import pytest
 from google.protobuf.message import DecodeError
 
 from recurra import tasks
+from recurra.api.config import StreamConfig
 from recurra.catalog.catalog import Catalog
 from recurra.catalog.local import LIMITS, Local
 from recurra.client import Audio, AudioFormat, Image, Tensors
-from recurra.client.drafts import Config, Drafts
-from recurra.core.chunks import FLUSH, cost
-from recurra.core.config import StreamConfig
+from recurra.client.pending_requests import Config, Drafts
 from recurra.core.errors import InternalError, RecurraError
-from recurra.engine import snapshot
+from recurra.engine import checkpointing
 from recurra.engine.engine import Engine
 from recurra.engine.streams import Failure
+from recurra.io import vectors
+from recurra.kinds.chunks import FLUSH, cost
 from recurra.runtime.device import Device
 from recurra.store.store import Store
-from recurra.tasks import vectors
 from recurra.v1 import inference_pb2 as pb
 from structures import graph_lines, picture, random_tree, saved
 from support import ROOT, TEXT, Server, audio_file, chunk, entity_text, raw_audio, sung
@@ -125,10 +125,10 @@ def test_checkpoints():
                 engine.close(stream)
             while engine.has_work or call.outbox:
                 if not call.outbox:
-                    engine.turn()
+                    engine.step()
                 elif isinstance(reply := engine.collect(call), Failure):
                     raise reply.error
-            return close or snapshot.save([stream])[0].data
+            return close or checkpointing.save([stream])[0].data
         finally:
             engine.end_call(call)
 

@@ -22,7 +22,7 @@ from recurra.v1 import inference_pb2 as pb
 from recurra.v1.inference_pb2_grpc import InferenceStub
 from structures import picture, random_graph, random_tree, saved
 from support import ROOT, Server, chunk, finals, labelled_texts, measurements, whole
-from test_resume_large import survive_a_kill
+from tests.client.test_resume_large import survive_a_kill
 
 SECONDS = 60 * float(os.environ.get("SOAK_MINUTES", 30))
 WARM_UP_S, KILL_EVERY_S, RELOAD_EVERY_S = SECONDS / 6, SECONDS / 15, 10

@@ -224,8 +224,8 @@ def make_series_classifier():
 def imported(text, **hints):
     import onnx.parser
 
-    from recurra.core.signature import Hints
     from recurra.export.outside.importing import import_model
+    from recurra.kinds.signature import Hints
 
     return import_model(onnx.parser.parse_model(text), Hints(**hints), lambda _: None)
 
@@ -254,10 +254,10 @@ def make_translator(**values):
     """An untrained translator. It writes any bytes, and some of its outputs never end."""
     import torch
 
-    from recurra.tasks.pieces import END
     from recurra.tasks.translate.data import Pair
     from recurra.tasks.translate.recipe import TranslateRecipe
     from recurra.tasks.translate.training import TranslateTraining
+    from recurra.text.subwords import END
     from recurra.training.bundle import export_bundle
 
     torch.manual_seed(0)

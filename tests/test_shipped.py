@@ -15,8 +15,8 @@ import typer
 from recurra import tasks
 from recurra.catalog.local import Local
 from recurra.cli.main import app
-from recurra.core.audio import Audio
-from recurra.core.image import Image
+from recurra.kinds.audio import Audio
+from recurra.kinds.image import Image
 from recurra.store.manifest import FORMAT
 from structures import picture, saved
 from support import ROOT, Server, audio_file, chunk, finals, recurra, sung

@@ -11,7 +11,7 @@ from recurra.client import Client, errors
 from recurra.store.store import Store
 from stack import tool
 from support import ROOT, Server, column_text, eventually, free_address, recurra
-from test_store import *  # noqa: F403
+from tests.store.test_store import *  # noqa: F403
 
 _numbers = itertools.count()
 

@@ -14,10 +14,10 @@ from torch.nn.utils.rnn import PackedSequence
 from torch.utils._pytree import TreeSpec, tree_flatten, tree_leaves, tree_unflatten
 
 from recurra.core.errors import BadInput, RecurraError, TrainingFailed
-from recurra.core.signature import Hints
 from recurra.export.from_torch import export_graph
 from recurra.export.outside.importing import import_model
 from recurra.export.spec import GraphSpec
+from recurra.kinds.signature import Hints
 from recurra.nn.stack import recurrent_node
 from recurra.store.store import Store, check_name
 

@@ -8,13 +8,13 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import NamedTuple
 
+from recurra.api.model_info import ModelInfo
 from recurra.catalog.loading import load_model, warm_up
 from recurra.core.errors import DamagedModel, RecurraError, Unavailable, UnknownModel
 from recurra.core.limits import Limits
-from recurra.core.results import ModelInfo
 from recurra.engine.streams import Model
+from recurra.runtime.cuda.gather_scatter import mover_for
 from recurra.runtime.device import Device
-from recurra.runtime.mover import mover_for
 from recurra.store.listing import list_models
 from recurra.store.store import Store
 

@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from recurra import tasks
-from recurra.core.decoding import MODELS_CHOICE
+from recurra.api.decoding import MODELS_CHOICE
 from recurra.core.errors import DamagedModel, SetupError
 from recurra.core.limits import Limits
 from recurra.engine.engine import Engine

@@ -3,19 +3,21 @@
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
+from recurra.api.config import StreamConfig
+from recurra.api.decoding import MODELS_CHOICE, Decoding
+from recurra.api.model_info import ModelInfo
+from recurra.api.predictor import requests
+from recurra.api.sources import END, ChunkReader
 from recurra.catalog.catalog import Catalog
-from recurra.core.audio import AudioFormat
-from recurra.core.chunks import Arrays, Data, Sent, as_chunk, checked_cost
-from recurra.core.config import StreamConfig
-from recurra.core.decoding import MODELS_CHOICE, Decoding
 from recurra.core.errors import RecurraError
 from recurra.core.limits import Limits
-from recurra.core.predictor import requests
-from recurra.core.results import ModelInfo, Result, Token, Update, standing_guess
-from recurra.core.sources import END, ChunkReader
 from recurra.engine.engine import Engine
 from recurra.engine.predict import predict_now
 from recurra.engine.streams import Failure, Model, Reply
+from recurra.kinds.audio import AudioFormat
+from recurra.kinds.chunks import Arrays, Data, Sent, as_chunk, checked_cost
+from recurra.kinds.results import Result, Update, standing_partial
+from recurra.kinds.tokens import Token
 from recurra.runtime.device import choose_device
 from recurra.store.store import Store
 
@@ -84,9 +86,9 @@ class Local:
                     source.unanswered.clear()  # nothing more is read until this is answered
                     checked_cost(chunk := as_chunk(chunk))
                     engine.feed(stream, chunk)
-                while stream.inbox or stream.working or call.outbox:
+                while stream.inbox or stream.is_decoding or call.outbox:
                     if not call.outbox:
-                        engine.turn()
+                        engine.step()
                         continue
                     reply = engine.collect(call)
                     if isinstance(reply, Failure):
@@ -94,7 +96,7 @@ class Local:
                     assert isinstance(reply, Reply)
                     (final,) = reply.final.rows()
                     new = reply.provisional.rows()[0] if reply.provisional else None
-                    guess = standing_guess(guess, final, new)
+                    guess = standing_partial(guess, final, new)
                     yield Update(final, guess)
         finally:
             source.stop()

@@ -12,12 +12,12 @@ from typing import Annotated, Any
 import typer
 
 from recurra.cli import options
-from recurra.core.audio import Audio, AudioFormat
-from recurra.core.chunks import FLUSH, Data
 from recurra.core.errors import BadInput
-from recurra.core.files import UTF_8
 from recurra.core.recording import Allowance, Recording
-from recurra.core.tensors import Tensors
+from recurra.io.files import UTF_8
+from recurra.kinds.audio import Audio, AudioFormat
+from recurra.kinds.chunks import FLUSH, Data
+from recurra.kinds.tensors import Tensors
 
 _MAX_INPUTS = 100_000
 
@@ -57,8 +57,8 @@ def command(
 
     from recurra import tasks
     from recurra.client import Client, load
-    from recurra.core.objects import json_line
-    from recurra.tasks.recipe import check_recipe
+    from recurra.kinds.objects import json_line
+    from recurra.recipes.base import check_recipe
 
     sizes = re.fullmatch(r"([1-9]\d*)(?:-([1-9]\d*))?", chunk)
     if not sizes or int(sizes[1]) > int(sizes[2] or sizes[1]):

@@ -5,10 +5,10 @@ from typing import Annotated
 
 import typer
 
+from recurra.api.decoding import Decoding
 from recurra.cli import options
-from recurra.core.decoding import Decoding
 from recurra.core.errors import BadInput, RecurraError
-from recurra.core.files import UTF_8
+from recurra.io.files import UTF_8
 
 
 def command(
@@ -32,8 +32,8 @@ def command(
 ) -> None:
     """Score a model on a labelled file, exactly as it is served."""
     from recurra import tasks
-    from recurra.core.objects import json_line
-    from recurra.tasks.recipe import check_recipe
+    from recurra.kinds.objects import json_line
+    from recurra.recipes.base import check_recipe
 
     decoding = options.with_lists(Decoding(beam, boost=boost), phrases, phrase_file, vocabulary)
     with options.predictor(store, server, device, float_only) as predictor:

@@ -5,7 +5,7 @@ from typing import Annotated
 import typer
 
 from recurra.cli import options
-from recurra.core.files import UTF_8
+from recurra.io.files import UTF_8
 
 
 def command(
@@ -19,10 +19,10 @@ def command(
     store: options.Models = options.DEFAULT_STORE,
 ) -> None:
     """Show how a model's gradient fades or grows with distance in time."""
-    from recurra.core.objects import json_line
-    from recurra.core.plots import panels
+    from recurra.io.plots import panels
+    from recurra.kinds.objects import json_line
     from recurra.store.store import Store
-    from recurra.training.reach import gradient_norms
+    from recurra.training.gradient_flow import gradient_norms
 
     curves = gradient_norms(Store(store), name, file, encoding)
     if plot:

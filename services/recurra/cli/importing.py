@@ -58,8 +58,8 @@ def command(
     store: options.Models = options.DEFAULT_STORE,
 ) -> None:
     """Check an ONNX model that was made elsewhere, and publish it as tensors in and out."""
-    from recurra.core.signature import Hints
     from recurra.export.outside import importing, reading
+    from recurra.kinds.signature import Hints
     from recurra.store.store import Store, check_name
     from recurra.wire.triton_config import read_hints
 
@@ -113,7 +113,7 @@ def _arrays(source: str) -> dict[str, "Array"]:
 
     import numpy as np
 
-    from recurra.core.files import read_bytes
+    from recurra.io.files import read_bytes
 
     try:
         return dict(np.load(io.BytesIO(read_bytes(source, _MAX_SAMPLE_BYTES))).items())

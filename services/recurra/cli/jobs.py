@@ -23,7 +23,7 @@ def command(context: typer.Context, as_json: options.Json = False, server: Addre
     context.obj = server
     if context.invoked_subcommand:
         return
-    from recurra.core.objects import json_line
+    from recurra.kinds.objects import json_line
 
     with _trainer(context, None) as trainer:
         for job in trainer.jobs():

@@ -3,10 +3,10 @@
 import time
 from collections.abc import Iterable, Iterator
 
-from recurra.core.audio import Audio, AudioFormat
 from recurra.core.errors import BadInput
-from recurra.core.files import open_bytes
 from recurra.core.recording import Recording, piped
+from recurra.io.files import open_bytes
+from recurra.kinds.audio import Audio, AudioFormat
 
 _CHUNK_S = 0.1
 

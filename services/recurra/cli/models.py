@@ -30,7 +30,7 @@ def command(
         if server:
             raise BadInput("versions are changed in the store, which servers follow; use --models")
         return
-    from recurra.core.objects import json_line
+    from recurra.kinds.objects import json_line
 
     if server is None:
         from recurra.store.listing import list_versions

@@ -8,13 +8,13 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from recurra.core.decoding import Decoding
-from recurra.core.devices import parse_device
+from recurra.api.decoding import Decoding
+from recurra.api.devices import parse_device
 from recurra.core.errors import BadInput
-from recurra.core.files import read_lines
+from recurra.io.files import read_lines
 
 if TYPE_CHECKING:
-    from recurra.core.predictor import Predictor
+    from recurra.api.predictor import Predictor
 
 DEFAULT_STORE = "models"
 

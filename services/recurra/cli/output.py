@@ -3,7 +3,8 @@
 import sys
 from collections.abc import Iterable
 
-from recurra.core.results import Boundary, Passage
+from recurra.kinds.passages import Passage
+from recurra.kinds.tokens import Boundary
 
 
 def warn_of_cuts(passages: Iterable[Passage], where: str) -> None:

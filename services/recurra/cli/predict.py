@@ -11,16 +11,16 @@ from typing import TYPE_CHECKING, Annotated, TypeVar
 
 import typer
 
+from recurra.api.decoding import Decoding
 from recurra.cli import options
-from recurra.core.chunks import Data
-from recurra.core.decoding import Decoding
 from recurra.core.errors import BadInput, RecurraError
-from recurra.core.files import UTF_8
+from recurra.io.files import UTF_8
+from recurra.kinds.chunks import Data
 
 if TYPE_CHECKING:
-    from recurra.core.results import Result
-    from recurra.tasks import DataSide, Input, Predict
-    from recurra.tasks.recipe import Recipe
+    from recurra.kinds.results import Result
+    from recurra.recipes.base import Recipe
+    from recurra.tasks.base import DataSide, Input, Predict
 
 _T = TypeVar("_T")
 _BATCH = 512
@@ -62,9 +62,9 @@ def command(
     """Answer each line of text, or each audio file, in order. CoNLL-U comes back as CoNLL-U."""
     from recurra import tasks
     from recurra.cli.output import warn_of_cuts
-    from recurra.core.objects import as_object, json_line
-    from recurra.core.results import Utterance
-    from recurra.tasks.recipe import check_recipe
+    from recurra.kinds.objects import as_object, json_line
+    from recurra.kinds.utterances import Utterance
+    from recurra.recipes.base import check_recipe
 
     numbers = Decoding(beam, alternatives, max_tokens, boost=boost)
     numbers = options.with_sampling(numbers, temperature, top_k, top_p, stops, seed, score)

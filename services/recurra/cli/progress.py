@@ -5,7 +5,7 @@ from typing import Self
 from rich.console import Console
 from rich.progress import Progress, TextColumn
 
-from recurra.core.jobs import Watcher
+from recurra.api.jobs import Watcher
 
 
 class ProgressBar(Watcher):

@@ -9,13 +9,13 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from recurra.api.decoding import Decoding
 from recurra.cli import options
-from recurra.core.chunks import FLUSH, Chunk
-from recurra.core.decoding import Decoding
 from recurra.core.errors import BadInput
+from recurra.kinds.chunks import FLUSH, Chunk
 
 if TYPE_CHECKING:
-    from recurra.core.results import Update
+    from recurra.kinds.results import Update
 
 
 def command(
@@ -62,10 +62,11 @@ def command(
     """
     from recurra import tasks
     from recurra.cli.listen import audio_chunks
-    from recurra.core.audio import SAMPLE_BYTES, AudioFormat
-    from recurra.core.files import UTF_8, read_as_it_comes
-    from recurra.core.results import Passage, Utterance
-    from recurra.tasks.recipe import check_recipe
+    from recurra.io.files import UTF_8, read_as_it_comes
+    from recurra.kinds.audio import SAMPLE_BYTES, AudioFormat
+    from recurra.kinds.passages import Passage
+    from recurra.kinds.utterances import Utterance
+    from recurra.recipes.base import check_recipe
 
     if rate is None and (encoding in SAMPLE_BYTES or channels):
         raise BadInput("raw audio needs its --rate too")
@@ -110,7 +111,7 @@ def _flushed_lines(pieces: Iterable[str]) -> Iterator[Chunk]:
 
 def _print_lines(updates: Iterable["Update"]) -> None:
     """Each input's answer ends with a line break."""
-    from recurra.core.results import Verdict
+    from recurra.kinds.verdicts import Verdict
 
     for update in updates:
         for item in update.final:
@@ -134,7 +135,7 @@ def _print_speech(updates: Iterable["Update"]) -> None:
 
 
 def _print_json(updates: Iterable["Update"], labels: Sequence[str] = ()) -> None:
-    from recurra.core.objects import json_line, stream_objects
+    from recurra.kinds.objects import json_line, stream_objects
 
     shown = None
     for final, provisional in updates:
@@ -149,7 +150,7 @@ def _print_json(updates: Iterable["Update"], labels: Sequence[str] = ()) -> None
 
 def _print_plain(updates: Iterable["Update"]) -> None:
     from recurra.cli.output import warn_of_cuts
-    from recurra.core.results import Result
+    from recurra.kinds.results import Result
 
     started = False
     try:

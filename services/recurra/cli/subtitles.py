@@ -4,8 +4,8 @@ import html
 import textwrap
 from collections.abc import Iterable, Iterator
 
-from recurra.core.results import Utterance, Word
-from recurra.tasks.transcribe.text import joined
+from recurra.kinds.utterances import Utterance, Word
+from recurra.text.spacing import joined
 
 _LINE_CHARS, _CUE_CHARS, _CUE_S = 42, 70, 6.0
 

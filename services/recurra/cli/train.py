@@ -9,8 +9,8 @@ from recurra.cli import options
 from recurra.core.errors import BadInput
 
 if TYPE_CHECKING:
+    from recurra.api.jobs import JobSpec
     from recurra.client.trainer import Trainer
-    from recurra.core.jobs import JobSpec
 
 _ON_THE_TRAINER = "data:"
 _READING = re.compile(r"\s*(\w+_columns?|\w+_folder|encoding)\s*=")
@@ -49,8 +49,8 @@ def command(
 ) -> None:
     """Train a model, export it to ONNX and publish it. Run it again to resume."""
     from recurra import tasks
-    from recurra.core.jobs import JobSpec
-    from recurra.core.signature import TASK as IMPORTED
+    from recurra.api.jobs import JobSpec
+    from recurra.kinds.signature import TASK as IMPORTED
     from recurra.store.store import check_name
 
     tasks.data_side(task)
@@ -87,8 +87,8 @@ def command(
 
 def _here(spec: "JobSpec", root: str, device: str) -> None:
     from recurra.cli.progress import ProgressBar
+    from recurra.recipes.base import read_values
     from recurra.store.store import Store
-    from recurra.tasks.recipe import read_values
     from recurra.training.plan import choose_recipe, find_base
 
     store = Store(root)
@@ -114,7 +114,8 @@ def _here(spec: "JobSpec", root: str, device: str) -> None:
 def _sent(spec: "JobSpec", trainer: "Trainer") -> "JobSpec":
     """The job as the trainer can read it, once its files are there."""
     from recurra import tasks
-    from recurra.tasks.recipe import check_recipe, read_values
+    from recurra.recipes.base import check_recipe, read_values
+    from recurra.tasks.base import Pack
 
     values = read_values(spec.task, spec.recipe) if spec.recipe else {}
     overrides = [*(f"{key}={value}" for key, value in values.items()), *spec.overrides]
@@ -130,9 +131,7 @@ def _sent(spec: "JobSpec", trainer: "Trainer") -> "JobSpec":
         raise BadInput("a job's files must all be on the trainer, or all be uploaded")
     else:
         packs = {
-            key: tasks.Pack.of([source], key)
-            if key in recipe.files
-            else data.pack(source, recipe, key)
+            key: Pack.of([source], key) if key in recipe.files else data.pack(source, recipe, key)
             for key, source in sources.items()
         }
         names = {key: pack.source for key, pack in packs.items()}

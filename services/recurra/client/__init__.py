@@ -1,29 +1,22 @@
 """The Python client. It needs neither torch nor ONNX Runtime. See `docs/client.md`."""
 
+from recurra.api.decoding import Decoding
+from recurra.api.jobs import Job, JobSpec, JobState
+from recurra.api.model_info import ModelInfo
 from recurra.client import errors
 from recurra.client.aio import AsyncClient, AsyncStream
 from recurra.client.sync import Client, Stream
 from recurra.client.trainer import Trainer
-from recurra.core.audio import Audio, AudioFormat
-from recurra.core.chunks import FLUSH
-from recurra.core.decoding import Decoding
 from recurra.core.errors import RecurraError
-from recurra.core.image import Image
-from recurra.core.jobs import Job, JobSpec, JobState
-from recurra.core.results import (
-    Alternative,
-    Boundary,
-    ModelInfo,
-    Passage,
-    Result,
-    Span,
-    Token,
-    Update,
-    Utterance,
-    Verdict,
-    Word,
-)
-from recurra.core.tensors import Tensors
+from recurra.kinds.audio import Audio, AudioFormat
+from recurra.kinds.chunks import FLUSH
+from recurra.kinds.image import Image
+from recurra.kinds.passages import Alternative, Passage
+from recurra.kinds.results import Result, Update
+from recurra.kinds.tensors import Tensors
+from recurra.kinds.tokens import Boundary, Span, Token
+from recurra.kinds.utterances import Utterance, Word
+from recurra.kinds.verdicts import Verdict
 
 __all__ = [
     "FLUSH",

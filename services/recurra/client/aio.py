@@ -9,21 +9,22 @@ from typing import Any, Self
 
 import grpc
 
+from recurra.api.config import StreamConfig
+from recurra.api.decoding import MODELS_CHOICE, Decoding
+from recurra.api.model_info import ModelInfo
+from recurra.api.predictor import requests
+from recurra.api.sources import END
 from recurra.client import channel, fork, timeouts
-from recurra.client.drafts import Config
 from recurra.client.endpoint import QUICK_PINGS, Endpoint
 from recurra.client.feed import Feed
 from recurra.client.mux import TICK_S, BaseStream, Mux, choose
+from recurra.client.pending_requests import Config
 from recurra.client.unary import Attempts, Stubs
-from recurra.core.audio import AudioFormat
-from recurra.core.chunks import FLUSH, Arrays, Data, Sent
-from recurra.core.config import StreamConfig
-from recurra.core.decoding import MODELS_CHOICE, Decoding
 from recurra.core.errors import RecurraError, Unavailable
 from recurra.core.limits import DEFAULT_ADDRESS
-from recurra.core.predictor import requests
-from recurra.core.results import ModelInfo, Result, Update
-from recurra.core.sources import END
+from recurra.kinds.audio import AudioFormat
+from recurra.kinds.chunks import FLUSH, Arrays, Data, Sent
+from recurra.kinds.results import Result, Update
 from recurra.v1 import inference_pb2 as pb
 from recurra.v1.inference_pb2_grpc import InferenceStub
 from recurra.wire.messages import read_info

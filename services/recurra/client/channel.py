@@ -6,11 +6,11 @@ from typing import Any
 
 import grpc
 
-from recurra.core.chunks import Data
-from recurra.core.decoding import Decoding
+from recurra.api.decoding import Decoding
 from recurra.core.errors import RecurraError, ServerFull, TooLarge, Unavailable
 from recurra.core.limits import MAX_MESSAGE_BYTES
-from recurra.core.results import Result, Update
+from recurra.kinds.chunks import Data
+from recurra.kinds.results import Result, Update
 from recurra.v1 import inference_pb2 as pb
 from recurra.wire.messages import write_decoding, write_input
 from recurra.wire.results import read_result

@@ -4,11 +4,11 @@ from collections import deque
 from collections.abc import AsyncIterable, Iterable, Sequence
 from typing import Any
 
+from recurra.api.sources import ChunkReader
 from recurra.client.mux import BaseStream
-from recurra.core.chunks import Chunk, Sent
 from recurra.core.errors import INPUT_ERRORS, RecurraError
-from recurra.core.results import Update
-from recurra.core.sources import ChunkReader
+from recurra.kinds.chunks import Chunk, Sent
+from recurra.kinds.results import Update
 
 
 class Feed:

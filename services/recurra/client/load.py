@@ -11,13 +11,13 @@ from typing import Any
 
 import grpc
 
+from recurra.api.config import StreamConfig
 from recurra.client import channel
 from recurra.client.aio import AsyncClient
 from recurra.client.endpoint import Endpoint
-from recurra.core.audio import Audio, AudioFormat
-from recurra.core.config import StreamConfig
 from recurra.core.errors import Unavailable
-from recurra.core.tensors import Tensors
+from recurra.kinds.audio import Audio, AudioFormat
+from recurra.kinds.tensors import Tensors
 from recurra.v1 import inference_pb2 as pb
 from recurra.v1.inference_pb2_grpc import InferenceStub
 from recurra.wire.messages import write_config

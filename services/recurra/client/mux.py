@@ -8,14 +8,14 @@ from collections.abc import Callable, Sequence
 from itertools import count, repeat
 from typing import Any, TypeVar
 
-from recurra.client.drafts import Config, Drafts
+from recurra.client.pending_requests import Config, Drafts
 from recurra.client.replay import Replay
 from recurra.client.retry import FIRST_PATIENCE_S, Backoff, is_loss
-from recurra.core.chunks import FLUSH, Chunk, as_chunk, checked_cost, cost, split
 from recurra.core.errors import BadInput, RecurraError, Unavailable
-from recurra.core.image import Image
 from recurra.core.limits import HEARTBEAT_S, MAX_WORD_CHARS, STREAM_CREDIT
-from recurra.core.results import Update, standing_guess
+from recurra.kinds.chunks import FLUSH, Chunk, as_chunk, checked_cost, cost, split
+from recurra.kinds.image import Image
+from recurra.kinds.results import Update, standing_partial
 from recurra.v1 import inference_pb2 as pb
 from recurra.wire.results import read_finals, read_guesses
 from recurra.wire.status import error_of
@@ -76,7 +76,7 @@ class Mux:
             elif final:
                 known._replay.delivered += len(final)
                 known._replay.last_final = final[-1]
-            known._guess = guess = standing_guess(known._guess, final, new)
+            known._guess = guess = standing_partial(known._guess, final, new)
             known._updates.append((tuple.__new__(Update, (final, guess)), credit))
             known._wake()
         for checkpoint in response.checkpoints:

@@ -2,10 +2,14 @@
 
 from collections.abc import Sequence
 
-from recurra.core.chunks import Chunk, after, cost
 from recurra.core.limits import MAX_REPLAY_BYTES_COST, MAX_REPLAY_TEXT_COST
-from recurra.core.results import Passage, Progress, Token, Utterance, output_size
-from recurra.core.tensors import Tensors
+from recurra.kinds.chunks import Chunk, after, cost
+from recurra.kinds.columns import output_size
+from recurra.kinds.passages import Passage
+from recurra.kinds.results import Progress
+from recurra.kinds.tensors import Tensors
+from recurra.kinds.tokens import Token
+from recurra.kinds.utterances import Utterance
 
 _LONGEST_JOINED = 16_384
 

@@ -8,12 +8,12 @@ from typing import Any, Self
 
 import grpc
 
+from recurra.api.jobs import Job, JobSpec
 from recurra.client import channel
 from recurra.client.endpoint import Endpoint
 from recurra.client.retry import FIRST_PATIENCE_S, Backoff, is_loss
-from recurra.core.files import open_bytes
-from recurra.core.jobs import Job, JobSpec
 from recurra.core.limits import DEFAULT_TRAINER_ADDRESS
+from recurra.io.files import open_bytes
 from recurra.v1 import training_pb2 as pb
 from recurra.v1.training_pb2_grpc import TrainingStub
 from recurra.wire.jobs import read_job

@@ -12,13 +12,13 @@ from aiohttp import WSMsgType, web
 from pydantic import BaseModel, ValidationError
 
 from recurra import tasks
+from recurra.api.model_info import ModelInfo
 from recurra.client import AsyncClient, Audio, AudioFormat, Decoding, Image, Trainer
 from recurra.console.guard import guard
-from recurra.core.chunks import Data, Sent
 from recurra.core.errors import BadInput, RecurraError
-from recurra.core.objects import as_object, json_line, stream_objects
-from recurra.core.results import ModelInfo
-from recurra.core.signature import TASK, Signature
+from recurra.kinds.chunks import Data, Sent
+from recurra.kinds.objects import as_object, json_line, stream_objects
+from recurra.kinds.signature import TASK, Signature
 from recurra.tasks.imported.data import parse
 
 _PAGE = Path(__file__).with_name("page")

@@ -8,9 +8,9 @@ from contextlib import ExitStack, contextmanager
 from functools import cache
 from typing import Any
 
-from recurra.core.audio import Audio, AudioFormat
 from recurra.core.errors import BadInput, RecurraError, TooLarge
 from recurra.core.limits import MAX_RECORDING_S, MAX_RECORDING_SAMPLES
+from recurra.kinds.audio import Audio, AudioFormat
 
 _BLOCK_BYTES = 1 << 14
 _CONTAINERS = {"WAV", "WAVEX", "RF64", "FLAC", "OGG", "MP3"}

@@ -11,13 +11,10 @@ from itertools import compress, groupby
 from operator import attrgetter, or_
 from typing import Protocol
 
-from recurra.core.chunks import FLUSH, Chunk, cost, split
-from recurra.core.config import StreamConfig
+from recurra.api.config import StreamConfig
 from recurra.core.errors import BadInput, InternalError, RecurraError, ServerFull, StreamExpired
 from recurra.core.limits import MAX_WORD_CHARS, Limits
-from recurra.core.results import Columns, Progress, output_size
-from recurra.core.tensors import Tensors
-from recurra.engine import snapshot
+from recurra.engine import checkpointing
 from recurra.engine.admission import Permits
 from recurra.engine.pipeline import Advance
 from recurra.engine.scheduler import SLICE_COST, Batch, Scheduler
@@ -31,6 +28,10 @@ from recurra.engine.streams import (
     Reply,
     Stream,
 )
+from recurra.kinds.chunks import FLUSH, Chunk, cost, split
+from recurra.kinds.columns import Columns, output_size
+from recurra.kinds.results import Progress
+from recurra.kinds.tensors import Tensors
 
 _log = logging.getLogger(__name__)
 _lane_of, _active_at = attrgetter("lane"), attrgetter("active_at")
@@ -73,25 +74,25 @@ class Engine:
         """`config` has been checked."""
         if stream_id in call.streams:
             raise BadInput(f"stream {stream_id} is already open on this call")
-        if (config.audio is not None) != model.pipeline.hears:
+        if (config.audio is not None) != model.pipeline.takes_audio:
             raise _wrong_kind(model, "audio" if config.audio else "text or an image")
         if config.resumable:
-            snapshot.check_resumable(model)
-        carry = model.pipeline.begin(config)
+            checkpointing.check_resumable(model)
+        codec_state = model.pipeline.begin(config)
         call.permits.take()
         try:
             row = model.arena.allocate()
         except ServerFull:
             call.permits.give_back()
             raise
-        key = model, model.pipeline.guesses and not config.finals_only
+        key = model, model.pipeline.gives_partials and not config.finals_only
         if key not in call.lanes:
             call.lanes[key] = Lane(call, *key)
         stream = call.streams[stream_id] = Stream(
-            stream_id, call.lanes[key], row, config, carry, self._clock()
+            stream_id, call.lanes[key], row, config, codec_state, self._clock()
         )
         if config.resumable:
-            snapshot.set_next(stream)
+            checkpointing.set_next(stream)
         return stream
 
     def resume(
@@ -106,12 +107,12 @@ class Engine:
     ) -> Stream:
         stream = self.open(call, stream_id, model, config)
         try:
-            snapshot.restore(stream, checkpoint, delivered, progress)
+            checkpointing.restore(stream, checkpoint, delivered, progress)
         except RecurraError:
             self.drop(stream)
             raise
         if config.resumable:
-            snapshot.set_next(stream)
+            checkpointing.set_next(stream)
         if self.observer:
             self.observer.resumed()
         return stream
@@ -122,14 +123,14 @@ class Engine:
             lane.ready.clear()
             lane.unguessed.clear()
         streams = [s for s in call.streams.values() if s.config.resumable]
-        unsaved = [s for s in streams if s.position > s.saved_at and not s.working]
+        unsaved = [s for s in streams if s.position > s.saved_at and not s.is_decoding]
         size = min(
-            [snapshot.streams_at_once(lane.model) for lane in call.lanes.values()], default=1
+            [checkpointing.streams_at_once(lane.model) for lane in call.lanes.values()], default=1
         )
         groups = (unsaved[at : at + size] for at in range(0, len(unsaved), size))
         # One may expire meanwhile, and its row then holds another stream's state.
         alive = ([s for s in group if s.id in call.streams] for group in groups)
-        return (NO_NEWS._replace(checkpoints=snapshot.save_resting(group)) for group in alive)
+        return (NO_NEWS._replace(checkpoints=checkpointing.save_resting(group)) for group in alive)
 
     def feed(self, stream: Stream, chunk: Chunk) -> None:
         """Queue a chunk. One that is refused changes nothing."""
@@ -144,7 +145,7 @@ class Engine:
         if size <= MAX_WORD_CHARS:
             stream.inbox.append(chunk)
         else:
-            stream.inbox += split(chunk, SLICE_COST * lane.lightness)
+            stream.inbox += split(chunk, SLICE_COST * lane.budget_multiplier)
         stream.unanswered += size
         lane.call.unanswered += size
         if not lane.ready:
@@ -206,12 +207,12 @@ class Engine:
         """Whether a moment's wait would make the next turn much cheaper for each stream."""
         return self._scheduler.thin
 
-    def turn(self) -> None:
+    def step(self) -> None:
         batch = self._scheduler.choose()
         if not batch.streams:
             return
         model = batch.streams[0].lane.model
-        guess = model.pipeline.guesses_cheaply or not self._scheduler.busy
+        guess = model.pipeline.partials_are_cheap or not self._scheduler.busy
         if self.observer is None:
             self._run(batch, guess)
             return
@@ -225,9 +226,11 @@ class Engine:
         model = streams[0].lane.model
         lanes = [(lane, list(members)) for lane, members in groupby(streams, _lane_of)]
         try:
-            rows, carries = [s.row for s in streams], [s.carry for s in streams]
-            advance = model.pipeline.advance(model.arena, rows, carries, batch.inputs)
-            guesses = _guess(model, lanes, advance) if guess and model.pipeline.guesses else {}
+            rows, codec_states = [s.row for s in streams], [s.codec_state for s in streams]
+            advance = model.pipeline.advance(model.arena, rows, codec_states, batch.inputs)
+            guesses = (
+                _guess(model, lanes, advance) if guess and model.pipeline.gives_partials else {}
+            )
             if advance.state is not None:
                 model.arena.commit(advance.rows, advance.state)
         except Exception as error:
@@ -248,13 +251,13 @@ class Engine:
         advance: Advance,
         guesses: dict[Lane, Columns],
     ) -> None:
-        if advance.working:
-            self._keep_working(batch, advance.working)
+        if advance.is_decoding:
+            self._keep_working(batch, advance.is_decoding)
         now, output, repeating = self._clock(), advance.final, False
-        for stream, carry, size, made in zip(
-            batch.streams, advance.carries, batch.costs, output.sizes(), strict=True
+        for stream, codec_state, size, made in zip(
+            batch.streams, advance.codec_states, batch.costs, output.sizes(), strict=True
         ):
-            stream.carry, stream.active_at = carry, now
+            stream.codec_state, stream.active_at = codec_state, now
             stream.position += size
             stream.delivered += made
             if stream.overlap:
@@ -267,7 +270,7 @@ class Engine:
             ids, closed, due = [], [], []
             for stream in members:
                 ids.append(stream.id)
-                if stream.closing and not stream.inbox and not stream.working:
+                if stream.closing and not stream.inbox and not stream.is_decoding:
                     closed.append(stream.id)
                     self.drop(stream)
                     continue
@@ -279,18 +282,21 @@ class Engine:
                     self._scheduler.guess_later(stream)
             costs = batch.costs[at : at + len(ids)]
             at += len(ids)
-            saved, spans = snapshot.save_due(due) if due else (), lane.model.pipeline.marks_spans
+            saved, spans = (
+                checkpointing.save_due(due) if due else (),
+                lane.model.pipeline.marks_spans,
+            )
             reply = Reply(ids, costs, final, guesses.get(lane), closed, saved, spans)
-            reply = _with_news(reply) if advance.working else reply
+            reply = _with_news(reply) if advance.is_decoding else reply
             if reply.ids:
                 lane.call.post(reply)
 
-    def _keep_working(self, batch: Batch, working: Sequence[bool]) -> None:
+    def _keep_working(self, batch: Batch, is_decoding: Sequence[bool]) -> None:
         """Give more turns to streams under search, and hold back their credit until they finish."""
         for index, stream in enumerate(batch.streams):
-            owed, stream.working = stream.owed + batch.costs[index], working[index]
-            stream.owed, batch.costs[index] = (owed, 0) if stream.working else (0, owed)
-            if stream.working or stream.inbox:
+            owed, stream.is_decoding = stream.owed + batch.costs[index], is_decoding[index]
+            stream.owed, batch.costs[index] = (owed, 0) if stream.is_decoding else (0, owed)
+            if stream.is_decoding or stream.inbox:
                 stream.lane.ready[stream] = None
                 self._scheduler.add(stream.lane)
 
@@ -325,11 +331,21 @@ def _guess(
 ) -> dict[Lane, Columns]:
     """The provisional results of each lane that wants them."""
     owners = (lane for lane, members in lanes for _ in members)
-    carries = [carry for lane, carry in zip(owners, advance.carries, strict=True) if lane.guesses]
-    if not carries:
+    codec_states = [
+        codec_state
+        for lane, codec_state in zip(owners, advance.codec_states, strict=True)
+        if lane.guesses
+    ]
+    if not codec_states:
         return {}
     sizes = {lane: len(members) for lane, members in lanes if lane.guesses}
-    return dict(zip(sizes, model.pipeline.guess(carries).split([*sizes.values()]), strict=True))
+    return dict(
+        zip(
+            sizes,
+            model.pipeline.partial_results(codec_states).split([*sizes.values()]),
+            strict=True,
+        )
+    )
 
 
 def _blame(model: Model, error: Exception) -> RecurraError:

@@ -10,16 +10,12 @@ from abc import abstractmethod
 from typing import Any, NamedTuple
 
 from recurra.core.errors import BadInput
-from recurra.core.results import (
-    Boundary,
-    Passage,
-    Progress,
-    Token,
-    Utterance,
-    output_size,
-    without_first,
-)
 from recurra.engine.pipeline import Pipeline
+from recurra.kinds.columns import output_size
+from recurra.kinds.passages import Passage
+from recurra.kinds.results import Progress, without_first
+from recurra.kinds.tokens import Boundary, Token
+from recurra.kinds.utterances import Utterance
 
 
 class Prefix(NamedTuple):
@@ -33,7 +29,7 @@ class WritesText(Pipeline):
     """A pipeline that delivers each sentence in parts, as it writes it."""
 
     @abstractmethod
-    def with_prefix(self, carry: Any, prefix: Prefix) -> Any:
+    def with_prefix(self, codec_state: Any, prefix: Prefix) -> Any:
         """Return the carry of a stream that writes `prefix`, or else fails with `diverged`."""
 
 

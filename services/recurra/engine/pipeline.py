@@ -8,10 +8,10 @@ from collections.abc import Sequence
 from enum import Enum
 from typing import Any, NamedTuple
 
-from recurra.core.chunks import Chunk, Data
-from recurra.core.config import StreamConfig
-from recurra.core.results import Columns
-from recurra.core.tensors import Tensors
+from recurra.api.config import StreamConfig
+from recurra.kinds.chunks import Chunk, Data
+from recurra.kinds.columns import Columns
+from recurra.kinds.tensors import Tensors
 from recurra.runtime.arena import Arena, State
 
 SLICE_WORK = 2048
@@ -46,11 +46,11 @@ class Advance(NamedTuple):
     """What a batch of input would do. None of it has happened until the engine applies it."""
 
     final: Columns
-    carries: list[Any]  # one for each stream
+    codec_states: list[Any]  # one for each stream
     rows: Sequence[int] = ()  # the arena rows that `state` replaces
     state: State | None = None
     # Under search, whether each stream has more to say. Such a stream gets turns with no input.
-    working: Sequence[bool] = ()
+    is_decoding: Sequence[bool] = ()
 
 
 class Pipeline(ABC):
@@ -67,14 +67,14 @@ class Pipeline(ABC):
     takes: Takes = Takes.TEXT
     sample: Data = "A first try."  # to warm it up with
     marks_spans: bool = False  # whether its labels are those of entities
-    lightness: int = 1  # how many times the usual input a turn may take
+    budget_multiplier: int = 1  # how many times the usual input a turn may take
     # Input that costs no more than this is scheduled by its cost, with no call to `estimate_work`.
     estimate_above: float = math.inf
-    guesses: bool = False  # whether `guess` has anything to say
-    guesses_cheaply: bool = False  # so that it need never be skipped
+    gives_partials: bool = False  # whether `guess` has anything to say
+    partials_are_cheap: bool = False  # so that it need never be skipped
 
     @property
-    def hears(self) -> bool:
+    def takes_audio(self) -> bool:
         return self.takes is Takes.AUDIO
 
     def begin(self, config: StreamConfig) -> Any:
@@ -82,7 +82,7 @@ class Pipeline(ABC):
         config.decoding.only("this model writes no text, so it")
         return self.start
 
-    def estimate_work(self, carry: Any, chunks: list[Chunk], cost: int) -> tuple[int, int]:
+    def estimate_work(self, codec_state: Any, chunks: list[Chunk], cost: int) -> tuple[int, int]:
         """Estimate what a stream would add to an engine step, in units of one character of text.
 
         `cost` is the protocol's measure of `chunks`, which clients compute too, so it knows nothing
@@ -99,23 +99,23 @@ class Pipeline(ABC):
 
     @abstractmethod
     def advance(
-        self, arena: Arena, rows: list[int], carries: list[Any], inputs: list[list[Chunk]]
+        self, arena: Arena, rows: list[int], codec_states: list[Any], inputs: list[list[Chunk]]
     ) -> Advance:
         """Take each stream's chunks. The result must not depend on how its input was chunked."""
 
-    def guess(self, carries: list[Any]) -> Columns:
+    def partial_results(self, codec_states: list[Any]) -> Columns:
         """Provisional results for what each stream holds back."""
         raise NotImplementedError
 
-    def can_save(self, carry: Any) -> bool:
+    def can_save(self, codec_state: Any) -> bool:
         """Whether a checkpoint may be made now."""
         return True
 
-    def dump_carry(self, carry: Any) -> bytes:
+    def dump_codec_state(self, codec_state: Any) -> bytes:
         """What `parse_carry` needs. The parts that `begin` makes may be left out."""
-        return _to_json(carry).encode()
+        return _to_json(codec_state).encode()
 
     @abstractmethod
-    def parse_carry(self, data: bytes, fresh: Any) -> Any:
+    def parse_codec_state(self, data: bytes, fresh: Any) -> Any:
         """The carry of a `fresh` stream from an untrusted dump. Raises `ValueError` unless the
         stream could have had it."""

@@ -5,19 +5,19 @@ from contextlib import contextmanager
 from itertools import islice
 from typing import Any
 
-from recurra.core.audio import Audio
-from recurra.core.chunks import Data
-from recurra.core.config import StreamConfig
-from recurra.core.decoding import Decoding
+from recurra.api.config import StreamConfig
+from recurra.api.decoding import Decoding
 from recurra.core.errors import BadInput, RecurraError, TooLarge
-from recurra.core.image import Image
 from recurra.core.limits import MAX_PREDICT_INPUTS
 from recurra.core.recording import Allowance, Recording
-from recurra.core.results import Result
-from recurra.core.tensors import Tensors
 from recurra.engine.engine import Engine
 from recurra.engine.scheduler import MAX_BATCH_COST, SLICE_COST
 from recurra.engine.streams import Call, Failure, Model, Reply, Stream
+from recurra.kinds.audio import Audio
+from recurra.kinds.chunks import Data
+from recurra.kinds.image import Image
+from recurra.kinds.results import Result
+from recurra.kinds.tensors import Tensors
 
 _RECORDINGS_AT_ONCE = 64
 
@@ -113,5 +113,5 @@ def predict_now(
     """For the engine's owner, who takes its turns here."""
     with predicting(engine, model, make_ready(inputs), decoding) as prediction:
         while not prediction.collect():
-            engine.turn()
+            engine.step()
     return prediction.results()

@@ -7,9 +7,9 @@ A stream's credit and position count its input's *cost*, which the protocol fixe
 from itertools import islice
 from typing import NamedTuple
 
-from recurra.core.chunks import Chunk, cost
 from recurra.engine.pipeline import ALWAYS_ESTIMATE, MAX_BATCH_STREAMS, MAX_BATCH_WORK, SLICE_WORK
 from recurra.engine.streams import Lane, Model, Stream
+from recurra.kinds.chunks import Chunk, cost
 
 # Work is never less than cost, so the budgets bound cost too.
 SLICE_COST, MAX_BATCH_COST = SLICE_WORK, MAX_BATCH_WORK
@@ -52,7 +52,7 @@ class Scheduler:
         count = 0
         for lane in self._ready:
             count += len(lane.ready)
-            if not lane.hears or lane.call.predict or count >= _ENOUGH_TO_RUN:
+            if not lane.takes_audio or lane.call.predict or count >= _ENOUGH_TO_RUN:
                 return False
             if count * _THIN_SHARE >= lane.model.arena.in_use:
                 return False
@@ -72,7 +72,7 @@ class Scheduler:
         if not self._ready:
             return batch
         model = next(iter(self._ready)).model
-        visited, room = [], MAX_BATCH_WORK * model.pipeline.lightness
+        visited, room = [], MAX_BATCH_WORK * model.pipeline.budget_multiplier
         max_streams = _max_streams(model)
         for lane in self._ready:
             if room <= 0 or len(batch.streams) == max_streams:
@@ -92,12 +92,12 @@ class Scheduler:
         """With nothing else to do, queue one batch of the streams whose partial result was skipped.
         Any more would keep the scheduler busy, and so be skipped again."""
         lane = next(iter(self._unguessed))
-        room = MAX_BATCH_WORK * lane.lightness
+        room = MAX_BATCH_WORK * lane.budget_multiplier
         for stream in list(islice(lane.unguessed, _max_streams(lane.model))):
             if room <= 0:
                 break
             lane.ready[stream] = lane.unguessed.pop(stream)
-            room -= sum(lane.model.pipeline.estimate_work(stream.carry, [], 0))
+            room -= sum(lane.model.pipeline.estimate_work(stream.codec_state, [], 0))
         if not lane.unguessed:
             del self._unguessed[lane]
         self._ready[lane] = None
@@ -114,30 +114,30 @@ def _max_streams(model: Model) -> int:
 def _take(lane: Lane, batch: Batch, room: int, max_streams: int) -> int:
     """Move input from the lane's streams into the batch, and return the room left for work."""
     streams, inputs, costs = batch
-    ready, pipeline, most = lane.ready, lane.model.pipeline, SLICE_WORK * lane.lightness
+    ready, pipeline, most = lane.ready, lane.model.pipeline, SLICE_WORK * lane.budget_multiplier
     plain = min(most, pipeline.estimate_above)  # input up to this cost needs no estimate
     first = len(streams)
     for stream in list(islice(ready, max_streams - first)):
         if room <= 0:
             break
         del ready[stream]
-        if stream.working:
+        if stream.is_decoding:
             chunks: list[Chunk] = []
             size = 0
             if plain == ALWAYS_ESTIMATE:
-                room -= sum(pipeline.estimate_work(stream.carry, chunks, size))
+                room -= sum(pipeline.estimate_work(stream.codec_state, chunks, size))
         elif (size := stream.unanswered) <= plain:
             chunks, stream.inbox, stream.unanswered = stream.inbox, [], 0
             room -= size
         else:
             chunks = stream.inbox
             if size <= most:
-                work, overhead = pipeline.estimate_work(stream.carry, chunks, size)
+                work, overhead = pipeline.estimate_work(stream.codec_state, chunks, size)
             if size <= most and work <= most:
                 stream.inbox, stream.unanswered = [], 0
             else:
                 chunks, size = _slice(stream, most)
-                work, overhead = pipeline.estimate_work(stream.carry, chunks, size)
+                work, overhead = pipeline.estimate_work(stream.codec_state, chunks, size)
                 if stream.inbox:
                     ready[stream] = None
             room -= work + overhead
@@ -158,7 +158,7 @@ def _slice(stream: Stream, most: int) -> tuple[list[Chunk], int]:
     count = size = work = 0
     for chunk in inbox:
         chunk_cost = cost(chunk)
-        work += estimate(stream.carry, [chunk], chunk_cost)[0]
+        work += estimate(stream.codec_state, [chunk], chunk_cost)[0]
         if count and work > most:
             break
         count, size = count + 1, size + chunk_cost

@@ -5,14 +5,16 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from recurra.core.chunks import Chunk, Mark
-from recurra.core.config import StreamConfig
+from recurra.api.config import StreamConfig
+from recurra.api.model_info import ModelInfo
 from recurra.core.errors import RecurraError
 from recurra.core.limits import STREAM_CREDIT
-from recurra.core.results import Columns, ModelInfo, Token
 from recurra.engine.admission import Permits
 from recurra.engine.overlap import Overlap
 from recurra.engine.pipeline import Pipeline
+from recurra.kinds.chunks import Chunk, Mark
+from recurra.kinds.columns import Columns
+from recurra.kinds.tokens import Token
 from recurra.runtime.arena import Arena
 
 # A call with this many replies unsent gets no more turns, and with this much input unanswered
@@ -100,11 +102,23 @@ class Call:
 class Lane:
     """The streams of one call that run alike, and so can share a reply."""
 
-    __slots__ = ("call", "guesses", "hears", "lightness", "model", "ready", "takes", "unguessed")
+    __slots__ = (
+        "budget_multiplier",
+        "call",
+        "guesses",
+        "model",
+        "ready",
+        "takes",
+        "takes_audio",
+        "unguessed",
+    )
 
     def __init__(self, call: Call, model: Model, guesses: bool) -> None:
         self.call, self.model, self.guesses = call, model, guesses
-        self.hears, self.lightness = model.pipeline.hears, model.pipeline.lightness
+        self.takes_audio, self.budget_multiplier = (
+            model.pipeline.takes_audio,
+            model.pipeline.budget_multiplier,
+        )
         self.takes = frozenset([Mark, *model.pipeline.takes.value[0]])
         self.ready: dict[Stream, None] = {}  # in order of arrival
         self.unguessed: dict[Stream, None] = {}  # their guess was skipped under load
@@ -113,14 +127,15 @@ class Lane:
 class Stream:
     __slots__ = (
         "active_at",
-        "carry",
         "closing",
+        "codec_state",
         "config",
         "credit",
         "delivered",
         "hardy",
         "id",
         "inbox",
+        "is_decoding",
         "lane",
         "overlap",
         "owed",
@@ -132,21 +147,26 @@ class Stream:
         "saved_at",
         "saved_when",
         "unanswered",
-        "working",
     )
 
     def __init__(
-        self, stream_id: int, lane: Lane, row: int, config: StreamConfig, carry: Any, now: float
+        self,
+        stream_id: int,
+        lane: Lane,
+        row: int,
+        config: StreamConfig,
+        codec_state: Any,
+        now: float,
     ) -> None:
         self.id, self.lane, self.config = stream_id, lane, config
         self.active_at = now  # when it last had a turn, or began to wait for one
         self.row = row
-        self.carry = carry
+        self.codec_state = codec_state
         self.inbox: list[Chunk] = []
         self.unanswered = 0  # the inbox's cost
         self.closing = False
         self.hardy = False  # a turn that fails is reported, and it goes on as if that had not come
-        self.working = False  # on input already taken; it takes no more until that is answered
+        self.is_decoding = False  # on input already taken; it takes no more until that is answered
         self.owed = 0  # the cost of that input
         self.credit = STREAM_CREDIT  # the most that `unanswered` may be, when it is multiplexed
         self.position = 0  # the cost of all the input answered

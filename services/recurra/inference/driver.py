@@ -9,16 +9,16 @@ from collections.abc import Awaitable, Sequence
 from time import perf_counter
 from typing import TYPE_CHECKING
 
+from recurra.api.decoding import Decoding
 from recurra.catalog.catalog import Catalog
-from recurra.core.decoding import Decoding
 from recurra.core.limits import HEARTBEAT_S
-from recurra.core.results import Result
 from recurra.engine.engine import Engine
 from recurra.engine.predict import Ready, predicting
 from recurra.engine.streams import Model
+from recurra.kinds.results import Result
 
 if TYPE_CHECKING:
-    from recurra.inference.link import Link
+    from recurra.inference.call_handler import Link
 
 # How long nothing must arrive before the next turn: a share of the last turn's time, up to a limit.
 _QUIET_SHARE = 0.05
@@ -80,13 +80,13 @@ class Driver:
             self._predicting += 1
             try:
                 while not prediction.collect():
-                    self.poke()
+                    self.schedule_step()
                     await news.wait()
             finally:
                 self._predicting -= 1
         return prediction.results()
 
-    def poke(self) -> None:
+    def schedule_step(self) -> None:
         """Take a turn once the messages that have arrived are all queued."""
         self._poked = True
         if self._scheduled or not self.engine.has_work:
@@ -102,7 +102,7 @@ class Driver:
     def _turn(self) -> None:
         self._gathering = None
         self._scheduled, started = False, perf_counter()
-        self.engine.turn()
+        self.engine.step()
         if self.engine.has_work:
             self._scheduled, now = True, perf_counter()
             quiet_s = min((now - started) * _QUIET_SHARE, _LONGEST_QUIET_S)

@@ -2,12 +2,12 @@
 
 from itertools import zip_longest
 
-from recurra.core.chunks import FLUSH
 from recurra.core.errors import BadInput, RecurraError, TooLarge
 from recurra.core.limits import MAX_MESSAGE_ENTRIES, STREAM_CREDIT
-from recurra.engine import snapshot
+from recurra.engine import checkpointing
 from recurra.engine.streams import NO_NEWS, Checkpoint, Failure, Model, Opened, Reply
-from recurra.inference.link import Link
+from recurra.inference.call_handler import Link
+from recurra.kinds.chunks import FLUSH
 from recurra.v1 import inference_pb2 as pb
 from recurra.wire.messages import read_config
 from recurra.wire.results import write_finals, write_guesses
@@ -104,7 +104,7 @@ class MultiplexLink(Link):
                 continue
             ids, first_checkpoints = opened.setdefault(stream.lane.model, ([], []))
             ids.append(stream_id)
-            first_checkpoints += snapshot.on_opening(stream, checkpoint)
+            first_checkpoints += checkpointing.on_opening(stream, checkpoint)
         for model, (ids, first_checkpoints) in opened.items():
             self.call.post(Opened(ids, model, first_checkpoints))
 

@@ -31,7 +31,7 @@ async def _predict(driver: Driver, request: pb.PredictRequest) -> pb.PredictResp
         except RecurraError as error:
             raise error.of_input(index) from None
     # Reading a thousand recordings' headers would hold up every stream.
-    slow = model.pipeline.hears and len(inputs) > 1
+    slow = model.pipeline.takes_audio and len(inputs) > 1
     ready = await asyncio.to_thread(make_ready, inputs) if slow else make_ready(inputs)
     results = await driver.predict(model, ready, read_decoding(request))
     response = pb.PredictResponse(model=model.info.reference)

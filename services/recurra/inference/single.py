@@ -3,13 +3,14 @@
 from collections.abc import Sequence
 from typing import Any
 
-from recurra.core.chunks import FLUSH, Chunk
 from recurra.core.errors import BadInput
-from recurra.core.results import Token, Verdict
-from recurra.core.tensors import NO_TENSORS
-from recurra.engine import snapshot
+from recurra.engine import checkpointing
 from recurra.engine.streams import Checkpoint, Failure, Opened, Reply, Stream
-from recurra.inference.link import Link
+from recurra.inference.call_handler import Link
+from recurra.kinds.chunks import FLUSH, Chunk
+from recurra.kinds.tensors import NO_TENSORS
+from recurra.kinds.tokens import Token
+from recurra.kinds.verdicts import Verdict
 from recurra.v1 import inference_pb2 as pb
 from recurra.wire.messages import read_config
 from recurra.wire.results import (
@@ -45,7 +46,7 @@ class _SingleLink(Link):
             resume = request.resume if request.HasField("resume") else None
             config, checkpoint = read_config(request.config), self.checkpoint_of(0, resume)
             stream = await self.open(0, request.config.model, config, resume, checkpoint)
-            self._first_checkpoints = snapshot.on_opening(stream, checkpoint)
+            self._first_checkpoints = checkpointing.on_opening(stream, checkpoint)
             self._stream, self._unsent_reference = stream, stream.lane.model.info.reference
             if self._chunk(request) in ([], b"", NO_TENSORS):
                 stream.position -= 1  # this message is no part of the input that is counted

@@ -8,9 +8,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from recurra.core.errors import ServerFull
+from recurra.runtime.cuda.device_view import Rows, Stored, all_finite
+from recurra.runtime.cuda.gather_scatter import mover_for
 from recurra.runtime.device import Device
-from recurra.runtime.mover import mover_for
-from recurra.runtime.rows import Rows, Stored, all_finite
 
 State = Stored  # float32 [rows, state_size]
 

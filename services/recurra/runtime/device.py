@@ -8,7 +8,7 @@ from typing import Literal
 
 import onnxruntime
 
-from recurra.core.devices import parse_device
+from recurra.api.devices import parse_device
 from recurra.core.errors import SetupError
 
 CUDA_PROVIDER = "CUDAExecutionProvider"

@@ -2,12 +2,12 @@
 
 import onnx
 
-from recurra.runtime.bound import BoundGraph
 from recurra.runtime.builder import INT8_LSTM, INT8_PRODUCT
-from recurra.runtime.convolutions import as_products
+from recurra.runtime.cuda.io_binding import BoundGraph
 from recurra.runtime.device import Device
+from recurra.runtime.optimize.convolutions import as_products
+from recurra.runtime.optimize.recurrent import tune
 from recurra.runtime.session import Graph
-from recurra.runtime.tune import tune
 from recurra.store.manifest import Bundle
 
 

@@ -10,8 +10,8 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from typing import Any
 
-from recurra.core.downloads import explain_s3_error, s3_error_code
 from recurra.core.errors import Unavailable
+from recurra.io.downloads import explain_s3_error, s3_error_code
 
 POLLED_KEYS = 300  # parsing a longer listing would hold the GIL against live streams
 _MARKER = ".changed"

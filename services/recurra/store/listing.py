@@ -2,8 +2,8 @@
 
 from collections.abc import Iterator
 
+from recurra.api.model_info import ModelInfo
 from recurra.core.errors import DamagedModel, UnknownModel
-from recurra.core.results import ModelInfo
 from recurra.store.manifest import Manifest
 from recurra.store.store import Store
 

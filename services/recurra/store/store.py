@@ -10,8 +10,8 @@ from contextlib import suppress
 from pathlib import Path
 
 from recurra.core.errors import BadInput, DamagedModel, RecurraError, SetupError, UnknownModel
+from recurra.store.backends import place_at
 from recurra.store.manifest import Bundle, Manifest, checksum, parse_manifest
-from recurra.store.places import place_at
 
 _MANIFEST, _LIVE, _EARLIER, _CLAIMS = "manifest.json", "live", "earlier", ".claims"
 _NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9._-]{0,99}")

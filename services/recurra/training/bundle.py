@@ -7,17 +7,17 @@ from typing import Any
 import safetensors.torch
 
 from recurra import tasks
+from recurra.api.jobs import Watcher
 from recurra.catalog import local
 from recurra.catalog.loading import load_model
-from recurra.core.jobs import Watcher
 from recurra.engine.engine import Engine
 from recurra.engine.streams import Model
 from recurra.export.from_torch import export_graph, round_to_half
+from recurra.metrics.direction import HIGHER_IS_BETTER, improvement
+from recurra.recipes.base import Recipe
 from recurra.runtime.device import Device
 from recurra.store.manifest import Bundle, Manifest, checksum
-from recurra.tasks.metrics import HIGHER_IS_BETTER, improvement
-from recurra.tasks.recipe import Recipe
-from recurra.tasks.trainable import Trainable
+from recurra.trainables.base import Trainable
 from recurra.training.checkpoint import detached
 from recurra.training.plan import WEIGHTS_FILE
 

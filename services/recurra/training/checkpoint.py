@@ -10,7 +10,7 @@ import safetensors.torch
 import torch
 from pydantic import BaseModel, ValidationError
 
-from recurra.store.places import write_whole
+from recurra.store.backends import write_whole
 
 
 class Position(BaseModel):

@@ -10,12 +10,12 @@ from pathlib import Path
 from statistics import fmean
 
 from recurra import tasks
-from recurra.core import files
+from recurra.api.jobs import JobState, Watcher
 from recurra.core.errors import BadInput, RecurraError
-from recurra.core.jobs import JobState, Watcher
 from recurra.hosting.logs import start_logging
+from recurra.io import files
+from recurra.recipes.base import check_recipe
 from recurra.store.store import Store
-from recurra.tasks.recipe import check_recipe
 from recurra.training.errors import Diverged
 from recurra.training.plan import find_base
 from recurra.training.service.queue import POINTS, Queue

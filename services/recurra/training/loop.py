@@ -13,11 +13,11 @@ from typing import Any
 import numpy as np
 import torch
 
+from recurra.api.jobs import Watcher
 from recurra.core.errors import TrainingFailed
-from recurra.core.jobs import Watcher
-from recurra.tasks.metrics import improvement
-from recurra.tasks.recipe import Recipe
-from recurra.tasks.trainable import Trainable
+from recurra.metrics.direction import improvement
+from recurra.recipes.base import Recipe
+from recurra.trainables.base import Trainable
 from recurra.training.checkpoint import Position, RunState
 from recurra.training.errors import Diverged
 from recurra.training.group import Group

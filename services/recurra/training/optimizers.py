@@ -3,7 +3,7 @@
 import torch
 
 from recurra.nn.layers import Hidden
-from recurra.tasks.recipe import Recipe
+from recurra.recipes.base import Recipe
 
 
 def make_optimizers(network: torch.nn.Module, recipe: Recipe) -> list[torch.optim.Optimizer]:

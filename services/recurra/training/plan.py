@@ -5,9 +5,9 @@ from typing import Any, NamedTuple
 
 from recurra import tasks
 from recurra.core.errors import BadInput
+from recurra.recipes.base import Recipe, check_recipe, shipped_values
 from recurra.store.manifest import Bundle
 from recurra.store.store import Store
-from recurra.tasks.recipe import Recipe, check_recipe, shipped_values
 
 WEIGHTS_FILE = "weights.safetensors"
 CHECKPOINT_FILE = "checkpoint.safetensors"

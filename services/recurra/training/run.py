@@ -14,16 +14,16 @@ import safetensors.torch
 import torch
 
 from recurra import tasks
-from recurra.core.devices import parse_device
+from recurra.api.devices import parse_device
+from recurra.api.jobs import Watcher
+from recurra.api.model_info import ModelInfo
 from recurra.core.errors import BadInput, SetupError, TrainingFailed
-from recurra.core.jobs import Watcher
-from recurra.core.results import ModelInfo
+from recurra.recipes.base import Recipe
 from recurra.runtime.device import count_gpus, usable_cpus
+from recurra.store.backends import Folder
 from recurra.store.listing import describe
-from recurra.store.places import Folder
 from recurra.store.store import Store, check_name
-from recurra.tasks.recipe import Recipe
-from recurra.tasks.trainable import Trainable
+from recurra.trainables.base import Trainable
 from recurra.training.bundle import export_bundle, score_bundle
 from recurra.training.errors import PublishingFailed
 from recurra.training.group import Group, joined

@@ -3,7 +3,7 @@
 from operator import attrgetter
 from typing import Any
 
-from recurra.core.jobs import Job, JobSpec, JobState
+from recurra.api.jobs import Job, JobSpec, JobState
 from recurra.v1 import training_pb2 as pb
 
 

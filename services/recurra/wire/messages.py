@@ -3,14 +3,15 @@
 import json
 from typing import Any
 
-from recurra.core.audio import SAMPLE_BYTES, Audio, AudioFormat
-from recurra.core.chunks import Data
-from recurra.core.config import StreamConfig
-from recurra.core.decoding import MODELS_CHOICE, Decoding
+from recurra.api.config import StreamConfig
+from recurra.api.decoding import MODELS_CHOICE, Decoding
+from recurra.api.model_info import ModelInfo
 from recurra.core.errors import BadInput
-from recurra.core.image import Image
-from recurra.core.results import ModelInfo, Progress
-from recurra.core.tensors import Tensors
+from recurra.kinds.audio import SAMPLE_BYTES, Audio, AudioFormat
+from recurra.kinds.chunks import Data
+from recurra.kinds.image import Image
+from recurra.kinds.results import Progress
+from recurra.kinds.tensors import Tensors
 from recurra.v1 import inference_pb2 as pb
 from recurra.wire.tensors import checked, read_tensors, write_tensors
 

@@ -5,19 +5,13 @@ from itertools import chain, islice
 from operator import attrgetter
 from typing import Any
 
-from recurra.core.results import (
-    Alternative,
-    Columns,
-    Passage,
-    Result,
-    Token,
-    Utterance,
-    Verdict,
-    Word,
-    make_all,
-    spans_in,
-)
-from recurra.core.tensors import Tensors
+from recurra.kinds.columns import Columns, make_all
+from recurra.kinds.passages import Alternative, Passage
+from recurra.kinds.results import Result
+from recurra.kinds.tensors import Tensors
+from recurra.kinds.tokens import Token, spans_in
+from recurra.kinds.utterances import Utterance, Word
+from recurra.kinds.verdicts import Verdict
 from recurra.v1 import inference_pb2 as pb
 from recurra.wire.tensors import (
     read_answers,

@@ -5,10 +5,10 @@ from itertools import groupby, repeat
 from operator import itemgetter
 from typing import Any
 
-from recurra.core.chunks import check_size
 from recurra.core.errors import BadInput
-from recurra.core.results import make_all
-from recurra.core.tensors import Layout, Spec, Tensors, size_of
+from recurra.kinds.chunks import check_size
+from recurra.kinds.columns import make_all
+from recurra.kinds.tensors import Layout, Spec, Tensors, size_of
 from recurra.v1 import inference_pb2 as pb
 
 _layout_of, _data_of = itemgetter(0), itemgetter(1)

@@ -5,8 +5,8 @@ import re
 from google.protobuf import text_format
 
 from recurra.core.errors import BadInput
-from recurra.core.files import read_lines
-from recurra.core.signature import Hints
+from recurra.io.files import read_lines
+from recurra.kinds.signature import Hints
 from recurra.v1.open_inference_pb2 import ModelConfig
 
 _START, _READY = (

@@ -7,8 +7,8 @@ import onnx
 from onnx import helper
 
 from recurra.core.errors import BadInput
-from recurra.core.signature import Hints
 from recurra.export.outside.recurrences import Slot, carried_values
+from recurra.kinds.signature import Hints
 
 _BATCH = "batch"
 

@@ -13,7 +13,6 @@ import onnx
 
 from recurra.core.errors import BadInput
 from recurra.core.limits import MAX_STATE_BYTES
-from recurra.core.signature import FREE, TASK, Hints, Port, Signature
 from recurra.export.compare import gap
 from recurra.export.outside import reading, running
 from recurra.export.outside.pairing import with_state
@@ -21,11 +20,12 @@ from recurra.export.outside.recurrences import Recurrences
 from recurra.export.outside.roles import Roles, check_hints, guesses
 from recurra.export.outside.running import STREAMS, Chunks
 from recurra.export.outside.wrapping import wrap
-from recurra.runtime.convolutions import as_products
+from recurra.kinds.signature import FREE, TASK, Hints, Port, Signature
 from recurra.runtime.device import Device
 from recurra.runtime.loader import has_int8
+from recurra.runtime.optimize.convolutions import as_products
+from recurra.runtime.optimize.recurrent import tune
 from recurra.runtime.session import Array, Graph
-from recurra.runtime.tune import tune
 from recurra.store.manifest import Bundle, Manifest, checksum
 
 _TOLERANCE = {"float16": 1e-2}  # and 1e-4 for the rest

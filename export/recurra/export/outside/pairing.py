@@ -12,10 +12,10 @@ from dataclasses import replace
 import onnx
 
 from recurra.core.errors import BadInput
-from recurra.core.signature import Hints
 from recurra.export.outside.exposing import expose
 from recurra.export.outside.reading import could_pair, declared, inlined
 from recurra.export.outside.recurrences import Recurrences, Slot
+from recurra.kinds.signature import Hints
 
 _STATE_NAME = re.compile(r"state|hidden|cache|memory|cell|(^|[^a-z])[hc]([x0-9]|[^a-z]|$)")
 _DIRECTION = re.compile(r"(?<![a-z])(in|out|input|output|next|new|prev|last|init(ial)?)(?![a-z])")

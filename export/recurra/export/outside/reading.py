@@ -10,10 +10,10 @@ from google.protobuf.message import DecodeError
 from onnx import external_data_helper, helper, version_converter
 
 from recurra.core.errors import BadInput, TooLarge
-from recurra.core.files import read_bytes
-from recurra.core.signature import FREE
-from recurra.core.tensors import CODES
-from recurra.runtime.convolutions import graphs
+from recurra.io.files import read_bytes
+from recurra.kinds.signature import FREE
+from recurra.kinds.tensors import CODES
+from recurra.runtime.optimize.convolutions import graphs
 
 _MAX_BYTES = 2**31 - 2**24  # protobuf's limit, less room for what import adds
 _OLDEST_OPSET = 13  # of the nodes that import and the runtime add

@@ -7,8 +7,8 @@ from itertools import islice, product
 import numpy as np
 
 from recurra.core.errors import BadInput
-from recurra.core.signature import FREE, Hints, Port
 from recurra.export.outside.reading import Declared, could_pair
+from recurra.kinds.signature import FREE, Hints, Port
 from recurra.runtime.session import Array
 
 _MOST_GUESSES = 64

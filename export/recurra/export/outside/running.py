@@ -6,8 +6,8 @@ from itertools import islice, product
 import numpy as np
 
 from recurra.core.errors import BadInput
-from recurra.core.signature import FREE, Port
 from recurra.export.outside.roles import Roles
+from recurra.kinds.signature import FREE, Port
 from recurra.runtime.session import Array, Graph
 
 STREAMS, STEPS = 3, 3

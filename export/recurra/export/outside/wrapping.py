@@ -10,10 +10,10 @@ import numpy as np
 import onnx
 from onnx import TensorProto, helper
 
-from recurra.core.signature import FREE, Port
 from recurra.export.outside.roles import Roles
+from recurra.kinds.signature import FREE, Port
 from recurra.runtime.builder import Builder
-from recurra.runtime.convolutions import graphs
+from recurra.runtime.optimize.convolutions import graphs
 
 _PREFIX = "model/"
 _LAST = np.iinfo(np.int64).max

@@ -9,16 +9,17 @@ from typing import Any
 from weakref import WeakKeyDictionary
 
 from recurra import tasks
-from recurra.core.chunks import check_size
-from recurra.core.decoding import MODELS_CHOICE, Decoding
+from recurra.api.decoding import MODELS_CHOICE, Decoding
+from recurra.api.model_info import ModelInfo
 from recurra.core.errors import BadInput, TooLarge
 from recurra.core.limits import MAX_PREDICT_INPUTS
-from recurra.core.objects import as_object, as_text, json_line
-from recurra.core.results import ModelInfo, Result
-from recurra.core.signature import FREE, TASK, Port, Signature
-from recurra.core.tensors import CODES, Layout, Spec, Tensors
 from recurra.engine.pipeline import Takes
 from recurra.engine.streams import Model
+from recurra.kinds.chunks import check_size
+from recurra.kinds.objects import as_object, as_text, json_line
+from recurra.kinds.results import Result
+from recurra.kinds.signature import FREE, TASK, Port, Signature
+from recurra.kinds.tensors import CODES, Layout, Spec, Tensors
 from recurra.v1 import open_inference_pb2 as pb
 
 _TEXT = "text"

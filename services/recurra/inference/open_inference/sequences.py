@@ -10,14 +10,13 @@ from collections.abc import Sequence
 from itertools import count
 from typing import Any, NamedTuple
 
-from recurra.core.chunks import Chunk, audio_cost, cost
-from recurra.core.config import StreamConfig
+from recurra.api.config import StreamConfig
 from recurra.core.errors import BadInput, RecurraError
 from recurra.engine.pipeline import Takes
 from recurra.engine.streams import NO_NEWS, Failure, Opened, Reply, Stream
 from recurra.hosting.handlers import Context
+from recurra.inference.call_handler import Link
 from recurra.inference.driver import Driver
-from recurra.inference.link import Link
 from recurra.inference.open_inference.dialects import (
     Dialect,
     decoding_of,
@@ -25,6 +24,7 @@ from recurra.inference.open_inference.dialects import (
     reference_of,
     value_of,
 )
+from recurra.kinds.chunks import Chunk, audio_cost, cost
 from recurra.v1 import open_inference_pb2 as pb
 from recurra.wire.status import status_of
 

@@ -7,7 +7,6 @@ from typing import TYPE_CHECKING, Any
 
 from recurra.core.errors import BadInput, RecurraError
 from recurra.core.limits import MAX_PREDICT_INPUTS
-from recurra.core.signature import FREE
 from recurra.hosting.access import Access
 from recurra.hosting.handlers import Handlers
 from recurra.inference.driver import Driver
@@ -19,6 +18,7 @@ from recurra.inference.open_inference.dialects import (
     reference_of,
 )
 from recurra.inference.open_inference.sequences import InferLink, infer_whole, sequence_id
+from recurra.kinds.signature import FREE
 from recurra.v1 import open_inference_pb2 as pb
 
 if TYPE_CHECKING:

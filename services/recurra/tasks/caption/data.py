@@ -9,13 +9,13 @@ from itertools import zip_longest
 from pathlib import Path, PurePosixPath
 from typing import Any, NamedTuple
 
-from recurra.core.downloads import file_name
 from recurra.core.errors import BadInput
-from recurra.core.files import UTF_8, Line, locate, read_lines
-from recurra.core.image import Image
-from recurra.core.results import Passage
-from recurra.core.tables import Column, read_table
-from recurra.tasks import Input, Pack, Predict, Scores
+from recurra.io.downloads import file_name
+from recurra.io.files import UTF_8, Line, locate, read_lines
+from recurra.io.tables import Column, read_table
+from recurra.kinds.image import Image
+from recurra.kinds.passages import Passage
+from recurra.tasks.base import Input, Pack, Predict, Scores
 from recurra.tasks.caption import hub
 from recurra.tasks.caption.recipe import CaptionRecipe
 from recurra.tasks.translate.data import tokenizer_for

@@ -4,7 +4,7 @@ import os
 from pathlib import Path
 
 from recurra.core.errors import BadInput
-from recurra.core.files import confined, is_confined
+from recurra.io.files import confined, is_confined
 
 PREPROCESSOR = "preprocessor_config.json"
 FILES = "config.json", PREPROCESSOR, "model.safetensors"

@@ -9,7 +9,7 @@ from recurra.nn.attention import Memory
 from recurra.nn.decoder import Decoder
 from recurra.nn.layers import BoundedNorm, Dropout, Hidden
 from recurra.tasks.caption.recipe import CaptionRecipe
-from recurra.tasks.writing import make_decoder, memory_of
+from recurra.trainables.seq2seq import make_decoder, memory_of
 
 
 class _Bridge(nn.Module):

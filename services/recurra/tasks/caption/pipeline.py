@@ -8,17 +8,18 @@ import numpy as np
 import PIL.Image
 from pydantic import TypeAdapter
 
-from recurra.core.chunks import Chunk
-from recurra.core.image import Image
 from recurra.core.limits import MAX_IMAGE_BYTES
-from recurra.core.results import Boundary, Passage
 from recurra.engine.pipeline import Takes
+from recurra.kinds.chunks import Chunk
+from recurra.kinds.image import Image
+from recurra.kinds.passages import Passage
+from recurra.kinds.tokens import Boundary
+from recurra.pipelines.beam_search import CodecState, Encoded, Job, Searching
+from recurra.pipelines.documents import Gathered, Gatherer
 from recurra.runtime.loader import Loader
 from recurra.tasks.caption.pixels import opened, pixels
 from recurra.tasks.caption.recipe import CaptionRecipe
-from recurra.tasks.documents import Gathered, Gatherer
-from recurra.tasks.searching import Carry, Encoded, Job, Searching
-from recurra.tasks.sentences import Offset
+from recurra.text.sentences import Offset
 
 _PIXELS_AT_ONCE = 1_000_000  # a larger image is decoded on a thread, while other streams go on
 _POLL_S = 0.001
@@ -44,28 +45,28 @@ class Captioner(Searching):
         if row in self._decoding:
             self._decoding.pop(row)[1].cancel()
 
-    def can_save(self, carry: Carry) -> bool:
-        return bool(carry.reading.start == carry.reading.end)
+    def can_save(self, codec_state: CodecState) -> bool:
+        return bool(codec_state.reading.start == codec_state.reading.end)
 
-    def dump_carry(self, carry: Carry) -> bytes:
-        return super().dump_carry((carry.reading.end, carry.done))
+    def dump_codec_state(self, codec_state: CodecState) -> bytes:
+        return super().dump_codec_state((codec_state.reading.end, codec_state.done))
 
-    def parse_carry(self, data: bytes, fresh: Carry) -> Carry:
+    def parse_codec_state(self, data: bytes, fresh: CodecState) -> CodecState:
         position, done = _PLACE.validate_json(data)
         return fresh._replace(reading=Gathered(position, position), done=done)
 
-    def _read(self, row: int, carry: Carry, chunks: list[Chunk]) -> Carry:
-        gathered = self._gatherer.add(row, carry.reading, chunks)
+    def _read(self, row: int, codec_state: CodecState, chunks: list[Chunk]) -> CodecState:
+        gathered = self._gatherer.add(row, codec_state.reading, chunks)
         jobs = tuple(
             Job(data, "\n" * bool(number), start, end, Boundary.SENTENCE)
-            for number, (data, start, end) in enumerate(gathered.whole, carry.done)
+            for number, (data, start, end) in enumerate(gathered.whole, codec_state.done)
         )
-        return carry._replace(reading=gathered._replace(whole=()), jobs=jobs)
+        return codec_state._replace(reading=gathered._replace(whole=()), jobs=jobs)
 
-    def _deliver(self, row: int, carry: Carry, passages: list[Passage]) -> Carry:
-        if not (carry := super()._deliver(row, carry, passages)).jobs:
-            self._gatherer.hold(row, carry.reading)
-        return carry
+    def _deliver(self, row: int, codec_state: CodecState, passages: list[Passage]) -> CodecState:
+        if not (codec_state := super()._deliver(row, codec_state, passages)).jobs:
+            self._gatherer.hold(row, codec_state.reading)
+        return codec_state
 
     def _encode(self, row: int, source: bytes) -> Encoded | None:
         if row not in self._decoding:

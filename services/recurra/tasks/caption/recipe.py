@@ -5,7 +5,7 @@ from typing import Any
 
 from pydantic import Field
 
-from recurra.tasks.text_recipe import DecoderRecipe
+from recurra.recipes.text import DecoderRecipe
 
 VISION_FILE = "vision.onnx"
 

@@ -9,8 +9,9 @@ import torch
 from torch import Tensor
 
 from recurra.core.errors import BadInput, RecurraError
-from recurra.core.image import Image
 from recurra.export.spec import GraphSpec
+from recurra.kinds.image import Image
+from recurra.metrics.direction import HIGHER_IS_BETTER
 from recurra.nn.attention import Memory
 from recurra.nn.batching import shuffled_batches
 from recurra.runtime.device import Device
@@ -19,10 +20,9 @@ from recurra.tasks.caption import data
 from recurra.tasks.caption.network import CaptionNetwork
 from recurra.tasks.caption.pixels import opened, pixels
 from recurra.tasks.caption.recipe import VISION_FILE, CaptionRecipe
-from recurra.tasks.metrics import HIGHER_IS_BETTER
-from recurra.tasks.pieces import END, TARGET_FILE, Vocabulary
-from recurra.tasks.pretrained import start_words
-from recurra.tasks.writing import greedy, padded, target_loss
+from recurra.text.subwords import END, TARGET_FILE, Vocabulary
+from recurra.trainables.pretrained import start_words
+from recurra.trainables.seq2seq import greedy, padded, target_loss
 
 _MAX_DEV_IMAGES = 1000  # for choosing the epoch; the published score takes them all
 

@@ -6,10 +6,11 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from recurra.core.errors import BadInput
-from recurra.core.files import Line, read_lines
-from recurra.core.results import Result, Verdict
-from recurra.core.tables import ROWS_BEFORE_HEADER, Column, Table, read_table
-from recurra.tasks import Input, Pack, Predict, Scores
+from recurra.io.files import Line, read_lines
+from recurra.io.tables import ROWS_BEFORE_HEADER, Column, Table, read_table
+from recurra.kinds.results import Result
+from recurra.kinds.verdicts import Verdict
+from recurra.tasks.base import Input, Pack, Predict, Scores
 from recurra.tasks.classify.recipe import ClassifyRecipe
 
 RECIPE = ClassifyRecipe

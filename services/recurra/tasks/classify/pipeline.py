@@ -12,20 +12,21 @@ from typing import Annotated, Any, NamedTuple
 import numpy as np
 from pydantic import Field, TypeAdapter
 
-from recurra.core.chunks import FLUSH, Chunk
 from recurra.core.limits import MAX_WORD_CHARS
-from recurra.core.results import Columns, Verdict
 from recurra.engine.pipeline import ALWAYS_ESTIMATE, WORD_WORK, Advance, Pipeline
-from recurra.engine.step import StepRunner
-from recurra.engine.whole import WholeRunner
+from recurra.engine.runners.step import StepRunner
+from recurra.engine.runners.whole import WholeRunner
+from recurra.kinds.chunks import FLUSH, Chunk
+from recurra.kinds.columns import Columns
+from recurra.kinds.verdicts import Verdict
+from recurra.pipelines.probabilities import shares_of, verdict_fields
 from recurra.runtime.arena import START_ROW, Arena
 from recurra.runtime.loader import Loader
 from recurra.runtime.session import Array
-from recurra.tasks import segment
 from recurra.tasks.classify.recipe import ClassifyRecipe
-from recurra.tasks.sentences import Offset
-from recurra.tasks.shares import shares_of, verdict_fields
-from recurra.tasks.words import FILE, WordCodec
+from recurra.text import segmentation
+from recurra.text.sentences import Offset
+from recurra.text.word_features import FILE, WordCodec
 
 _Word = Annotated[str, Field(max_length=MAX_WORD_CHARS)]
 _Logit = Annotated[float, Field(ge=-1e30, le=1e30)]
@@ -33,9 +34,9 @@ _Logit = Annotated[float, Field(ge=-1e30, le=1e30)]
 _LOGITS_A_WORK, _PROBABILITIES_A_WORK = 256, 8
 
 
-class Carry(NamedTuple):
+class CodecState(NamedTuple):
     position: Offset = 0
-    held: Annotated[str, Field(max_length=segment.WINDOW)] = ""  # not yet a settled word
+    held: Annotated[str, Field(max_length=segmentation.WINDOW)] = ""  # not yet a settled word
     start: Offset = 0  # of the open text
     read: Offset = 0  # how many of its words the network has read
     logits: tuple[_Logit, ...] = ()  # for those
@@ -47,20 +48,20 @@ class Text:
 
     __slots__ = ("end", "ended", "held", "logits", "read", "row", "start", "words")
 
-    def __init__(self, row: int, carry: Carry) -> None:
-        self.end, self.held, self.start, self.read, self.logits, waiting = carry
+    def __init__(self, row: int, codec_state: CodecState) -> None:
+        self.end, self.held, self.start, self.read, self.logits, waiting = codec_state
         self.row, self.words, self.ended = row, list[Any](waiting), False
 
-    def carry(self) -> Carry:
+    def codec_state(self) -> CodecState:
         fields = self.end, self.held, self.start, self.read, self.logits, tuple(self.words)
-        return tuple.__new__(Carry, fields)
+        return tuple.__new__(CodecState, fields)
 
 
-_CARRY = TypeAdapter(Carry)
+_CODEC_STATE = TypeAdapter(CodecState)
 
 
 class _Classifier(Pipeline):
-    start, guesses = Carry(), True
+    start, gives_partials = CodecState(), True
     _max_waiting = 0
 
     def __init__(self, loader: Loader) -> None:
@@ -70,61 +71,69 @@ class _Classifier(Pipeline):
         if self._verdict_work:
             self.estimate_above = ALWAYS_ESTIMATE
 
-    def estimate_work(self, carry: Carry, chunks: list[Chunk], cost: int) -> tuple[int, int]:
+    def estimate_work(
+        self, codec_state: CodecState, chunks: list[Chunk], cost: int
+    ) -> tuple[int, int]:
         """Each flush brings a verdict on every class. Any chunk may bring a partial one, or fill
         the window, and both run the network on the words that wait."""
         work = cost * self._step_work
         if self._verdict_work:
             work += chunks.count(FLUSH) * self._verdict_work
-        return work, self._verdict_work + len(carry.waiting) * WORD_WORK
+        return work, self._verdict_work + len(codec_state.waiting) * WORD_WORK
 
     def _codec(self, loader: Loader) -> tuple[Callable[[list[Any]], Array], list[str]]:
         codec = WordCodec.from_bytes(loader.files[FILE])
         return codec.encode, codec.labels
 
-    def _read(self, row: int, carry: Carry, chunks: list[Chunk]) -> tuple[list[Text], Carry | None]:
+    def _read(
+        self, row: int, codec_state: CodecState, chunks: list[Chunk]
+    ) -> tuple[list[Text], CodecState | None]:
         """One stream's texts, and its next carry if the last of them has ended."""
         texts: list[Text] = []
         text = None
         for after, chunk in enumerate(chunks, 1):
             if text is None:
-                texts.append(text := Text(row, carry))
+                texts.append(text := Text(row, codec_state))
             self._add(text, chunk, after < len(chunks) and chunks[after] is FLUSH)
             if chunk is FLUSH:
-                carry = tuple.__new__(Carry, (text.end, "", text.end, 0, (), ()))
+                codec_state = tuple.__new__(CodecState, (text.end, "", text.end, 0, (), ()))
                 text.ended, text = True, None
-        return texts, None if text else carry
+        return texts, None if text else codec_state
 
     def _add(self, text: Text, chunk: Chunk, last: bool) -> None:
         if isinstance(chunk, str):
             text.held += chunk
             text.end += len(chunk)
             if not last:
-                words, text.held = segment.settled_words(text.held)
+                words, text.held = segmentation.settled_words(text.held)
                 text.words += words
             return
         if text.held and chunk:
-            text.words += segment.words_of(text.held)
+            text.words += segmentation.words_of(text.held)
             text.held = ""
         if isinstance(chunk, list):
             text.words += chunk
             text.end += len("".join(chunk)) + len(chunk)
 
-    def parse_carry(self, data: bytes, fresh: Carry) -> Carry:
-        carry = _CARRY.validate_json(data)
-        fits = len(carry.logits) == (len(self.labels) if carry.read else 0)
-        if not fits or len(carry.waiting) > self._max_waiting or carry.start > carry.position:
+    def parse_codec_state(self, data: bytes, fresh: CodecState) -> CodecState:
+        codec_state = _CODEC_STATE.validate_json(data)
+        fits = len(codec_state.logits) == (len(self.labels) if codec_state.read else 0)
+        if (
+            not fits
+            or len(codec_state.waiting) > self._max_waiting
+            or codec_state.start > codec_state.position
+        ):
             raise ValueError("the open text does not fit the model")
-        return carry
+        return codec_state
 
     def advance(
-        self, arena: Arena, rows: list[int], carries: list[Any], inputs: list[list[Chunk]]
+        self, arena: Arena, rows: list[int], codec_states: list[Any], inputs: list[list[Chunk]]
     ) -> Advance:
-        by_stream = list(map(self._read, rows, carries, inputs))
+        by_stream = list(map(self._read, rows, codec_states, inputs))
         texts = [text for own, _ in by_stream for text in own if text.words]
         written = self._run(arena, texts) if texts else ()
         ended = [[text for text in own if text.ended and text.read] for own, _ in by_stream]
-        after = [carry or own[-1].carry() for own, carry in by_stream]
+        after = [codec_state or own[-1].codec_state() for own, codec_state in by_stream]
         return Advance(self._verdicts(ended), after, *written)
 
     @abstractmethod
@@ -144,7 +153,7 @@ class _Classifier(Pipeline):
 
 
 class OneWayClassifier(_Classifier):
-    guesses_cheaply = True
+    partials_are_cheap = True
 
     def __init__(self, loader: Loader) -> None:
         super().__init__(loader)
@@ -161,9 +170,11 @@ class OneWayClassifier(_Classifier):
         kept = [index for index, text in enumerate(texts) if not text.ended]
         return ([texts[index].row for index in kept], state[kept]) if kept else ()
 
-    def guess(self, carries: list[Any]) -> Columns:
+    def partial_results(self, codec_states: list[Any]) -> Columns:
         """The verdict on the words that are settled."""
-        return self._verdicts([[Text(0, carry)] if carry.read else [] for carry in carries])
+        return self._verdicts(
+            [[Text(0, codec_state)] if codec_state.read else [] for codec_state in codec_states]
+        )
 
 
 class BidirectionalClassifier(_Classifier):
@@ -195,10 +206,10 @@ class BidirectionalClassifier(_Classifier):
     def _logits(self, texts: list[Text]) -> Any:
         return super()._logits(texts) / np.array([[text.read] for text in texts])
 
-    def guess(self, carries: list[Any]) -> Columns:
+    def partial_results(self, codec_states: list[Any]) -> Columns:
         """What the verdict would be if every stream ended here."""
-        flushes: list[list[Chunk]] = [[FLUSH] if c.start < c.position else [] for c in carries]
-        return self.advance(_NO_ARENA, [0] * len(carries), carries, flushes).final
+        flushes: list[list[Chunk]] = [[FLUSH] if c.start < c.position else [] for c in codec_states]
+        return self.advance(_NO_ARENA, [0] * len(codec_states), codec_states, flushes).final
 
 
 _NO_ARENA = Arena(0, 0)

@@ -4,8 +4,8 @@ from typing import Literal
 
 from pydantic import Field
 
-from recurra.tasks.recipe import Cell, Recipe
-from recurra.tasks.text_recipe import WordRecipe
+from recurra.recipes.base import Cell, Recipe
+from recurra.recipes.text import WordRecipe
 
 
 class PoolingRecipe(Recipe):

@@ -13,13 +13,13 @@ from torch.nn.utils.rnn import pad_sequence
 
 from recurra.core.errors import BadInput
 from recurra.export.spec import GraphSpec
+from recurra.metrics.direction import HIGHER_IS_BETTER
 from recurra.nn.batching import length_buckets
-from recurra.tasks import segment, words
 from recurra.tasks.classify.data import Example
 from recurra.tasks.classify.network import ClassifyNetwork
 from recurra.tasks.classify.recipe import ClassifyRecipe, PoolingRecipe
-from recurra.tasks.metrics import HIGHER_IS_BETTER
-from recurra.tasks.word_input import WordInput
+from recurra.text import segmentation, word_features
+from recurra.trainables.word_input import WordInput
 
 _MAX_CLASSES = 10_000
 _MAX_WORDS = 20_000  # of one training text; backpropagation holds them all
@@ -52,7 +52,7 @@ class Encoded:
 
 
 def _split(examples: Sequence[Example]) -> list[tuple[list[str], str]]:
-    texts = [(segment.words_of(text), label) for text, label in examples]
+    texts = [(segmentation.words_of(text), label) for text, label in examples]
     if not (texts := [pair for pair in texts if pair[0]]):
         raise BadInput("no text has any words")
     return texts
@@ -150,7 +150,7 @@ class ClassifyTraining(Classifying):
         return self._words.hide_some(features)
 
     def codec_files(self) -> dict[str, bytes]:
-        return {words.FILE: self.codec.to_bytes()}
+        return {word_features.FILE: self.codec.to_bytes()}
 
 
 prepare = ClassifyTraining

@@ -3,14 +3,14 @@
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from recurra.core.chunks import FLUSH, Chunk
 from recurra.core.errors import BadInput
-from recurra.core.results import Verdict
-from recurra.core.tables import Column
-from recurra.tasks import Input, Pack, Predict, Scores
+from recurra.io.tables import Column
+from recurra.kinds.chunks import FLUSH, Chunk
+from recurra.kinds.verdicts import Verdict
+from recurra.series.tables import Measured, Row, SeriesFile, as_tensors, names_in, read_live
+from recurra.tasks.base import Input, Pack, Predict, Scores
 from recurra.tasks.classify.data import LABEL_NAMES, as_line, labels_of, score
 from recurra.tasks.classify_series.recipe import SeriesClassifyRecipe
-from recurra.tasks.series import Measured, Row, SeriesFile, as_tensors, names_in, read_live
 
 RECIPE = SeriesClassifyRecipe
 ANSWER = Verdict

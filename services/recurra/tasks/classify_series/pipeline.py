@@ -5,17 +5,17 @@ from typing import Any
 
 import numpy as np
 
-from recurra.core.chunks import Chunk, cost
 from recurra.core.errors import BadInput, TooLarge
 from recurra.core.limits import MAX_CLASSIFIED_ROWS
-from recurra.core.tensors import Tensors
 from recurra.engine.pipeline import STREAM_WORK, Takes
+from recurra.kinds.chunks import Chunk, cost
+from recurra.kinds.tensors import Tensors
 from recurra.runtime.loader import Loader
 from recurra.runtime.session import Array
-from recurra.tasks.classify.pipeline import Carry, OneWayClassifier, Text
+from recurra.series.scaling import Scaling
+from recurra.series.work import count_rows
+from recurra.tasks.classify.pipeline import CodecState, OneWayClassifier, Text
 from recurra.tasks.classify_series.recipe import SeriesClassifyRecipe
-from recurra.tasks.scaling import Scaling
-from recurra.tasks.series_work import count_rows
 
 
 class SeriesClassifier(OneWayClassifier):
@@ -23,10 +23,12 @@ class SeriesClassifier(OneWayClassifier):
     # The shortest row is one float32.
     estimate_above = cost(Tensors.of({"values": np.zeros(STREAM_WORK, np.float32)}))
 
-    def estimate_work(self, carry: Carry, chunks: list[Chunk], cost: int) -> tuple[int, int]:
+    def estimate_work(
+        self, codec_state: CodecState, chunks: list[Chunk], cost: int
+    ) -> tuple[int, int]:
         """Each row is a step of the network, however few bytes it has."""
         rows = count_rows(chunks, len(self._scaling.columns))
-        return super().estimate_work(carry, chunks, max(cost, rows))
+        return super().estimate_work(codec_state, chunks, max(cost, rows))
 
     def _codec(self, loader: Loader) -> tuple[Callable[[list[Any]], Array], list[str]]:
         recipe = SeriesClassifyRecipe.model_validate(loader.recipe)

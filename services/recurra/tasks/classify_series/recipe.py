@@ -4,8 +4,8 @@ from typing import Self
 
 from pydantic import BaseModel, Field, model_validator
 
+from recurra.series.tables import SeriesRecipe
 from recurra.tasks.classify.recipe import PoolingRecipe
-from recurra.tasks.series import SeriesRecipe
 
 
 class Fitted(BaseModel):

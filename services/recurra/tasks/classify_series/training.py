@@ -7,11 +7,11 @@ import torch
 
 from recurra.core.errors import BadInput
 from recurra.core.limits import MAX_CLASSIFIED_ROWS
+from recurra.series.scaling import Scaling, fit_scale
 from recurra.tasks.classify.network import ClassifyNetwork
 from recurra.tasks.classify.training import Classifying, Encoded
 from recurra.tasks.classify_series.data import Example
 from recurra.tasks.classify_series.recipe import Fitted, SeriesClassifyRecipe
-from recurra.tasks.scaling import Scaling, fit_scale
 
 
 def settle(

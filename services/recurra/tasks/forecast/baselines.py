@@ -8,7 +8,7 @@ from collections.abc import Sequence
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
-from recurra.tasks.scaling import Doubles
+from recurra.series.scaling import Doubles
 
 _LAGS, _SIMULATED_LAGS, _RIDGE = 48, 4, 1e-4
 

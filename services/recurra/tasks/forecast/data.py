@@ -5,11 +5,11 @@ from typing import NamedTuple
 
 from recurra.core.errors import BadInput
 from recurra.core.limits import MAX_TENSORS_BYTES
-from recurra.core.tensors import Tensors
-from recurra.tasks import Input, Pack, Predict, Scores
+from recurra.kinds.tensors import Tensors
+from recurra.series.tables import Row, SeriesFile, as_tensors, names_in, read_live
+from recurra.tasks.base import Input, Pack, Predict, Scores
 from recurra.tasks.forecast.recipe import ForecastRecipe
 from recurra.tasks.imported.data import as_line
-from recurra.tasks.series import Row, SeriesFile, as_tensors, names_in, read_live
 
 RECIPE = ForecastRecipe
 ANSWER = Tensors

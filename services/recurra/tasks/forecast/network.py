@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from recurra.export.spec import GraphSpec
-from recurra.tasks.forecast import bodies
+from recurra.tasks.forecast import backbones
 from recurra.tasks.forecast.recipe import ForecastRecipe
 
 _NARROWEST = 1e-6  # spread, in deviations
@@ -31,9 +31,9 @@ class Forecaster(nn.Module):
         self.simulate, self.feeds_back = recipe.simulate, recipe.feeds_back
         self.targets, self.columns = len(recipe.fitted.targets), len(recipe.fitted.columns)
         self.change = nn.Parameter(change, requires_grad=False)
-        kind: Any = bodies.Windowed if recipe.lookback else bodies.Recurrent
-        self.kind = bodies.Lagged if recipe.cell in ("linear", "narx") else kind
-        extra = (2 - recipe.simulate + recipe.feedback) * (self.kind is bodies.Recurrent)
+        kind: Any = backbones.Windowed if recipe.lookback else backbones.Recurrent
+        self.kind = backbones.Lagged if recipe.cell in ("linear", "narx") else kind
+        extra = (2 - recipe.simulate + recipe.feedback) * (self.kind is backbones.Recurrent)
         self.body: Any = self.kind(recipe, self.columns + extra * self.targets, self.targets)
 
     @property
@@ -44,7 +44,7 @@ class Forecaster(nn.Module):
 
     def forward(self, rows: Tensor, state: Tensor) -> tuple[Answer, Tensor]:
         """`rows` are as `Scaling` makes them: [time, batch, 2 * columns]."""
-        if len(rows) > 1 and (self.feeds_back or self.kind is bodies.Windowed):
+        if len(rows) > 1 and (self.feeds_back or self.kind is backbones.Windowed):
             answers = []
             for row in rows:
                 answer, state = self(row[None], state)
@@ -65,13 +65,13 @@ class Forecaster(nn.Module):
             now_known = _filled(seen, seen, known)
             moved = (y - before) * _shifted(now_known, known) / self.change[0]
             features = [y, inputs]
-            if self.kind is bodies.Recurrent:
+            if self.kind is backbones.Recurrent:
                 features = [torch.tanh(y / 2), inputs, moved, seen - 1]
                 features += [(expected - y) * known / self.change[0]] * self.feeds_back
-        features = features[:2] if self.kind is bodies.Lagged else features
+        features = features[:2] if self.kind is backbones.Lagged else features
         x = (
             moved
-            if self.kind is bodies.Windowed
+            if self.kind is backbones.Windowed
             else torch.cat([f for f in features if f.shape[2]], 2)
         )
         raw, inner = self.body(x, inner, (expected - y[0]) * seen[0] * known / self.change[0])

@@ -11,11 +11,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from pydantic import StrictBool, TypeAdapter
 
-from recurra.core.chunks import FLUSH, Chunk
 from recurra.core.errors import BadInput, TooLarge
 from recurra.core.limits import MAX_ANSWERS_BYTES
-from recurra.core.results import Columns
-from recurra.core.tensors import Layout, Spec, Tensors
 from recurra.engine.pipeline import (
     ALWAYS_ESTIMATE,
     SLICE_WORK,
@@ -24,13 +21,16 @@ from recurra.engine.pipeline import (
     Pipeline,
     Takes,
 )
-from recurra.engine.step import StepRunner
+from recurra.engine.runners.step import StepRunner
+from recurra.kinds.chunks import FLUSH, Chunk
+from recurra.kinds.columns import Columns
+from recurra.kinds.tensors import Layout, Spec, Tensors
 from recurra.runtime.arena import START_ROW, Arena
+from recurra.runtime.cuda.device_view import all_finite
 from recurra.runtime.loader import Loader
-from recurra.runtime.rows import all_finite
+from recurra.series.scaling import Doubles, Scaling
+from recurra.series.work import count_rows
 from recurra.tasks.forecast.recipe import ForecastRecipe
-from recurra.tasks.scaling import Doubles, Scaling
-from recurra.tasks.series_work import count_rows
 
 _MAX_ROWS_A_STEP = 32  # of one stream
 _BYTES_A_WORK = 1024  # of a row's answer and state
@@ -74,14 +74,14 @@ class Forecasting(Pipeline):
         if self._rows_a_step * self._row_work > STREAM_WORK:
             self.estimate_above = ALWAYS_ESTIMATE
 
-    def estimate_work(self, carry: Any, chunks: list[Chunk], cost: int) -> tuple[int, int]:
+    def estimate_work(self, codec_state: Any, chunks: list[Chunk], cost: int) -> tuple[int, int]:
         """The rows that run in this engine step are overhead, since the others wait anyway."""
         rows = self._rows_a_step
-        if not isinstance(carry, _Waiting):
+        if not isinstance(codec_state, _Waiting):
             rows = min(rows, count_rows(chunks, len(self.labels)))
         return cost, rows * self._row_work
 
-    def parse_carry(self, data: bytes, fresh: bool) -> bool:
+    def parse_codec_state(self, data: bytes, fresh: bool) -> bool:
         return _FRESH.validate_json(data)
 
     def _rows_in(self, layout: Layout) -> dict[str, int]:
@@ -96,7 +96,7 @@ class Forecasting(Pipeline):
         return counts
 
     def advance(
-        self, arena: Arena, rows: list[int], carries: list[Any], inputs: list[list[Any]]
+        self, arena: Arena, rows: list[int], codec_states: list[Any], inputs: list[list[Any]]
     ) -> Advance:
         # Live streams mostly send one row each, and all alike.
         firsts = [one[0] for one in inputs if len(one) == 1 and one[0] is not FLUSH]
@@ -104,17 +104,17 @@ class Forecasting(Pipeline):
         if len(layouts) == 1 and list(self._count(layout := layouts.pop()).values()) == [1]:
             values = np.frombuffer(b"".join([chunk.data for chunk in firsts]), layout[0].dtype)
             ones = [1] * len(rows)
-            y, state = self._run(arena, rows, carries, values.reshape(len(rows), -1), ones)
+            y, state = self._run(arena, rows, codec_states, values.reshape(len(rows), -1), ones)
             return Advance(self._answers(y, ones), [False] * len(rows), rows, state)
-        return self._advance_any(arena, rows, carries, inputs)
+        return self._advance_any(arena, rows, codec_states, inputs)
 
     def _advance_any(
-        self, arena: Arena, rows: list[int], carries: list[Any], inputs: list[list[Chunk]]
+        self, arena: Arena, rows: list[int], codec_states: list[Any], inputs: list[list[Chunk]]
     ) -> Advance:
         taken: list[Doubles] = []
         running, fresh_at, lengths, answered, counts, after = [], [], [], [], [], list[Any]()
-        for row, carry, chunks in zip(rows, carries, inputs, strict=True):
-            fresh, parts = carry if isinstance(carry, _Waiting) else (carry, ())
+        for row, codec_state, chunks in zip(rows, codec_states, inputs, strict=True):
+            fresh, parts = codec_state if isinstance(codec_state, _Waiting) else (codec_state, ())
             queue, length, count = [*parts, *self._parts(chunks)], 0, 0
             while queue and length < self._rows_a_step and not (length and queue[0] is None):
                 if (part := queue.pop(0)) is None:
@@ -133,12 +133,12 @@ class Forecasting(Pipeline):
             fresh = fresh and not length
             counts.append(count)
             after.append(_Waiting(fresh, tuple(queue)) if any(queue) else fresh or bool(queue))
-        working = [isinstance(carry, _Waiting) for carry in after]
+        is_decoding = [isinstance(codec_state, _Waiting) for codec_state in after]
         if not running:
-            return Advance(Columns(counts, [[], []], Tensors), after, working=working)
+            return Advance(Columns(counts, [[], []], Tensors), after, is_decoding=is_decoding)
         y, state = self._run(arena, running, fresh_at, np.concatenate(taken), lengths)
         return Advance(
-            self._answers(y[np.concatenate(answered)], counts), after, running, state, working
+            self._answers(y[np.concatenate(answered)], counts), after, running, state, is_decoding
         )
 
     def _parts(self, chunks: list[Any]) -> list[tuple[Doubles, int] | None]:

@@ -4,8 +4,8 @@ from typing import Literal, Self
 
 from pydantic import BaseModel, Field, model_validator
 
-from recurra.tasks.recipe import Cell
-from recurra.tasks.series import SeriesRecipe, names_in
+from recurra.recipes.base import Cell
+from recurra.series.tables import SeriesRecipe, names_in
 
 MOST_SENSITIVITIES = 65_536
 

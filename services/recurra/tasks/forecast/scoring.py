@@ -9,11 +9,11 @@ from numpy.lib.stride_tricks import sliding_window_view
 
 from recurra.core.errors import BadInput
 from recurra.core.limits import MAX_ANSWERS_BYTES, MAX_TENSORS_BYTES
-from recurra.core.plots import panels
-from recurra.core.tensors import Tensors
-from recurra.tasks import Predict, Scores
+from recurra.io.plots import panels
+from recurra.kinds.tensors import Tensors
+from recurra.series.scaling import Doubles
+from recurra.tasks.base import Predict, Scores
 from recurra.tasks.forecast import baselines
-from recurra.tasks.scaling import Doubles
 
 if TYPE_CHECKING:
     from recurra.tasks.forecast.data import Series

@@ -16,14 +16,14 @@ from torch import Tensor, nn
 
 from recurra.core.errors import BadInput
 from recurra.export.spec import GraphSpec
+from recurra.metrics.direction import HIGHER_IS_BETTER
 from recurra.nn.batching import FEWEST_BATCHES
 from recurra.nn.carried import Carried
-from recurra.tasks.forecast import baselines, bodies, scoring
+from recurra.series.scaling import Doubles, Scaling, fit_scale
+from recurra.tasks.forecast import backbones, baselines, scoring
 from recurra.tasks.forecast.data import Series
 from recurra.tasks.forecast.network import Answer, Forecaster
 from recurra.tasks.forecast.recipe import Fitted, ForecastRecipe
-from recurra.tasks.metrics import HIGHER_IS_BETTER
-from recurra.tasks.scaling import Doubles, Scaling, fit_scale
 
 _HIDDEN_SHARE = 0.01  # of values, so that the network learns what to make of a gap
 _DEV_TRIALS = 64
@@ -79,11 +79,11 @@ class ForecastTraining:
         self._learner, self._served = self.forecaster, self.forecaster
         if recipe.method == "rtrl":
             self._learner = _with_body(
-                self.forecaster, bodies.RealTime(recipe, self.forecaster.body)
+                self.forecaster, backbones.RealTime(recipe, self.forecaster.body)
             )
         if recipe.adapt:
             self._served = _with_body(
-                self.forecaster, bodies.Adapting(recipe, self.forecaster.body)
+                self.forecaster, backbones.Adapting(recipe, self.forecaster.body)
             )
         longest = int((self._ends - self._starts).max())
         self._stretch = min(recipe.stretch_rows or longest, longest)

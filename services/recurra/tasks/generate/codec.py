@@ -8,7 +8,7 @@ from collections.abc import Mapping, Sequence
 from itertools import accumulate, pairwise, repeat
 
 from recurra.tasks.generate.recipe import GenerateRecipe
-from recurra.tasks.pieces import END, UNKNOWN, Vocabulary
+from recurra.text.subwords import END, UNKNOWN, Vocabulary
 
 _WORDS_FILE, _PIECES_FILE = "words.json", "pieces.spm"
 _UNKNOWN_WORD, _LINE_END = "<unk>", "</s>"

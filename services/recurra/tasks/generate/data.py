@@ -3,11 +3,12 @@
 import math
 from collections.abc import Iterator, Sequence
 
-from recurra.core.decoding import Decoding
+from recurra.api.decoding import Decoding
 from recurra.core.errors import BadInput
-from recurra.core.files import read_lines
-from recurra.core.results import Passage, Result
-from recurra.tasks import Input, Pack, Predict, Scores
+from recurra.io.files import read_lines
+from recurra.kinds.passages import Passage
+from recurra.kinds.results import Result
+from recurra.tasks.base import Input, Pack, Predict, Scores
 from recurra.tasks.generate import lines
 from recurra.tasks.generate.recipe import GenerateRecipe
 

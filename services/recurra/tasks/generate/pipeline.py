@@ -12,23 +12,25 @@ from typing import Annotated, Any, NamedTuple
 import numpy as np
 from pydantic import Field, TypeAdapter
 
-from recurra.core.chunks import FLUSH, Chunk
-from recurra.core.config import StreamConfig
-from recurra.core.decoding import Decoding
-from recurra.core.results import Boundary, Columns, Passage, Token
-from recurra.engine import sampling
+from recurra.api.config import StreamConfig
+from recurra.api.decoding import Decoding
 from recurra.engine.overlap import Prefix, WritesText, diverged
 from recurra.engine.pipeline import Advance
-from recurra.engine.step import StepRunner
+from recurra.engine.runners.step import StepRunner
+from recurra.engine.search import sampling
+from recurra.kinds.chunks import FLUSH, Chunk
+from recurra.kinds.columns import Columns
+from recurra.kinds.passages import Passage
+from recurra.kinds.tokens import Boundary, Token
 from recurra.runtime.arena import START_ROW, Arena
+from recurra.runtime.cuda.device_view import concatenate
 from recurra.runtime.loader import Loader
-from recurra.runtime.rows import concatenate
 from recurra.runtime.session import Array
 from recurra.tasks.generate import codec, lines
-from recurra.tasks.generate.draft import Draft
+from recurra.tasks.generate.generated_text import Draft
 from recurra.tasks.generate.recipe import GenerateRecipe
-from recurra.tasks.pieces import END
-from recurra.tasks.sentences import Offset
+from recurra.text.sentences import Offset
+from recurra.text.subwords import END
 
 _SAMPLING = "max_tokens", "temperature", "top_k", "top_p", "stop", "seed"
 # A turn is short, so that no stream waits long for another's.
@@ -57,7 +59,7 @@ class Line(NamedTuple):
     flushed: bool
 
 
-class Carry(NamedTuple):
+class CodecState(NamedTuple):
     decoding: Decoding
     finals_only: bool
     rest: Rest = Rest()
@@ -72,7 +74,7 @@ class _Work:
     """A carry that may be changed, for one turn."""
 
     __slots__ = (
-        "carry",
+        "codec_state",
         "draft",
         "fresh",
         "last",
@@ -84,21 +86,21 @@ class _Work:
         "scores",
     )
 
-    def __init__(self, row: int, carry: Carry) -> None:
-        self.row, self.carry, self.out = row, carry, list[Passage]()
-        self.last, self.fresh = carry.rest[-2:]
-        self.lines, self.read, self.scores, self.draft, self.prefix = carry[3:]
+    def __init__(self, row: int, codec_state: CodecState) -> None:
+        self.row, self.codec_state, self.out = row, codec_state, list[Passage]()
+        self.last, self.fresh = codec_state.rest[-2:]
+        self.lines, self.read, self.scores, self.draft, self.prefix = codec_state[3:]
 
     def next_line(self) -> None:
         if self.lines[0].flushed:
             self.last, self.fresh = END, True
         self.lines, self.read, self.scores, self.draft = self.lines[1:], 0, (), None
 
-    def done(self) -> Carry:
-        decoding, finals_only, rest = self.carry[:3]
+    def done(self) -> CodecState:
+        decoding, finals_only, rest = self.codec_state[:3]
         rest = tuple.__new__(Rest, (*rest[:-2], self.last, self.fresh))
         work = self.lines, self.read, self.scores, self.draft, self.prefix
-        return tuple.__new__(Carry, (decoding, finals_only, rest, *work))
+        return tuple.__new__(CodecState, (decoding, finals_only, rest, *work))
 
 
 _REST = TypeAdapter(Rest)
@@ -113,46 +115,50 @@ class Generator(WritesText):
         self._joins = np.array([not one[:1].isspace() for one in self._codec.written])
         self._head_rows = max(1, _HEAD_SCORES // len(self._joins))
 
-    def begin(self, config: StreamConfig) -> Carry:
+    def begin(self, config: StreamConfig) -> CodecState:
         decoding = config.decoding
         if decoding.score_only:
             decoding.only("scoring", "score_only")
         else:
             decoding.only("a language model", *_SAMPLING)
         limit = decoding.max_tokens or self._max_tokens
-        return Carry(decoding._replace(max_tokens=limit), config.finals_only)
+        return CodecState(decoding._replace(max_tokens=limit), config.finals_only)
 
-    def with_prefix(self, carry: Carry, prefix: Prefix) -> Carry:
-        return carry._replace(prefix=prefix)
+    def with_prefix(self, codec_state: CodecState, prefix: Prefix) -> CodecState:
+        return codec_state._replace(prefix=prefix)
 
-    def dump_carry(self, carry: Carry) -> bytes:
-        return super().dump_carry(carry.rest)
+    def dump_codec_state(self, codec_state: CodecState) -> bytes:
+        return super().dump_codec_state(codec_state.rest)
 
-    def parse_carry(self, data: bytes, fresh: Carry) -> Carry:
+    def parse_codec_state(self, data: bytes, fresh: CodecState) -> CodecState:
         rest = _REST.validate_json(data)
         if rest.last >= len(self._joins) or rest.start + len(rest.held) > rest.position:
             raise ValueError("the unfinished line does not fit the model")
         return fresh._replace(rest=rest)
 
     def advance(
-        self, arena: Arena, rows: list[int], carries: list[Any], inputs: list[list[Chunk]]
+        self, arena: Arena, rows: list[int], codec_states: list[Any], inputs: list[list[Chunk]]
     ) -> Advance:
         works = [
-            _Work(row, self._take(carry, chunks) if chunks else carry)
-            for row, carry, chunks in zip(rows, carries, inputs, strict=True)
+            _Work(row, self._take(codec_state, chunks) if chunks else codec_state)
+            for row, codec_state, chunks in zip(rows, codec_states, inputs, strict=True)
         ]
         busy = [work for work in works if work.lines]
         state = arena.gather([START_ROW if w.fresh else w.row for w in busy]) if busy else None
         if busy:
             state = self._write(busy, self._read(busy, state))
         finals, after = Columns.of(Passage, [w.out for w in works]), [w.done() for w in works]
-        working = [bool(work.lines) for work in works]
-        return Advance(finals, after, [work.row for work in busy], state, working)
+        is_decoding = [bool(work.lines) for work in works]
+        return Advance(finals, after, [work.row for work in busy], state, is_decoding)
 
-    def _take(self, carry: Carry, chunks: list[Chunk]) -> Carry:
+    def _take(self, codec_state: CodecState, chunks: list[Chunk]) -> CodecState:
         """Cut the input into lines. Ready words count as text with a space after each."""
-        position, held, start, answered, forced, *network = carry.rest
-        scoring, encode, taken = carry.decoding.score_only, self._codec.encode, list(carry.lines)
+        position, held, start, answered, forced, *network = codec_state.rest
+        scoring, encode, taken = (
+            codec_state.decoding.score_only,
+            self._codec.encode,
+            list(codec_state.lines),
+        )
         for chunk in chunks:
             assert not isinstance(chunk, bytes)
             at = position - len(held)
@@ -174,7 +180,7 @@ class Generator(WritesText):
                 )
             held, start, answered, forced = "", position, True, False
         rest = tuple.__new__(Rest, (position, held, start, answered, forced, *network))
-        return carry._replace(rest=rest, lines=tuple(taken))
+        return codec_state._replace(rest=rest, lines=tuple(taken))
 
     def _read(self, busy: list[_Work], state: Any) -> Any:
         """Move each stream on through its first line."""
@@ -189,11 +195,11 @@ class Generator(WritesText):
             x = [i for w, ids in zip(readers, parts, strict=True) for i in (w.last, *ids[:-1])]
             (y,), after = self._runner.run(np.array(x), lengths, state[places])
             state = _replaced(state, places, after)
-            scored = np.repeat([work.carry.decoding.score_only for work in readers], lengths)
+            scored = np.repeat([work.codec_state.decoding.score_only for work in readers], lengths)
             scores = iter(self._scores(y[scored], np.fromiter(chain(*parts), np.int64)[scored]))
             for work, ids in zip(readers, parts, strict=True):
                 work.last, work.fresh, work.read = ids[-1], False, work.read + len(ids)
-                if work.carry.decoding.score_only:
+                if work.codec_state.decoding.score_only:
                     work.scores += tuple([next(scores) for _ in ids])
         for work in busy:
             if work.draft is None and work.read == len(work.lines[0].ids):
@@ -202,7 +208,7 @@ class Generator(WritesText):
 
     def _end_line(self, work: _Work) -> None:
         text, ids, start, end, forced, flushed = work.lines[0]
-        if work.carry.decoding.score_only and ids:
+        if work.codec_state.decoding.score_only and ids:
             names, spans = self._codec.names, self._codec.spans(text, ids)
             tokens = tuple(
                 Token(text[a:b], start + a, start + b, names[i], score, Boundary.NONE)
@@ -212,7 +218,7 @@ class Generator(WritesText):
             work.out.append(
                 Passage(text, start, end, boundary, True, sum(work.scores), tokens=tokens)
             )
-        if flushed and not work.carry.decoding.score_only:
+        if flushed and not work.codec_state.decoding.score_only:
             line_starts = self._codec.adds_spaces and work.last == END
             work.draft = Draft(drops_space=line_starts or text.endswith(" "))
             if (prefix := work.prefix) and prefix.sentences_before:
@@ -237,7 +243,7 @@ class Generator(WritesText):
             for place, work, (chosen, score) in zip(
                 places, writers, self._sample(writers, y), strict=True
             ):
-                settings = work.carry.decoding
+                settings = work.codec_state.decoding
                 assert work.draft
                 work.draft = draft = work.draft.grown(written[chosen], score, settings.stop, spaces)
                 work.last, work.fresh = chosen, False
@@ -250,7 +256,7 @@ class Generator(WritesText):
         return state
 
     def _sample(self, writers: list[_Work], y: Array) -> list[tuple[int, float]]:
-        settings = [work.carry.decoding for work in writers]
+        settings = [work.codec_state.decoding for work in writers]
         drafts = [work.draft for work in writers if work.draft]
         chances = sampling.uniform([one.seed for one in settings], [one.tokens for one in drafts])
         chosen: list[tuple[int, float]] = []
@@ -304,7 +310,7 @@ def _replaced(state: Any, places: list[int], new: Any) -> Any:
 
 
 def _deliver(work: _Work, done: bool) -> None:
-    draft, line, stops = work.draft, work.lines[0], work.carry.decoding.stop
+    draft, line, stops = work.draft, work.lines[0], work.codec_state.decoding.stop
     assert draft
     boundary = Boundary.NONE if draft.sent else Boundary.SENTENCE
     if done and draft.forced:
@@ -313,7 +319,7 @@ def _deliver(work: _Work, done: bool) -> None:
         verdict = True, draft.score, bool(stops) and not draft.stopped
         work.out.append(Passage(draft.unsent, line.start, line.end, boundary, *verdict))
         work.next_line()
-    elif not work.carry.finals_only and (count := draft.certain(stops)):
+    elif not work.codec_state.finals_only and (count := draft.certain(stops)):
         work.out.append(Passage(draft.unsent[:count], line.start, line.end, boundary))
         work.draft = draft._replace(unsent=draft.unsent[count:], sent=True)
 

@@ -5,8 +5,8 @@ from typing import ClassVar, Literal
 from pydantic import Field
 
 from recurra.core.limits import MAX_OUTPUT_TOKENS
-from recurra.tasks.recipe import BoundedCell
-from recurra.tasks.text_recipe import TextRecipe
+from recurra.recipes.base import BoundedCell
+from recurra.recipes.text import TextRecipe
 
 
 class GenerateRecipe(TextRecipe):

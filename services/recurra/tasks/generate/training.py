@@ -15,14 +15,14 @@ from torch import Tensor, nn
 
 from recurra.core.errors import BadInput
 from recurra.export.spec import GraphSpec
+from recurra.metrics.direction import HIGHER_IS_BETTER
 from recurra.nn.batching import FEWEST_BATCHES
 from recurra.nn.carried import Carried
 from recurra.nn.losses import head_loss
 from recurra.tasks.generate import codec, lines, network
 from recurra.tasks.generate.recipe import GenerateRecipe
-from recurra.tasks.metrics import HIGHER_IS_BETTER
-from recurra.tasks.pieces import END, UNKNOWN
-from recurra.tasks.pretrained import start_words
+from recurra.text.subwords import END, UNKNOWN
+from recurra.trainables.pretrained import start_words
 
 _MAX_DEV_TOKENS = 100_000  # for choosing the epoch; the published score takes them all
 _DEV_ROW_TOKENS, _DEV_STEPS = 2000, 50

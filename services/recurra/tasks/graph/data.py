@@ -9,12 +9,13 @@ from typing import Any, NamedTuple
 
 import orjson
 
-from recurra.core.chunks import FLUSH, Chunk
 from recurra.core.errors import BadInput, RecurraError
-from recurra.core.files import UTF_8, read_lines
-from recurra.core.objects import as_text, json_line
-from recurra.core.results import Result, Verdict
-from recurra.tasks import Input, Pack, Predict, Scores
+from recurra.io.files import UTF_8, read_lines
+from recurra.kinds.chunks import FLUSH, Chunk
+from recurra.kinds.objects import as_text, json_line
+from recurra.kinds.results import Result
+from recurra.kinds.verdicts import Verdict
+from recurra.tasks.base import Input, Pack, Predict, Scores
 from recurra.tasks.classify import data as classify
 from recurra.tasks.graph import tu
 from recurra.tasks.graph.node_link import Graph, graph_of, loads

@@ -8,10 +8,10 @@ from typing import Any
 import numpy as np
 
 from recurra.core.errors import BadInput
+from recurra.io.cells import is_missing, is_number
 from recurra.runtime.session import Array
 from recurra.tasks.graph.data import category
 from recurra.tasks.graph.recipe import Feature
-from recurra.tasks.readings import is_missing, is_number
 
 _MOST_CATEGORIES, _MOST_NUMBERS = 256, 4096
 _FARTHEST = 1e4  # in deviations

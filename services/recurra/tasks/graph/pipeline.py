@@ -9,23 +9,25 @@ from itertools import chain
 import numpy as np
 
 from recurra.core.limits import MAX_GRAPH_CHARS
-from recurra.core.objects import json_line
-from recurra.core.results import Columns, Token, Verdict
-from recurra.core.tensors import Spec, Tensors
+from recurra.kinds.columns import Columns
+from recurra.kinds.objects import json_line
+from recurra.kinds.tensors import Spec, Tensors
+from recurra.kinds.tokens import Token
+from recurra.kinds.verdicts import Verdict
+from recurra.pipelines.documents import Document, Documents
+from recurra.pipelines.probabilities import best_of, shares_of, verdict_fields
 from recurra.runtime.loader import Loader
 from recurra.runtime.session import Array
-from recurra.tasks.documents import Document, Documents
 from recurra.tasks.graph.data import category
 from recurra.tasks.graph.node_link import graph_of, loads
 from recurra.tasks.graph.recipe import Feature, GraphRecipe
 from recurra.tasks.graph.union import Union, union_of
-from recurra.tasks.shares import best_of, shares_of, verdict_fields
 
 _Y = ["y"]
 
 
 class GraphReader(Documents):
-    lightness = 6  # most of JSON is punctuation and keys
+    budget_multiplier = 6  # most of JSON is punctuation and keys
 
     def __init__(self, loader: Loader) -> None:
         super().__init__("a graph", MAX_GRAPH_CHARS)

@@ -4,7 +4,7 @@ from typing import Literal
 
 from pydantic import BaseModel, Field
 
-from recurra.tasks.recipe import Recipe
+from recurra.recipes.base import Recipe
 
 Predicts = Literal["class", "value", "nodes"]
 

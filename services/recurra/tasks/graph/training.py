@@ -10,14 +10,14 @@ from torch.nn.functional import cross_entropy, mse_loss, one_hot
 
 from recurra.core.errors import BadInput
 from recurra.export.spec import GraphSpec
+from recurra.metrics.direction import HIGHER_IS_BETTER
 from recurra.nn.batching import shuffled_batches
+from recurra.series.tables import names_in
 from recurra.tasks.graph import features
 from recurra.tasks.graph.data import Example
 from recurra.tasks.graph.network import GraphNetwork
 from recurra.tasks.graph.recipe import Fitted, GraphRecipe
 from recurra.tasks.graph.union import Union, joined, union_of
-from recurra.tasks.metrics import HIGHER_IS_BETTER
-from recurra.tasks.series import names_in
 
 _MOST_CLASSES, _FEWEST_STEPS, _NONE = 1000, 8, -100
 

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from recurra.core.errors import BadInput
-from recurra.core.files import confined, read_lines
+from recurra.io.files import confined, read_lines
 
 _PART = re.compile(r"(.*)_(A|graph_indicator|(graph|node|edge)_(labels|attributes))\.txt(\.\w+)?")
 _BETWEEN = re.compile(r"\s*[,;\s]\s*")

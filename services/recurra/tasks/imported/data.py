@@ -6,13 +6,13 @@ from typing import Any, NoReturn
 import orjson
 
 from recurra.core.errors import BadInput
-from recurra.core.files import read_lines
-from recurra.core.objects import as_object, json_line
-from recurra.core.results import Result
-from recurra.core.signature import Signature
-from recurra.core.tensors import Tensors
-from recurra.tasks import Input
-from recurra.tasks.recipe import Recipe
+from recurra.io.files import read_lines
+from recurra.kinds.objects import as_object, json_line
+from recurra.kinds.results import Result
+from recurra.kinds.signature import Signature
+from recurra.kinds.tensors import Tensors
+from recurra.recipes.base import Recipe
+from recurra.tasks.base import Input
 
 
 class ImportedRecipe(Signature, Recipe):

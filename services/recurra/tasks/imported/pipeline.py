@@ -12,17 +12,17 @@ from typing import Any
 import numpy as np
 from pydantic import StrictBool, TypeAdapter
 
-from recurra.core.chunks import FLUSH, Chunk
 from recurra.core.errors import BadInput
-from recurra.core.results import Columns
-from recurra.core.signature import FREE, Signature
-from recurra.core.tensors import Layout, Spec, Tensors
 from recurra.engine.pipeline import Advance, Pipeline, Takes
+from recurra.kinds.chunks import FLUSH, Chunk
+from recurra.kinds.columns import Columns
+from recurra.kinds.signature import FREE, Signature
+from recurra.kinds.tensors import Layout, Spec, Tensors
 from recurra.runtime.arena import START_ROW, Arena
+from recurra.runtime.cuda.device_view import Stored, all_finite, concatenate
 from recurra.runtime.loader import Loader
-from recurra.runtime.rows import Stored, all_finite, concatenate
 
-_CARRY = TypeAdapter(StrictBool)
+_CODEC_STATE = TypeAdapter(StrictBool)
 
 Run = tuple[int, bytes, bool]  # a stream's place in the batch, its chunk, and whether it is fresh
 Answer = tuple[Layout, bytes]
@@ -42,8 +42,8 @@ class Imported(Pipeline):
         layout = tuple(Spec(port.name, port.dtype, shape) for port, shape in shapes)
         self.sample = Tensors(layout, bytes(sum(spec.size for spec in layout)))
 
-    def parse_carry(self, data: bytes, fresh: bool) -> bool:
-        return _CARRY.validate_json(data)
+    def parse_codec_state(self, data: bytes, fresh: bool) -> bool:
+        return _CODEC_STATE.validate_json(data)
 
     def _check(self, layout: Layout) -> list[str]:
         """The graph's name for each tensor, if they are those that the model takes."""
@@ -63,9 +63,9 @@ class Imported(Pipeline):
         return [f"x{ports[spec.name][0]}" for spec in layout]
 
     def advance(
-        self, arena: Arena, rows: list[int], carries: list[Any], inputs: list[list[Chunk]]
+        self, arena: Arena, rows: list[int], codec_states: list[Any], inputs: list[list[Chunk]]
     ) -> Advance:
-        rounds, after = _rounds(carries, inputs)
+        rounds, after = _rounds(codec_states, inputs)
         answers: list[list[Answer]] = [[] for _ in rows]
         table: Stored = None  # the starting state, and then each state after the last round
         places: dict[int, int] = {}  # in it, by stream
@@ -135,12 +135,12 @@ class Imported(Pipeline):
 
 
 def _rounds(
-    carries: list[bool], inputs: list[list[Any]]
+    codec_states: list[bool], inputs: list[list[Any]]
 ) -> tuple[list[dict[Layout, list[Run]]], list[bool]]:
     """Every stream's first chunk, by layout; then every second one, and so on. Also the carries."""
     rounds: list[dict[Layout, list[Run]]] = []
     after = []
-    for stream, (fresh, chunks) in enumerate(zip(carries, inputs, strict=True)):
+    for stream, (fresh, chunks) in enumerate(zip(codec_states, inputs, strict=True)):
         number = 0
         for chunk in chunks:
             if chunk is FLUSH:

@@ -4,10 +4,10 @@ import re
 from collections.abc import Iterator, Sequence
 from itertools import islice
 
-from recurra.core import tables
 from recurra.core.errors import BadInput
-from recurra.core.files import Line
-from recurra.core.tables import ROWS_BEFORE_HEADER, SAMPLE_ROWS, Column
+from recurra.io import tables
+from recurra.io.files import Line
+from recurra.io.tables import ROWS_BEFORE_HEADER, SAMPLE_ROWS, Column
 from recurra.tasks.tag.sentence import Rows
 
 _WORD_NAMES = ("word", "token", "form", "words", "tokens", "text")

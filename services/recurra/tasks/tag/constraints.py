@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 from numpy.typing import NDArray
 
-from recurra.core.entities import OUTSIDE
+from recurra.kinds.entities import OUTSIDE
 from recurra.runtime.session import Array
 from recurra.tasks.tag.scheme import may_follow
 

@@ -6,10 +6,11 @@ from itertools import chain, tee
 from operator import eq
 
 from recurra.core.errors import BadInput
-from recurra.core.files import Line, read_lines
-from recurra.core.objects import as_text
-from recurra.core.results import Result, Token
-from recurra.tasks import Input, Pack, Predict, Scores
+from recurra.io.files import Line, read_lines
+from recurra.kinds.objects import as_text
+from recurra.kinds.results import Result
+from recurra.kinds.tokens import Token
+from recurra.tasks.base import Input, Pack, Predict, Scores
 from recurra.tasks.tag import columns, conllu, scheme, scores
 from recurra.tasks.tag.recipe import TagRecipe
 from recurra.tasks.tag.sentence import Rows, Sentence, find_raw

@@ -6,7 +6,7 @@ from torch import Tensor, nn
 from recurra.export.spec import GraphSpec, sample_lengths
 from recurra.nn.stack import RecurrentStack
 from recurra.tasks.tag.recipe import TagRecipe
-from recurra.tasks.word_input import WordInput
+from recurra.trainables.word_input import WordInput
 
 _OUTPUTS = ["logits", "label", "score"]
 

@@ -10,28 +10,29 @@ from typing import Annotated, Any
 import numpy as np
 from pydantic import ConfigDict, Field, TypeAdapter
 
-from recurra.core.chunks import FLUSH, Chunk
-from recurra.core.results import Columns, Token
 from recurra.engine.pipeline import ALWAYS_ESTIMATE, STREAM_WORK, WORD_WORK, Advance, Pipeline
-from recurra.engine.step import StepRunner
-from recurra.engine.whole import WholeRunner
+from recurra.engine.runners.step import StepRunner
+from recurra.engine.runners.whole import WholeRunner
+from recurra.kinds.chunks import FLUSH, Chunk
+from recurra.kinds.columns import Columns
+from recurra.kinds.tokens import Token
 from recurra.runtime.arena import START_ROW, Arena, State
 from recurra.runtime.loader import Loader
 from recurra.runtime.session import Array
-from recurra.tasks.sentences import Offset
-from recurra.tasks.tag import letters
+from recurra.tasks.tag import character_features
 from recurra.tasks.tag.constraints import Constraints
-from recurra.tasks.tag.reading import FORCED, NONE, SENTENCE, Carry, Edge, Text, Words
+from recurra.tasks.tag.reading import FORCED, NONE, SENTENCE, CodecState, Edge, Text, Words
 from recurra.tasks.tag.recipe import TagRecipe
 from recurra.tasks.tag.segmenter import Held, Segmenter
-from recurra.tasks.words import FILE, WordCodec
+from recurra.text.sentences import Offset
+from recurra.text.word_features import FILE, WordCodec
 
 # A word of an entity that has not ended: its text, start, label, score and boundary.
 _Open = tuple[Text, Offset, Annotated[int, Field(ge=0)], Annotated[float, Field(ge=0, le=1)], Edge]
 _JSON = ConfigDict(val_json_bytes="base64")
-_CARRY: TypeAdapter[Carry] = TypeAdapter(Carry, config=_JSON)
-_WITH_OPEN: TypeAdapter[tuple[Carry, list[_Open]]] = TypeAdapter(
-    tuple[Carry, list[_Open]], config=_JSON
+_CODEC_STATE: TypeAdapter[CodecState] = TypeAdapter(CodecState, config=_JSON)
+_WITH_OPEN: TypeAdapter[tuple[CodecState, list[_Open]]] = TypeAdapter(
+    tuple[CodecState, list[_Open]], config=_JSON
 )
 
 
@@ -44,15 +45,15 @@ class _Tagger(Pipeline):
         self.marks_spans = bool(codec.prefixes)
         self._outputs = ["label", "score", *["logits"] * self.marks_spans]
         self._segmenter = None
-        if letters.FILE in loader.files:
-            alphabet = letters.Letters.from_bytes(loader.files[letters.FILE])
+        if character_features.FILE in loader.files:
+            alphabet = character_features.Letters.from_bytes(loader.files[character_features.FILE])
             self._segmenter = Segmenter(alphabet, loader.graph("segmenter", one_step=False))
 
-    def parse_carry(self, data: bytes, fresh: Any) -> Any:
-        return self._checked(_CARRY.validate_json(data))
+    def parse_codec_state(self, data: bytes, fresh: Any) -> Any:
+        return self._checked(_CODEC_STATE.validate_json(data))
 
-    def _checked(self, carry: Carry) -> Carry:
-        position, held, waiting, starts, _ = carry
+    def _checked(self, codec_state: CodecState) -> CodecState:
+        position, held, waiting, starts, _ = codec_state
         if held and isinstance(held, Held) != bool(self._segmenter):
             raise ValueError("the unsettled text does not fit the model")
         if self._segmenter and isinstance(held, Held):
@@ -60,7 +61,7 @@ class _Tagger(Pipeline):
             held = held.text
         if position < len(held) or not len(starts) == len(waiting) <= self._max_waiting:
             raise ValueError("the waiting words do not fit the model")
-        return carry
+        return codec_state
 
     def _labelled(self, words: Words, outputs: list[Array]) -> Columns:
         texts, starts = words.texts, words.starts
@@ -85,22 +86,22 @@ class OneWayTagger(_Tagger):
         if recipe.lookahead:  # at worst, every second character ends a sentence
             self.estimate_above = 2 * STREAM_WORK // (1 + recipe.lookahead)
 
-    def estimate_work(self, carry: Any, chunks: list[Chunk], cost: int) -> tuple[int, int]:
+    def estimate_work(self, codec_state: Any, chunks: list[Chunk], cost: int) -> tuple[int, int]:
         """A flush or a line break ends a sentence, which takes the look-ahead's steps."""
         ends = sum([one.count("\n") if isinstance(one, str) else one is FLUSH for one in chunks])
         return cost + ends * self._max_waiting, 0
 
     def advance(
-        self, arena: Arena, rows: list[int], carries: list[Any], inputs: list[list[Chunk]]
+        self, arena: Arena, rows: list[int], codec_states: list[Any], inputs: list[list[Chunk]]
     ) -> Advance:
-        words, ys, after, open_rows, state = self._step(arena, rows, carries, inputs)
+        words, ys, after, open_rows, state = self._step(arena, rows, codec_states, inputs)
         return Advance(self._labelled(words, ys), after, open_rows, state)
 
     def _step(
-        self, arena: Arena, rows: list[int], carries: list[Any], inputs: list[list[Any]]
+        self, arena: Arena, rows: list[int], codec_states: list[Any], inputs: list[list[Any]]
     ) -> tuple[Words, list[Array], list[Any], list[int], State | None]:
         """The words that get their labels and the graph's outputs, then the rest of an advance."""
-        inputs = self._segmenter.split(carries, inputs) if self._segmenter else inputs
+        inputs = self._segmenter.split(codec_states, inputs) if self._segmenter else inputs
         words, lookahead = Words(), self._max_waiting
         texts, after = words.texts, []
         # A run is the steps of one sentence in this batch.
@@ -108,11 +109,14 @@ class OneWayTagger(_Tagger):
         lengths, sources = [], []
         early: list[int] = []  # steps that only look ahead, and label nothing
         open_runs, open_rows = [], []
-        for row, carry, chunks in zip(rows, carries, inputs, strict=True):
+        for row, codec_state, chunks in zip(rows, codec_states, inputs, strict=True):
             first = start = len(texts)  # of the stream's words, and of the sentence's
             ends: list[int] = []
-            position, held = words.read(carry, chunks, ends)
-            seen, boundary = len(carry[2]), carry[4]  # the waiting words have had their steps
+            position, held = words.read(codec_state, chunks, ends)
+            seen, boundary = (
+                len(codec_state[2]),
+                codec_state[4],
+            )  # the waiting words have had their steps
             for end in (*ends, None):
                 new: list[Any] = texts[start + seen : end]
                 if end is not None and (new or seen):
@@ -134,7 +138,7 @@ class OneWayTagger(_Tagger):
             if lookahead:
                 waiting, starts = words.hold_back(max(start, len(texts) - lookahead))
             else:
-                waiting, starts = carry[2:4]
+                waiting, starts = codec_state[2:4]
             after.append((position, held, waiting, starts, boundary))
             words.counts.append(len(texts) - first)
         if not steps:
@@ -157,21 +161,23 @@ class OneWayEntityTagger(OneWayTagger):
         super().__init__(loader, codec, recipe)
         self._constraints, self._longest = Constraints(codec.labels), recipe.max_sentence_tokens
 
-    def parse_carry(self, data: bytes, fresh: Any) -> Any:
-        carry, entity = _WITH_OPEN.validate_json(data)
+    def parse_codec_state(self, data: bytes, fresh: Any) -> Any:
+        codec_state, entity = _WITH_OPEN.validate_json(data)
         labels, closed = [word[2] for word in entity], self._constraints.closed
         if len(entity) > self._longest or any(i >= len(closed) or closed[i] == i for i in labels):
             raise ValueError("the open entity does not fit the model")
-        return self._checked(carry), entity
+        return self._checked(codec_state), entity
 
     def advance(
-        self, arena: Arena, rows: list[int], carries: list[Any], inputs: list[list[Chunk]]
+        self, arena: Arena, rows: list[int], codec_states: list[Any], inputs: list[list[Chunk]]
     ) -> Advance:
-        words, ys, inner, rows, state = self._step(arena, rows, [c for c, _ in carries], inputs)
+        words, ys, inner, rows, state = self._step(
+            arena, rows, [c for c, _ in codec_states], inputs
+        )
         best, scores = [y.tolist() for y in ys[:2]] or ([], [])
         rules, names, at = self._constraints, self._codec.answers, 0
         finals, after = [], []
-        for carry, (_, entity), count in zip(inner, carries, words.counts, strict=True):
+        for codec_state, (_, entity), count in zip(inner, codec_states, words.counts, strict=True):
             done: list[_Open] = []
             entity = entity[:]
             for index in range(at, at := at + count):
@@ -183,10 +189,10 @@ class OneWayEntityTagger(OneWayTagger):
                 entity.append((words.texts[index], words.starts[index], label, score, boundary))
                 if rules.closed[label] == label:
                     self._close(entity, done)
-            if entity and carry[4]:
+            if entity and codec_state[4]:
                 self._close(entity, done)
             finals.append([(t, s, s + len(t), names[i], *more) for t, s, i, *more in done])
-            after.append((carry, entity))
+            after.append((codec_state, entity))
         return Advance(Columns.of(Token, finals), after, rows, state)
 
     def _close(self, entity: list[_Open], done: list[_Open]) -> None:
@@ -196,7 +202,7 @@ class OneWayEntityTagger(OneWayTagger):
 
 
 class BidirectionalTagger(_Tagger):
-    guesses, estimate_above = True, ALWAYS_ESTIMATE
+    gives_partials, estimate_above = True, ALWAYS_ESTIMATE
 
     def __init__(self, loader: Loader, codec: WordCodec, recipe: TagRecipe) -> None:
         super().__init__(loader, codec)
@@ -204,22 +210,24 @@ class BidirectionalTagger(_Tagger):
         self._max_waiting = recipe.max_sentence_tokens
         self._constraints = Constraints(codec.labels) if codec.prefixes else None
 
-    def estimate_work(self, carry: Carry, chunks: list[Chunk], cost: int) -> tuple[int, int]:
+    def estimate_work(
+        self, codec_state: CodecState, chunks: list[Chunk], cost: int
+    ) -> tuple[int, int]:
         """Any chunk may end the open sentence, or bring a partial result for all of it."""
-        _, _, waiting, _, _ = carry
+        _, _, waiting, _, _ = codec_state
         return cost, len(waiting) * WORD_WORK
 
     def advance(
-        self, arena: Arena, rows: list[int], carries: list[Any], inputs: list[list[Chunk]]
+        self, arena: Arena, rows: list[int], codec_states: list[Any], inputs: list[list[Chunk]]
     ) -> Advance:
-        inputs = self._segmenter.split(carries, inputs) if self._segmenter else inputs
+        inputs = self._segmenter.split(codec_states, inputs) if self._segmenter else inputs
         words, longest = Words(), self._max_waiting
         lengths, after = [], []
-        for carry, chunks in zip(carries, inputs, strict=True):
+        for codec_state, chunks in zip(codec_states, inputs, strict=True):
             first = start = len(words.texts)
             ends: list[int] = []
-            position, held = words.read(carry, chunks, ends)
-            boundary = carry[4]
+            position, held = words.read(codec_state, chunks, ends)
+            boundary = codec_state[4]
             for end in (*ends, None):
                 while (len(words.texts) if end is None else end) - start > longest:
                     lengths.append(longest)
@@ -236,9 +244,9 @@ class BidirectionalTagger(_Tagger):
             self._constraints.whole(ys[2], ys[0], ys[1], lengths)
         return Advance(self._labelled(words, ys), after)
 
-    def guess(self, carries: list[Any]) -> Columns:
+    def partial_results(self, codec_states: list[Any]) -> Columns:
         """What the finals would be if every stream ended here."""
-        return self.advance(_NO_ARENA, [], carries, [[FLUSH]] * len(carries)).final
+        return self.advance(_NO_ARENA, [], codec_states, [[FLUSH]] * len(codec_states)).final
 
 
 _NO_ARENA = Arena(0, 0)

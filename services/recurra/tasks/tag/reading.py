@@ -4,20 +4,21 @@ from typing import Annotated, Any
 
 from pydantic import Field
 
-from recurra.core.chunks import FLUSH
 from recurra.core.limits import MAX_WORD_CHARS
-from recurra.core.results import Boundary
-from recurra.tasks import segment
-from recurra.tasks.sentences import Offset
+from recurra.kinds.chunks import FLUSH
+from recurra.kinds.tokens import Boundary
 from recurra.tasks.tag.segmenter import Found, Held
+from recurra.text import segmentation
+from recurra.text.sentences import Offset
 
 NONE, SENTENCE, FORCED = map(int, Boundary)
 
 Text = Annotated[str, Field(max_length=MAX_WORD_CHARS)]
 Edge = Annotated[int, Field(ge=NONE, le=FORCED)]
-Carry = tuple[
+CodecState = tuple[
     Offset,  # how much input has come
-    Annotated[str, Field(max_length=segment.WINDOW)] | Held,  # text that is not yet a settled word
+    Annotated[str, Field(max_length=segmentation.WINDOW)]
+    | Held,  # text that is not yet a settled word
     list[Text],  # words that wait for their label
     list[Offset],  # and where each starts
     Edge,  # the boundary before the next word to go out
@@ -35,18 +36,20 @@ class Words:
         self.boundaries: dict[int, int] = {}  # by a word's index, where there is one
         self.counts: list[int] = []
 
-    def read(self, carry: Carry, chunks: list[Any], ends: list[int]) -> tuple[int, Any]:
+    def read(self, codec_state: CodecState, chunks: list[Any], ends: list[int]) -> tuple[int, Any]:
         """Add one stream's waiting and new words, and to `ends` the index after each sentence.
         Returns the first two parts of its next carry."""
         held: Any
-        position, held, waiting, waiting_starts, _ = carry
+        position, held, waiting, waiting_starts, _ = codec_state
         texts, starts = self.texts, self.starts
         texts += waiting
         starts += waiting_starts
         for after, chunk in enumerate(chunks, 1):
             if isinstance(chunk, str):
                 ended = after < len(chunks) and chunks[after] is FLUSH  # spares a second scan
-                held = segment.scan(held + chunk, position - len(held), ended, texts, starts, ends)
+                held = segmentation.scan(
+                    held + chunk, position - len(held), ended, texts, starts, ends
+                )
                 position += len(chunk)
                 continue
             if type(chunk) is Found:
@@ -57,7 +60,7 @@ class Words:
                 position, held = chunk.position, chunk.held
                 continue
             if held and chunk:
-                held = segment.scan(held, position - len(held), True, texts, starts, ends)
+                held = segmentation.scan(held, position - len(held), True, texts, starts, ends)
             if chunk is FLUSH:
                 ends.append(len(texts))
                 continue

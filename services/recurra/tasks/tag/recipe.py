@@ -4,8 +4,8 @@ from typing import Self
 
 from pydantic import Field, model_validator
 
-from recurra.tasks.recipe import Cell
-from recurra.tasks.text_recipe import WordRecipe
+from recurra.recipes.base import Cell
+from recurra.recipes.text import WordRecipe
 
 
 class TagRecipe(WordRecipe):

@@ -7,8 +7,8 @@ import re
 from collections import Counter
 from collections.abc import Sequence
 
-from recurra.core.entities import OUTSIDE, find_entities, parse
 from recurra.core.errors import BadInput
+from recurra.kinds.entities import OUTSIDE, find_entities, parse
 from recurra.tasks.tag.sentence import Rows
 
 _PREFIX = re.compile(r"^(o$|[biesulm]-)")

@@ -4,9 +4,9 @@ from collections import Counter
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from itertools import pairwise
 
-from recurra.core.entities import find_entities
-from recurra.core.results import Token, spans_in
-from recurra.tasks import Scores
+from recurra.kinds.entities import find_entities
+from recurra.kinds.tokens import Token, spans_in
+from recurra.tasks.base import Scores
 from recurra.tasks.tag.sentence import Opens, Sentence, is_spaced
 
 Tokens = Sequence[Token]

@@ -9,10 +9,18 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from recurra.core.chunks import Chunk
-from recurra.engine.whole import WholeRunner
+from recurra.engine.runners.whole import WholeRunner
+from recurra.kinds.chunks import Chunk
 from recurra.runtime.session import Array, Graph
-from recurra.tasks.tag.letters import GAP, LINE_END, SENTENCE, SPACES, Ints, Letters, code_points
+from recurra.tasks.tag.character_features import (
+    GAP,
+    LINE_END,
+    SENTENCE,
+    SPACES,
+    Ints,
+    Letters,
+    code_points,
+)
 
 LONGEST_WORD = 500
 _UNSPACED_END = re.compile(rf"[^{SPACES}]*\Z")
@@ -56,12 +64,12 @@ class Segmenter:
         if not np.isfinite(np.frombuffer(held.state, "<f4")).all():
             raise ValueError("the segmenter's state is not finite")
 
-    def split(self, carries: list[Any], inputs: list[list[Chunk]]) -> list[list[Any]]:
+    def split(self, codec_states: list[Any], inputs: list[list[Chunk]]) -> list[list[Any]]:
         """The same chunks, with `Found` in place of raw text. A carry starts with its stream's
         position and its `Held`, if it has one."""
         found: list[Found] = []
         outputs: list[list[Any]] = []
-        for (position, held, *_), chunks in zip(carries, inputs, strict=True):
+        for (position, held, *_), chunks in zip(codec_states, inputs, strict=True):
             if not held and str not in map(type, chunks):
                 outputs.append(chunks)
                 continue

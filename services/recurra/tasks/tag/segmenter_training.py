@@ -17,8 +17,8 @@ from torch.nn.utils.rnn import pad_sequence
 from recurra.export.spec import GraphSpec, sample_lengths
 from recurra.nn.layers import Dropout
 from recurra.nn.stack import RecurrentStack
-from recurra.tasks.tag import letters
-from recurra.tasks.tag.letters import GAP, INSIDE, SENTENCE, WORD, Letters
+from recurra.tasks.tag import character_features
+from recurra.tasks.tag.character_features import GAP, INSIDE, SENTENCE, WORD, Letters
 from recurra.tasks.tag.recipe import TagRecipe
 from recurra.tasks.tag.sentence import Opens, Raw, Sentence, is_spaced
 
@@ -82,11 +82,11 @@ class SegmenterTraining:
         """None unless most sentences have their raw text, or the base has a segmenter."""
         raws = [sentence.raw for sentence in train if sentence.raw]
         if not recipe.segmenter or not (
-            letters.FILE in base if base else 2 * len(raws) > len(train)
+            character_features.FILE in base if base else 2 * len(raws) > len(train)
         ):
             return None
         if base:
-            return cls(Letters.from_bytes(base[letters.FILE]), recipe, train)
+            return cls(Letters.from_bytes(base[character_features.FILE]), recipe, train)
         words = [] if is_spaced(raws) else [word for sentence in train for word in sentence.words]
         codec = Letters.fit([raw.text for raw in raws], words, recipe.segmenter_lookahead)
         return cls(codec, recipe, train)
@@ -149,6 +149,6 @@ def _example(
         labels[[first + start for start, _ in part.spans]] = WORD
         labels[first] = SENTENCE if first else WORD
         first += len(part.text) + len(joiner)
-    ids = codec.ids(letters.code_points(text))
+    ids = codec.ids(character_features.code_points(text))
     at = np.flatnonzero(ids > GAP)
     return (torch.tensor(codec.features(ids, at)), torch.tensor(labels[at])) if len(at) else None

@@ -13,10 +13,9 @@ from torch.nn.utils.rnn import pad_sequence
 
 from recurra.core.errors import BadInput
 from recurra.export.spec import GraphSpec
+from recurra.metrics.direction import HIGHER_IS_BETTER
 from recurra.nn.batching import length_buckets
-from recurra.tasks import words
-from recurra.tasks.metrics import HIGHER_IS_BETTER
-from recurra.tasks.tag import letters, scheme
+from recurra.tasks.tag import character_features, scheme
 from recurra.tasks.tag.constraints import Constraints
 from recurra.tasks.tag.data import cut
 from recurra.tasks.tag.network import TagNetwork
@@ -24,7 +23,8 @@ from recurra.tasks.tag.recipe import TagRecipe
 from recurra.tasks.tag.scores import entity_scores
 from recurra.tasks.tag.segmenter_training import SegmenterTraining
 from recurra.tasks.tag.sentence import Sentence
-from recurra.tasks.word_input import WordInput
+from recurra.text import word_features
+from recurra.trainables.word_input import WordInput
 
 _NO_LABEL = -100  # padding, or a step spent looking ahead
 _UNSEEN_LABEL = -1  # a dev label that training never saw, which always counts as a miss
@@ -37,7 +37,7 @@ class _Encoded:
     def __init__(
         self,
         sentences: Sequence[Sentence],
-        by: words.WordCodec,
+        by: word_features.WordCodec,
         label_sets: Sequence[Sequence[str]],  # the served labels, then each helper's
         recipe: TagRecipe,
     ) -> None:
@@ -78,7 +78,11 @@ class TagTraining:
         train, dev = (cut(part, recipe.max_sentence_tokens) for part in (train, dev))
         given = sorted({label for sentence in train for label in sentence.labels})
         prefixes = scheme.find_prefixes(given) if recipe.entities else ""
-        prefixes = words.WordCodec.from_bytes(base[words.FILE]).prefixes if base else prefixes
+        prefixes = (
+            word_features.WordCodec.from_bytes(base[word_features.FILE]).prefixes
+            if base
+            else prefixes
+        )
         if prefixes and scheme.find_prefixes(given):
             train, dev = (
                 [one._replace(labels=scheme.as_bioes(one.labels)) for one in part]
@@ -188,8 +192,10 @@ class TagTraining:
         return self.tagger.graphs() | more
 
     def codec_files(self) -> dict[str, bytes]:
-        more = {letters.FILE: self._segmenter.codec.to_bytes()} if self._segmenter else {}
-        return {words.FILE: self.codec.to_bytes()} | more
+        more = (
+            {character_features.FILE: self._segmenter.codec.to_bytes()} if self._segmenter else {}
+        )
+        return {word_features.FILE: self.codec.to_bytes()} | more
 
 
 prepare = TagTraining

@@ -12,9 +12,9 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from recurra.tasks.resample import HOPS_PER_S, Samples, resample
+from recurra.audio.codec import FRAME_HOPS, STEP_HOPS, STEP_S
+from recurra.audio.resample import HOPS_PER_S, Samples, resample
 from recurra.tasks.transcribe.clips import ClipAudio
-from recurra.tasks.transcribe.codec import FRAME_HOPS, STEP_HOPS, STEP_S
 from recurra.tasks.transcribe.recipe import TranscribeRecipe
 from recurra.tasks.transcribe.splice import Splicer, level
 

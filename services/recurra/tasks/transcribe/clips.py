@@ -2,9 +2,9 @@
 
 from collections.abc import Sequence
 
+from recurra.audio.pcm import to_mono
+from recurra.audio.resample import Samples, hop_of, resample
 from recurra.core.recording import Recording
-from recurra.tasks.pcm import to_mono
-from recurra.tasks.resample import Samples, hop_of, resample
 from recurra.tasks.transcribe.data import Clip
 
 _KEPT_BYTES = 1 << 30

@@ -6,15 +6,15 @@ from collections.abc import Iterator, Sequence
 from functools import lru_cache, partial
 from typing import NamedTuple
 
-from recurra.core.audio import Audio
 from recurra.core.errors import BadInput, RecurraError
-from recurra.core.files import UTF_8, locate, read_lines
 from recurra.core.recording import Recording
-from recurra.core.results import Utterance
-from recurra.core.tables import Column, read_table
-from recurra.tasks import Input, Pack, Predict, Scores
+from recurra.io.files import UTF_8, locate, read_lines
+from recurra.io.tables import Column, read_table
+from recurra.kinds.audio import Audio
+from recurra.kinds.utterances import Utterance
+from recurra.tasks.base import Input, Pack, Predict, Scores
 from recurra.tasks.transcribe.recipe import TranscribeRecipe
-from recurra.tasks.transcribe.text import joined, words_of
+from recurra.text.spacing import joined, words_of
 
 RECIPE = TranscribeRecipe
 ANSWER = Utterance

@@ -6,12 +6,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from recurra.audio.codec import STEP_HOPS, SpeechCodec
+from recurra.audio.features import LogMel
 from recurra.export.spec import GraphSpec
 from recurra.nn.layers import BoundedNorm, Dropout
 from recurra.nn.stack import RecurrentStack
 from recurra.nn.time_delay import TimeDelay
-from recurra.tasks.transcribe.codec import STEP_HOPS, SpeechCodec
-from recurra.tasks.transcribe.features import LogMel
 from recurra.tasks.transcribe.recipe import TranscribeRecipe
 
 _CHANNELS = 32, 40

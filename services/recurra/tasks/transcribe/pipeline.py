@@ -14,23 +14,24 @@ from typing import Annotated, Any, NamedTuple
 import numpy as np
 from pydantic import ConfigDict, Field, TypeAdapter
 
-from recurra.core.audio import Audio, AudioFormat
-from recurra.core.chunks import FLUSH, Chunk
-from recurra.core.config import StreamConfig
-from recurra.core.results import Columns, Utterance
+from recurra.api.config import StreamConfig
+from recurra.audio import codec, ngram
+from recurra.audio.ctc_search import Step
+from recurra.audio.framing import Framing
+from recurra.audio.lexicon import Lexicon
+from recurra.audio.resample import taps_to_build
 from recurra.engine.pipeline import ALWAYS_ESTIMATE, Advance, Pipeline, Takes
-from recurra.engine.step import StepRunner
-from recurra.engine.whole import WholeRunner
+from recurra.engine.runners.step import StepRunner
+from recurra.engine.runners.whole import WholeRunner
+from recurra.kinds.audio import Audio, AudioFormat
+from recurra.kinds.chunks import FLUSH, Chunk
+from recurra.kinds.columns import Columns
+from recurra.kinds.utterances import Utterance
 from recurra.runtime.arena import START_ROW, Arena, State
 from recurra.runtime.loader import Loader
 from recurra.runtime.session import Array
-from recurra.tasks.resample import taps_to_build
-from recurra.tasks.transcribe import codec, language
-from recurra.tasks.transcribe.framing import Framing
-from recurra.tasks.transcribe.lexicon import Lexicon
-from recurra.tasks.transcribe.listener import Clock, Listener, Open, Sound
+from recurra.tasks.transcribe.endpointing import Clock, Listener, Open, Sound
 from recurra.tasks.transcribe.recipe import TranscribeRecipe
-from recurra.tasks.transcribe.search import Step
 
 # A bidirectional network hears this many steps at a time, with more on each side as context.
 _WINDOW_STEPS, _CONTEXT_STEPS = 250, 40
@@ -42,7 +43,7 @@ _WAITING_BYTES_A_WORK = 256  # they are copied at every engine step, and mixed d
 _MAX_SAVED_LEAD_BYTES = 16_384
 
 
-class Carry(NamedTuple):
+class CodecState(NamedTuple):
     framing: Framing
     listener: Listener
     waiting: bytes = b""  # for a step to fill, after its context; step 0 has no context
@@ -64,7 +65,7 @@ class _Saved(NamedTuple):
     has_lead: bool = True  # whether at step 0 `waiting` starts with the silence before the stream
 
 
-_HELD, _UTTERANCE, _GUESS = map(Carry._fields.index, ("held", "utterance", "guess"))
+_HELD, _UTTERANCE, _GUESS = map(CodecState._fields.index, ("held", "utterance", "guess"))
 _JSON = ConfigDict(ser_json_bytes="base64", val_json_bytes="base64", allow_inf_nan=False)
 _SAVED, _FIELDS = TypeAdapter(_Saved, config=_JSON), TypeAdapter(tuple[Any, ...], config=_JSON)
 
@@ -90,7 +91,7 @@ class _Heard(NamedTuple):
 
 class _Recogniser(Pipeline):
     takes, sample = Takes.AUDIO, Audio(bytes(16_000), AudioFormat(16_000))
-    guesses = guesses_cheaply = True
+    gives_partials = partials_are_cheap = True
     estimate_above = ALWAYS_ESTIMATE
 
     def __init__(self, loader: Loader, recipe: TranscribeRecipe) -> None:
@@ -100,40 +101,45 @@ class _Recogniser(Pipeline):
         self._lookahead = recipe.lookahead
         self._flush_work = (2 + recipe.lookahead) * _STEP_WORK
         self._framing = lru_cache(64)(partial(Framing, model_hop=by.hop))
-        grams = language.Language(loader.files[language.FILE], recipe.language_weight)
+        grams = ngram.Language(loader.files[ngram.FILE], recipe.language_weight)
         self._listener = lru_cache(16)(
             partial(
                 Listener, recipe=recipe, codec=by, trained=Lexicon(by.words, by), language=grams
             )
         )
 
-    def begin(self, config: StreamConfig) -> Carry:
+    def begin(self, config: StreamConfig) -> CodecState:
         assert config.audio is not None
         framing, listener = self._framing(config.audio), self._listener(config.decoding)
-        return Carry(framing, listener)
+        return CodecState(framing, listener)
 
-    def estimate_work(self, carry: Carry, chunks: list[Chunk], cost: int) -> tuple[int, int]:
+    def estimate_work(
+        self, codec_state: CodecState, chunks: list[Chunk], cost: int
+    ) -> tuple[int, int]:
         """Audio counts by its bytes or by its steps, whichever is more, and a flush by the steps
         of silence that follow it."""
-        framing, work = carry.framing, cost
+        framing, work = codec_state.framing, cost
         if framing.step_cost < _STEP_WORK:
             work = cost * _STEP_WORK // framing.step_cost
         for chunk in chunks:
             if chunk is FLUSH:
                 work += self._flush_work
         taps = taps_to_build(framing.hop, self._codec.hop)
-        return work, len(carry.waiting) // _WAITING_BYTES_A_WORK + taps // _TAPS_A_WORK
+        return work, len(codec_state.waiting) // _WAITING_BYTES_A_WORK + taps // _TAPS_A_WORK
 
-    def dump_carry(self, carry: Carry) -> bytes:
+    def dump_codec_state(self, codec_state: CodecState) -> bytes:
         """A short lead is written out, since every release can read that form."""
-        framing, others = carry.framing, (carry.origin, carry.steps, carry.held, carry.utterance)
-        if carry.steps:
-            return _FIELDS.dump_json((carry.waiting, *others))
+        framing, others = (
+            codec_state.framing,
+            (codec_state.origin, codec_state.steps, codec_state.held, codec_state.utterance),
+        )
+        if codec_state.steps:
+            return _FIELDS.dump_json((codec_state.waiting, *others))
         if framing.lead_bytes <= _MAX_SAVED_LEAD_BYTES:
-            return _FIELDS.dump_json((framing.lead() + carry.waiting, *others))
-        return _FIELDS.dump_json(_Saved(carry.waiting, *others, has_lead=False))
+            return _FIELDS.dump_json((framing.lead() + codec_state.waiting, *others))
+        return _FIELDS.dump_json(_Saved(codec_state.waiting, *others, has_lead=False))
 
-    def parse_carry(self, data: bytes, fresh: Carry) -> Carry:
+    def parse_codec_state(self, data: bytes, fresh: CodecState) -> CodecState:
         framing, listener = fresh.framing, fresh.listener
         waiting, origin, steps, held, utterance, has_lead = _SAVED.validate_json(data)
         size = len(waiting) + (0 if steps or has_lead else framing.lead_bytes)
@@ -146,15 +152,15 @@ class _Recogniser(Pipeline):
         if has_lead and not steps:
             waiting = waiting[framing.lead_bytes :]
         guess = self._guess(listener, utterance)
-        return Carry(framing, listener, waiting, origin, steps, held, utterance, guess)
+        return CodecState(framing, listener, waiting, origin, steps, held, utterance, guess)
 
     def advance(
-        self, arena: Arena, rows: list[int], carries: list[Any], inputs: list[list[Chunk]]
+        self, arena: Arena, rows: list[int], codec_states: list[Any], inputs: list[list[Chunk]]
     ) -> Advance:
         by_framing: dict[Framing, list[_Run]] = {}
         after = [
-            self._read(stream, carry, chunks, by_framing.setdefault(carry[0], []))
-            for stream, (carry, chunks) in enumerate(zip(carries, inputs, strict=True))
+            self._read(stream, codec_state, chunks, by_framing.setdefault(codec_state[0], []))
+            for stream, (codec_state, chunks) in enumerate(zip(codec_states, inputs, strict=True))
         ]
         finals: list[list[Utterance]] = [[] for _ in rows]
         runs = [run for group in by_framing.values() for run in group]
@@ -164,8 +170,8 @@ class _Recogniser(Pipeline):
         self._search(runs, heard, after, finals)
         return Advance(Columns.of(Utterance, finals), _carries(after), heard.rows, heard.state)
 
-    def guess(self, carries: list[Any]) -> Columns:
-        return Columns.of(Utterance, [carry[-1] for carry in carries])
+    def partial_results(self, codec_states: list[Any]) -> Columns:
+        return Columns.of(Utterance, [codec_state[-1] for codec_state in codec_states])
 
     def _hear(
         self, arena: Arena, rows: list[int], after: list[list[Any]], runs: list[_Run], x: Array
@@ -175,9 +181,11 @@ class _Recogniser(Pipeline):
     def _held_steps(self, steps: int) -> int:
         return 0
 
-    def _read(self, stream: int, carry: Carry, chunks: list[Chunk], runs: list[_Run]) -> list[Any]:
+    def _read(
+        self, stream: int, codec_state: CodecState, chunks: list[Chunk], runs: list[_Run]
+    ) -> list[Any]:
         """Add the stream's runs, and return the parts of its next carry."""
-        framing, listener, data, origin, first, held, utterance, guess = carry
+        framing, listener, data, origin, first, held, utterance, guess = codec_state
         step_bytes, pieces = framing.step_bytes, [data]
         for chunk in chunks:
             if isinstance(chunk, bytes):
@@ -254,7 +262,7 @@ class _Recogniser(Pipeline):
 
     @staticmethod
     def _guess(listener: Listener, utterance: Open | None) -> tuple[Utterance, ...]:
-        text = listener.guess(utterance) if utterance else ""
+        text = listener.partial_results(utterance) if utterance else ""
         return (Utterance(text),) if text else ()
 
 
@@ -282,12 +290,14 @@ class BidirectionalRecogniser(_Recogniser):
         super().__init__(loader, recipe)
         self._runner = WholeRunner(loader.graph("whole", one_step=False), ["probabilities"])
 
-    def estimate_work(self, carry: Carry, chunks: list[Chunk], cost: int) -> tuple[int, int]:
+    def estimate_work(
+        self, codec_state: CodecState, chunks: list[Chunk], cost: int
+    ) -> tuple[int, int]:
         """A flush, or the last byte of a window, makes the network run on all that is held."""
-        work, overhead = super().estimate_work(carry, chunks, cost)
-        at_most = carry.steps + 1 + work // _STEP_WORK
-        if FLUSH in chunks or _heard_of(at_most) > _heard_of(carry.steps):
-            overhead += self._held_steps(carry.steps) * _STEP_WORK
+        work, overhead = super().estimate_work(codec_state, chunks, cost)
+        at_most = codec_state.steps + 1 + work // _STEP_WORK
+        if FLUSH in chunks or _heard_of(at_most) > _heard_of(codec_state.steps):
+            overhead += self._held_steps(codec_state.steps) * _STEP_WORK
         return work, overhead
 
     def _held_steps(self, steps: int) -> int:
@@ -320,8 +330,8 @@ class BidirectionalRecogniser(_Recogniser):
         return _Heard(probabilities[kept], firsts, counts)
 
 
-def _carries(after: list[list[Any]]) -> list[Carry]:
-    return [tuple.__new__(Carry, parts) for parts in after]
+def _carries(after: list[list[Any]]) -> list[CodecState]:
+    return [tuple.__new__(CodecState, parts) for parts in after]
 
 
 def _heard_of(steps: int) -> int:

@@ -3,7 +3,7 @@
 from pydantic import Field
 
 from recurra.core.limits import MAX_BEAM
-from recurra.tasks.recipe import BoundedCell, Recipe
+from recurra.recipes.base import BoundedCell, Recipe
 
 
 class TranscribeRecipe(Recipe):

@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 from torch import Tensor
 
-from recurra.tasks.resample import Samples, resample
+from recurra.audio.resample import Samples, resample
 from recurra.tasks.transcribe.clips import ClipAudio
 
 _TRIES = 12

@@ -11,18 +11,18 @@ from torch import Tensor, nn
 from torch.nn.functional import ctc_loss, pad
 from torch.nn.utils.rnn import pad_sequence
 
+from recurra.audio import codec, ngram
+from recurra.audio.codec import FRAME_HOPS, STEP_HOPS, STEP_S, SpeechCodec
 from recurra.core.errors import BadInput
 from recurra.export.spec import GraphSpec
+from recurra.metrics.direction import HIGHER_IS_BETTER
 from recurra.nn.batching import length_buckets
-from recurra.tasks.metrics import HIGHER_IS_BETTER
-from recurra.tasks.transcribe import codec, language
 from recurra.tasks.transcribe.augment import Augmenter, Row, Said, lay_out
 from recurra.tasks.transcribe.clips import ClipAudio
-from recurra.tasks.transcribe.codec import FRAME_HOPS, STEP_HOPS, STEP_S, SpeechCodec
 from recurra.tasks.transcribe.data import Clip
 from recurra.tasks.transcribe.network import SpeechNetwork
 from recurra.tasks.transcribe.recipe import TranscribeRecipe
-from recurra.tasks.transcribe.text import words_of
+from recurra.text.spacing import words_of
 
 _WORD_CLASSES = 1000  # the commonest words; all others share one class
 _MAX_DEV_CLIPS = 1000  # for choosing the epoch; the published score takes them all
@@ -70,7 +70,7 @@ class TranscribeTraining:
             self.codec = by = SpeechCodec.from_bytes(base[codec.FILE]).with_words(words)
         else:
             self.codec = by = SpeechCodec.fit(words, rate)
-        self._language = language.count(self._words, base[language.FILE] if base else b"{}")
+        self._language = ngram.count(self._words, base[ngram.FILE] if base else b"{}")
         self._classes = {word: n for n, word in enumerate(by.words[:_WORD_CLASSES], 2)}
         self._seconds = np.array([clip.seconds for clip in kept])
         self._augmenter = Augmenter(ClipAudio(kept, by.hop), self._words, by.hop, recipe)
@@ -165,7 +165,7 @@ class TranscribeTraining:
         return self.network.speech.graphs()
 
     def codec_files(self) -> dict[str, bytes]:
-        return {codec.FILE: self.codec.to_bytes(), language.FILE: self._language}
+        return {codec.FILE: self.codec.to_bytes(), ngram.FILE: self._language}
 
     def _frames(self, waves: Tensor) -> Tensor:
         return waves.unfold(1, FRAME_HOPS * self.codec.hop, self.codec.hop)

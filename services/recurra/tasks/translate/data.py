@@ -6,10 +6,10 @@ from pathlib import Path
 from typing import NamedTuple
 
 from recurra.core.errors import BadInput
-from recurra.core.files import read_lines
-from recurra.core.results import Passage
-from recurra.core.tables import ROWS_BEFORE_HEADER, Column, read_table
-from recurra.tasks import Input, Pack, Predict, Scores
+from recurra.io.files import read_lines
+from recurra.io.tables import ROWS_BEFORE_HEADER, Column, read_table
+from recurra.kinds.passages import Passage
+from recurra.tasks.base import Input, Pack, Predict, Scores
 from recurra.tasks.translate.recipe import TranslateRecipe
 
 RECIPE = TranslateRecipe

@@ -10,7 +10,7 @@ from recurra.nn.decoder import Decoder, ScaledEmbedding
 from recurra.nn.layers import BoundedNorm, Dropout, Hidden
 from recurra.nn.stack import RecurrentStack
 from recurra.tasks.translate.recipe import TranslateRecipe
-from recurra.tasks.writing import make_decoder, memory_of
+from recurra.trainables.seq2seq import make_decoder, memory_of
 
 
 class Encoder(nn.Module):

@@ -5,20 +5,20 @@ from typing import Annotated, Any
 import numpy as np
 from pydantic import Field, TypeAdapter
 
-from recurra.core.chunks import Chunk
-from recurra.core.results import Boundary
+from recurra.kinds.chunks import Chunk
+from recurra.kinds.tokens import Boundary
+from recurra.pipelines.beam_search import CodecState, Encoded, Job, Searching
 from recurra.runtime.loader import Loader
-from recurra.tasks import sentences
-from recurra.tasks.pieces import END, Vocabulary
-from recurra.tasks.searching import Carry, Encoded, Job, Searching
-from recurra.tasks.sentences import Offset, Reading
 from recurra.tasks.translate.recipe import SOURCE_FILE, TranslateRecipe
+from recurra.text import sentences
+from recurra.text.sentences import Offset, Reading
+from recurra.text.subwords import END, Vocabulary
 
 _PIECES_A_TURN = 1024
 _Ids = list[Annotated[int, Field(ge=0)]]
 _Separator = Annotated[str, Field(pattern=r"^(\n*| )$")]
 _Jobs = Annotated[list[tuple[_Ids, _Separator, Offset, Offset, Boundary]], Field(max_length=8192)]
-_CARRY = TypeAdapter(tuple[Any, Any, Reading, _Jobs, Offset, Offset])
+_CODEC_STATE = TypeAdapter(tuple[Any, Any, Reading, _Jobs, Offset, Offset])
 
 
 class Translator(Searching):
@@ -27,11 +27,13 @@ class Translator(Searching):
         super().__init__(loader, recipe.beam, recipe.length_penalty, Reading())
         self._source = Vocabulary(loader.files[SOURCE_FILE])
 
-    def dump_carry(self, carry: Carry) -> bytes:
-        return super().dump_carry((None, None, carry.reading, carry.jobs, carry.done, carry.sent))
+    def dump_codec_state(self, codec_state: CodecState) -> bytes:
+        return super().dump_codec_state(
+            (None, None, codec_state.reading, codec_state.jobs, codec_state.done, codec_state.sent)
+        )
 
-    def parse_carry(self, data: bytes, fresh: Carry) -> Carry:
-        _, _, reading, jobs, done, sent = _CARRY.validate_json(data)
+    def parse_codec_state(self, data: bytes, fresh: CodecState) -> CodecState:
+        _, _, reading, jobs, done, sent = _CODEC_STATE.validate_json(data)
         longest, size = self._recipe.max_sentence_pieces, self._source.size
         valid = all(len(ids) <= longest and max(ids, default=0) < size for ids, *_ in jobs)
         if not valid or reading.position < len(reading.held):
@@ -40,15 +42,15 @@ class Translator(Searching):
             reading=reading, jobs=tuple(map(Job._make, jobs)), done=done, sent=sent
         )
 
-    def _read(self, row: int, carry: Carry, chunks: list[Chunk]) -> Carry:
-        reading, complete = sentences.read(carry.reading, chunks)
-        jobs = list(carry.jobs)
+    def _read(self, row: int, codec_state: CodecState, chunks: list[Chunk]) -> CodecState:
+        reading, complete = sentences.read(codec_state.reading, chunks)
+        jobs = list(codec_state.jobs)
         for text, start, end, line_breaks, boundary in complete:
             for ids in self._parts(self._source.encode(text)):
-                space = " " if self._target.spaced and (jobs or carry.done) else ""
+                space = " " if self._target.spaced and (jobs or codec_state.done) else ""
                 jobs.append(Job(ids, "\n" * line_breaks or space, start, end, boundary))
                 line_breaks, boundary = 0, Boundary.FORCED
-        return carry._replace(reading=reading, jobs=tuple(jobs))
+        return codec_state._replace(reading=reading, jobs=tuple(jobs))
 
     def _parts(self, ids: list[int]) -> list[list[int]]:
         """A sentence within the model's length, split between words where it can be."""

@@ -2,7 +2,7 @@
 
 from pydantic import Field
 
-from recurra.tasks.text_recipe import DecoderRecipe
+from recurra.recipes.text import DecoderRecipe
 
 SOURCE_FILE = "source.spm"
 

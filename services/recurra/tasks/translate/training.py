@@ -10,14 +10,14 @@ from torch import Tensor
 
 from recurra.core.errors import BadInput
 from recurra.export.spec import GraphSpec
+from recurra.metrics.direction import HIGHER_IS_BETTER
 from recurra.nn.batching import length_buckets
-from recurra.tasks.metrics import HIGHER_IS_BETTER
-from recurra.tasks.pieces import END, TARGET_FILE, Vocabulary
-from recurra.tasks.pretrained import start_words
 from recurra.tasks.translate import data
 from recurra.tasks.translate.network import TranslateNetwork
 from recurra.tasks.translate.recipe import SOURCE_FILE, TranslateRecipe
-from recurra.tasks.writing import PAD, greedy, hide_some, padded, target_loss
+from recurra.text.subwords import END, TARGET_FILE, Vocabulary
+from recurra.trainables.pretrained import start_words
+from recurra.trainables.seq2seq import PAD, greedy, hide_some, padded, target_loss
 
 _MAX_DEV_PAIRS = 1000  # for choosing the epoch; the published score takes them all
 

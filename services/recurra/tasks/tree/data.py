@@ -3,12 +3,13 @@
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from recurra.core.chunks import FLUSH, Chunk
 from recurra.core.errors import BadInput, RecurraError
-from recurra.core.files import read_lines
-from recurra.core.results import Result, Verdict
-from recurra.core.tables import ROWS_BEFORE_HEADER
-from recurra.tasks import Input, Pack, Predict, Scores
+from recurra.io.files import read_lines
+from recurra.io.tables import ROWS_BEFORE_HEADER
+from recurra.kinds.chunks import FLUSH, Chunk
+from recurra.kinds.results import Result
+from recurra.kinds.verdicts import Verdict
+from recurra.tasks.base import Input, Pack, Predict, Scores
 from recurra.tasks.classify.data import score
 from recurra.tasks.tree.brackets import Tree, parse, written
 from recurra.tasks.tree.recipe import TreeRecipe

@@ -5,14 +5,16 @@ from itertools import chain, pairwise, repeat
 import numpy as np
 
 from recurra.core.limits import MAX_TREE_CHARS
-from recurra.core.results import Columns, Token, Verdict, make_all
+from recurra.kinds.columns import Columns, make_all
+from recurra.kinds.tokens import Token
+from recurra.kinds.verdicts import Verdict
+from recurra.pipelines.documents import Document, Documents
+from recurra.pipelines.probabilities import best_of, shares_of, verdict_fields
 from recurra.runtime.loader import Loader
 from recurra.runtime.session import Array, Graph
-from recurra.tasks.documents import Document, Documents
-from recurra.tasks.shares import best_of, shares_of, verdict_fields
 from recurra.tasks.tree.brackets import Tree, parse
 from recurra.tasks.tree.forest import Forest, leaves_of
-from recurra.tasks.words import FILE, WordCodec
+from recurra.text.word_features import FILE, WordCodec
 
 _ROWS = 512  # of one run, so that it works within the CPU's cache
 

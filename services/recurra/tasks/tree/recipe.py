@@ -4,7 +4,7 @@ from typing import ClassVar, Literal
 
 from pydantic import Field
 
-from recurra.tasks.text_recipe import WordRecipe
+from recurra.recipes.text import WordRecipe
 
 
 class TreeRecipe(WordRecipe):

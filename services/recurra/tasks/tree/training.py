@@ -10,15 +10,15 @@ from torch.nn.functional import cross_entropy
 
 from recurra.core.errors import BadInput
 from recurra.export.spec import GraphSpec
+from recurra.metrics.direction import HIGHER_IS_BETTER
 from recurra.nn.batching import shuffled_batches
-from recurra.tasks import words
-from recurra.tasks.metrics import HIGHER_IS_BETTER
 from recurra.tasks.tree.brackets import Tree
 from recurra.tasks.tree.data import Example
 from recurra.tasks.tree.forest import Forest, leaves_of
 from recurra.tasks.tree.network import TreeNetwork
 from recurra.tasks.tree.recipe import TreeRecipe
-from recurra.tasks.word_input import WordInput
+from recurra.text import word_features
+from recurra.trainables.word_input import WordInput
 
 _MOST_LABELS, _NONE, _UNKNOWN = 1000, -100, -1
 
@@ -81,7 +81,7 @@ class TreeTraining:
         return self.network.graphs()
 
     def codec_files(self) -> dict[str, bytes]:
-        return {words.FILE: self.codec.to_bytes()}
+        return {word_features.FILE: self.codec.to_bytes()}
 
 
 prepare = TreeTraining

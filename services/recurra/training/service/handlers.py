@@ -7,12 +7,12 @@ from pathlib import Path
 import grpc
 
 from recurra import tasks
+from recurra.api.jobs import Job, JobSpec, JobState
 from recurra.core.errors import BadInput, ServerFull, SetupError, Unavailable
-from recurra.core.files import within
-from recurra.core.jobs import Job, JobSpec, JobState
 from recurra.hosting.handlers import Context, Handlers
+from recurra.io.files import within
+from recurra.recipes.base import shipped_values
 from recurra.store.store import Store, check_name
-from recurra.tasks.recipe import shipped_values
 from recurra.training.plan import choose_recipe, find_base
 from recurra.training.service.queue import Plan, Queue
 from recurra.training.service.runs import Runs

@@ -10,8 +10,8 @@ from typing import Any
 
 from pydantic import BaseModel
 
+from recurra.api.jobs import Job, JobState
 from recurra.core.errors import BadInput, ServerFull, SetupError
-from recurra.core.jobs import Job, JobState
 
 POINTS = 500  # of a curve
 _MOST_WAITING = 1000

@@ -8,8 +8,8 @@ import subprocess
 import sys
 import time
 
+from recurra.api.jobs import JobState
 from recurra.core.errors import ServerFull
-from recurra.core.jobs import JobState
 from recurra.training.service.queue import Queue
 from recurra.training.service.runs import Runs
 from recurra.training.service.settings import Settings

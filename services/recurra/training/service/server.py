@@ -7,8 +7,8 @@ from contextlib import closing
 import uvloop
 from prometheus_client.core import GaugeMetricFamily
 
+from recurra.api.jobs import JobState
 from recurra.core.errors import SetupError
-from recurra.core.jobs import JobState
 from recurra.hosting.access import Access
 from recurra.hosting.handlers import Handlers
 from recurra.hosting.host import host

@@ -1,0 +1,1 @@
+"""What the clients, `Local` and the services share, apart from any transport."""

@@ -1,0 +1,19 @@
+"""What a caller settles when it opens a stream."""
+
+from typing import NamedTuple
+
+from recurra.api.decoding import MODELS_CHOICE, Decoding
+from recurra.kinds.audio import AudioFormat
+
+
+class StreamConfig(NamedTuple):
+    finals_only: bool = False
+    decoding: Decoding = MODELS_CHOICE
+    audio: AudioFormat | None = None  # set for a stream of audio, and for no other
+    resumable: bool = False  # it gets checkpoints
+
+    def checked(self) -> "StreamConfig":
+        if self.decoding is MODELS_CHOICE and self.audio is None:
+            return self
+        audio = self.audio and self.audio.checked()
+        return self._replace(decoding=self.decoding.checked(), audio=audio)

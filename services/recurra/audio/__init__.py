@@ -1,0 +1,1 @@
+"""Audio processing: samples, resampling, features and search."""

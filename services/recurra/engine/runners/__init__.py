@@ -1,0 +1,1 @@
+"""The patterns in which a batch runs through a graph."""

@@ -1,0 +1,1 @@
+"""Reading users' files: bytes and text from any source, tables, cells and word vectors."""

@@ -1,0 +1,137 @@
+"""Reading a user's files. Any of them may be compressed or a URL, and `-` is standard input."""
+
+import codecs
+import io
+import os
+import posixpath
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import BinaryIO
+
+from recurra.core.errors import BadInput, TooLarge
+from recurra.io.archives import DAMAGE, unpacked
+from recurra.io.downloads import Download, file_name, without_query, without_secrets
+
+UTF_8 = "utf-8"
+Line = tuple[int, str]
+
+_confined_to: Path | None = None
+
+
+def confine(root: Path) -> None:
+    """From now on this process reads only the files under `root`, which it works in."""
+    global _confined_to
+    _confined_to = root.resolve()
+    os.chdir(root)
+
+
+def within(root: Path, source: str) -> Path:
+    """The file that `source` names under `root`, wherever its links lead."""
+    plain = "\0" not in source and "://" not in source and "::" not in source
+    if not (plain and (path := Path(os.path.realpath(root / source))).is_relative_to(root)):
+        raise BadInput(f"a job reads only its upload or the data folder, not {source[:200]!r}")
+    return path
+
+
+def is_confined() -> bool:
+    return _confined_to is not None
+
+
+def confined(source: str) -> str:
+    """`source`, if this process may read it."""
+    return source if _confined_to is None else str(within(_confined_to, source))
+
+
+def locate(path: str, manifest: str, *folders: str) -> str:
+    """A file that a manifest names: beside it, in one of `folders` there, or in the working
+    folder."""
+    if path in ("", "-"):
+        raise BadInput("the row names no file")
+    if "://" in path:
+        return path
+    beside, slashed = posixpath.dirname(without_query(manifest)), path.replace("\\", "/")
+    places = [*(posixpath.join(beside, folder, slashed) for folder in ("", *folders)), path]
+    return places[0] if "://" in manifest else next(filter(os.path.exists, places), places[0])
+
+
+@contextmanager
+def open_bytes(source: str) -> Iterator[BinaryIO]:
+    """Open `source`. A failure to open or read it is raised as `BadInput`."""
+    located = confined(source)
+    if located == "-":
+        # Unbuffered, so a read returns what has arrived, and a waiting reader holds no lock.
+        with io.FileIO(sys.stdin.fileno(), closefd=False) as stdin:
+            yield stdin
+        return
+    name = without_secrets(source)
+    try:
+        with _open_raw(located) as raw, unpacked(raw, file_name(located)) as file:
+            yield file
+    except FileNotFoundError as error:
+        raise BadInput(f"cannot read {name}: no such file") from error
+    except DAMAGE as error:
+        raise BadInput(f"cannot read {name}: {error}") from error
+
+
+def _open_raw(source: str) -> io.IOBase:
+    if "://" in source:
+        return Download(source)
+    try:
+        return Path(os.path.expanduser(source)).open("rb")  # noqa: PTH111
+    except ValueError as error:  # the name holds a NUL
+        raise OSError(error) from error
+
+
+def read_bytes(source: str, limit: int) -> bytes:
+    data = io.BytesIO()
+    with open_bytes(source) as file:
+        while piece := file.read(1 << 20):
+            if data.tell() + len(piece) > limit:
+                raise TooLarge(f"{without_secrets(source)} is over the limit of {limit:,} bytes")
+            data.write(piece)
+    return data.getvalue()
+
+
+def read_lines(source: str, encoding: str | None = None) -> Iterator[Line]:
+    """Each line with its number, without its line ending. With no `encoding` to choose, the file
+    must be UTF-8."""
+    with open_bytes(source) as file:
+        text, number = io.TextIOWrapper(file, _codec(encoding), "surrogateescape"), 1
+        try:
+            for line in text:
+                line.encode()
+                yield number, line.removesuffix("\n")
+                number += 1
+        except UnicodeError:
+            raise _undecodable(f"{without_secrets(source)}:{number}", encoding) from None
+
+
+def read_as_it_comes(source: str, encoding: str = UTF_8) -> Iterator[str]:
+    """The text of a file or pipe, in whatever pieces it arrives."""
+    decoder = io.IncrementalNewlineDecoder(codecs.getincrementaldecoder(_codec(encoding))(), True)
+    with open_bytes(source) as file:
+        try:
+            while data := file.read(16_384):
+                yield decoder.decode(data)
+            yield decoder.decode(b"", final=True)
+        except UnicodeError:
+            raise _undecodable(without_secrets(source), encoding) from None
+
+
+def _codec(encoding: str | None) -> str:
+    try:
+        "".encode(encoding := encoding or UTF_8)
+    except (LookupError, ValueError):
+        raise BadInput(f"unknown encoding {encoding!r:.40}; try latin-1 or utf-16") from None
+    return "utf-8-sig" if codecs.lookup(encoding).name == UTF_8 else encoding
+
+
+def _undecodable(place: str, encoding: str | None) -> BadInput:
+    if encoding is None:
+        return BadInput(f"{place}: not UTF-8; save the file as UTF-8")
+    return BadInput(
+        f"{place}: not {encoding.upper()}; name the file's encoding with --encoding, such as "
+        "latin-1, cp1252, gb18030 or utf-16"
+    )

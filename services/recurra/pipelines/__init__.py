@@ -1,0 +1,1 @@
+"""The base classes that tasks' serving builds on."""

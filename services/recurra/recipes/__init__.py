@@ -1,0 +1,1 @@
+"""The training settings that several tasks share."""

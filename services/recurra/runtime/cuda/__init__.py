@@ -1,0 +1,1 @@
+"""Keeping recurrent state in device memory."""

@@ -1,0 +1,1 @@
+"""Rewrites that make a stored graph faster as it is loaded."""

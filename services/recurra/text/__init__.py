@@ -1,0 +1,1 @@
+"""Text processing that several tasks share."""

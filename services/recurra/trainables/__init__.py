@@ -1,0 +1,1 @@
+"""The PyTorch base classes that tasks' training builds on."""

@@ -1,0 +1,71 @@
+"""The training side of `words`: fitting the codec, its embedding, and hiding features at random."""
+
+from collections.abc import Iterable, Mapping, Sequence
+
+import torch
+from torch import Tensor, nn
+
+from recurra.core.errors import BadInput
+from recurra.nn.embedding import OneHot, SummedEmbedding
+from recurra.recipes.text import WordRecipe
+from recurra.text.word_features import FILE, WordCodec, own_feature
+from recurra.trainables import pretrained
+
+_MAX_ONE_HOT = 2000
+
+
+class WordInput:
+    def __init__(
+        self,
+        recipe: WordRecipe,
+        words: Sequence[str],
+        labels: Iterable[str],
+        base: Mapping[str, bytes] | None,
+        prefixes: str = "",
+    ) -> None:
+        self._dropout, given = recipe.feature_dropout, set(labels)
+        vectors: pretrained.Found = {}
+        if base:
+            codec = WordCodec.from_bytes(base[FILE])
+        else:
+            most = min(recipe.max_features, _MAX_ONE_HOT) if recipe.one_hot else recipe.max_features
+            codec = WordCodec.fit(
+                words,
+                given,
+                prefixes=prefixes,
+                subwords=recipe.subwords,
+                max_features=most,
+                min_count=recipe.min_count,
+            )
+            if recipe.vectors:  # a word with a vector is known, even if training never shows it
+                room, own = most - len(codec.features), set(map(own_feature, set(words)))
+                vectors = pretrained.find(recipe.vectors, own, own_feature, room)
+                new = sorted((f for f in vectors if f not in codec.ids), key=lambda f: f not in own)
+                codec = WordCodec(
+                    codec.features + new[:room], codec.labels, codec.subwords, prefixes
+                )
+        if unknown := sorted(given.difference(codec.labels)):
+            raise BadInput(
+                f"fine-tuning keeps the model's labels, and {unknown[0]!r} is not among them"
+            )
+
+        self.codec, self.summary = codec, ""
+        self.embedding: OneHot | SummedEmbedding = OneHot(codec.size)
+        by_row = {codec.ids[name]: vector for name, vector in vectors.items() if name in codec.ids}
+        if not recipe.one_hot:
+            self.embedding = SummedEmbedding(codec.size, recipe.embedding)
+            nn.init.normal_(self.embedding.weight, std=0.2)
+            if recipe.vectors:
+                self.summary = pretrained.start(self.embedding, by_row, recipe.freeze_vectors)
+        counts = torch.bincount(torch.tensor(codec.encode(words)).flatten(), minlength=codec.size)
+        self._rarity = recipe.rare_count / (recipe.rare_count + counts.clamp(min=1))
+        self._rarity[list(by_row)] = 0
+
+    def hide_some(self, features: Tensor) -> Tensor:
+        """Make features unknown at random. A word loses its rare ones together, as a new word
+        would."""
+        device = features.device
+        hidden = torch.rand(features.shape, device=device) < self._dropout
+        chance = torch.rand(*features.shape[:2], 1, device=device)
+        hidden |= chance < self._rarity.to(device)[features]
+        return torch.where(hidden, torch.arange(self.codec.width, device=device).int(), features)

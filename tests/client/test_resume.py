@@ -1,0 +1,337 @@
+"""A stream survives its server: none of its output is lost, repeated or changed."""
+
+import asyncio
+import contextlib
+import random
+import shutil
+import signal
+import time
+
+import grpc
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from recurra.api.config import StreamConfig
+from recurra.catalog.local import Local
+from recurra.client import FLUSH, AsyncClient, AudioFormat, Client, Decoding, errors, mux
+from recurra.client.replay import Replay
+from recurra.kinds.chunks import cost, split
+from recurra.kinds.columns import output_size
+from recurra.kinds.passages import Passage
+from recurra.kinds.results import without_first
+from recurra.store.store import Store
+from recurra.v1 import inference_pb2 as pb
+from recurra.wire.results import read_tokens, read_utterances
+from support import (
+    ROOT,
+    TEXT,
+    Server,
+    chunk,
+    finals,
+    free_address,
+    measurements,
+    raw_audio,
+    scrape,
+    sentences,
+    sung,
+    whole,
+)
+from tests.inference.test_service import Duplex, connect, refusal
+
+PHONE = AudioFormat(8000, "mulaw")
+SONG = raw_audio(sung(["do", "re", "mi", "a"] * 12), PHONE)
+NAMES = ["lstm-ahead", "gru-bi", "to-lstm", "hear-lstm", "hear-both"]
+NAMES += [
+    "raw-bi",
+    "raw-ahead",
+    "class-max",
+    "class-now-mean",
+    "write-pieces",
+    "total",
+    "cast-adapt",
+]
+
+
+@pytest.fixture
+def root(store, tmp_path):
+    for name in NAMES:
+        shutil.copytree(store.root / name, tmp_path / name)
+    return tmp_path
+
+
+def script(name, seed):
+    rng = random.Random(seed)
+    if name.startswith("hear"):
+        size = rng.choice([3001, 4000, 4096])
+        chunks = [SONG[at : at + size] for at in range(seed, len(SONG), size)]
+        return [*chunks[:20], FLUSH, *chunks[20:]], {
+            "audio": PHONE,
+            "decoding": Decoding(phrases=["do"]),
+        }
+    if name == "cast-adapt":
+        return [
+            {"values": rows} for rows in np.split(np.array([*measurements(1600, seed)]), 40)
+        ], {}
+    if name == "total":
+        return [FLUSH if n == 9 else chunk(*[seed, n] * rng.randint(1, 999)) for n in range(40)], {}
+    lines = [
+        rng.choice([words, " ".join(words) + " ", "", FLUSH]) for words, _ in sentences(40, seed)
+    ]
+    lines[7] = lines[27] = "the old dog. " * (40 if name in ("to-lstm", "write-pieces") else 400)
+    decodings = {"to-lstm": Decoding(2, 0, 12), "write-pieces": Decoding(max_tokens=300, seed=seed)}
+    if name == "write-pieces" and not seed:
+        return lines, {"decoding": Decoding(score_only=True)}
+    return lines, {"decoding": decodings[name]} if name in decodings else {}
+
+
+@pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGTERM], ids=["killed", "drained"])
+async def test_every_kind_of_stream_outlives_many_servers_and_a_new_version(root, store, number):
+    address, local = free_address(), Local(store.root)
+    cases = [(name, *script(name, seed)) for name in NAMES for seed in range(3)]
+
+    async def paced(chunks):
+        for one in chunks:
+            yield one
+            await asyncio.sleep(0.02)
+            await going.wait()
+
+    async def run(name, chunks, options):
+        return finals([update async for update in client.stream(name, paced(chunks), **options)])
+
+    going = asyncio.Event()
+    async with AsyncClient(address) as client:
+        for life in range(4):
+            with await asyncio.to_thread(Server, root, listen=address) as server:
+                if not life:
+                    running = asyncio.gather(*(run(*case) for case in cases))
+                going.set()
+                await asyncio.wait([running], timeout=0.25 if life < 3 else 120)
+                going.clear()
+                server.process.send_signal(number)
+                code = await asyncio.to_thread(server.process.wait)
+                assert code == (0 if number == signal.SIGTERM else -number)
+                assert "traceback" not in server.log().lower()
+            assert running.done() == (life == 3)
+            if not life:
+                Store(root).publish("lstm-ahead", store.read("gru-ahead", 1))
+    for (name, chunks, options), got in zip(cases, running.result(), strict=True):
+        assert whole(got) == whole(finals(local.stream(name, chunks, **options))) != []
+
+
+def test_the_blocking_client_resumes_with_updates_unread_and_input_closed(root, store):
+    address, text = free_address(), (TEXT + "\n") * 300
+    with Client(address) as client:
+        with Server(root, listen=address) as server:
+            stream = client.open("gru-bi")
+            stream.send(text[:9000])
+            early = stream.receive()
+            server.process.suspend()
+            stream.send(text[9000:])
+            stream.close()
+            server.process.kill()
+        with Server(root, listen=address):
+            assert finals([early, *stream]) == Local(store.root).predict("gru-bi", text).tokens
+            assert stream.pending == 0
+
+
+async def test_an_old_call_moves_to_a_new_connection_unnoticed(root):
+    metrics = free_address()
+    with (
+        Server(root, "--max-call-age-s", 0.3, "--metrics", metrics) as server,
+        Client(server.address) as client,
+    ):
+        bare = Duplex(connect(server).StreamText)
+        bare.ask(pb.StreamTextRequest(config={"model": "lstm-ahead"}))
+        typed = (time.sleep(0.02) or character for character in TEXT)
+        assert (
+            finals(client.stream("lstm-ahead", typed)) == client.predict("lstm-ahead", TEXT).tokens
+        )
+        assert scrape(metrics)["recurra_resumes_total"] >= 2
+        assert bare.ask(pb.StreamTextRequest(text="it cannot resume, so it stays ")).final
+        bare.cancel()
+
+
+@pytest.mark.parametrize("kind", ["sync", "aio"])
+async def test_a_frozen_server_is_noticed(root, monkeypatch, kind):
+    monkeypatch.setattr(f"recurra.client.{kind}.TICK_S", 0.1)
+    with Server(root) as server, contextlib.ExitStack() as stack:
+        stack.callback(server.process.resume)
+        with pytest.raises(errors.Unavailable, match="said nothing"):
+            if kind == "sync":
+                stream = stack.enter_context(Client(server.address, resume_timeout_s=0.2)).open(
+                    "gru-bi"
+                )
+                server.process.suspend()
+                stream.receive()
+            async with AsyncClient(server.address, resume_timeout_s=0.2) as client:
+                stream = await client.open("gru-bi")
+                server.process.suspend()
+                await stream.receive()
+
+
+def test_a_quiet_resumable_call_gets_heartbeats(server):
+    call = Duplex(connect(server).Multiplex)
+    call.ask(
+        pb.MultiplexRequest(
+            open=[{"config": {"model": "gru-bi", "resumable": True}, "streams": [1]}]
+        )
+    )
+    assert not next(call.call).streams
+    call.cancel()
+
+
+class BareStream(mux.BaseStream):
+    def _wake(self):
+        pass
+
+
+OPENED = pb.MultiplexResponse(opened=[{"config": {"model": "m@1"}, "streams": [1, 2]}])
+
+
+def test_input_that_kills_every_server_is_given_up_on_and_its_neighbours_go_on():
+    call = mux.Mux(tuple, 30)
+    poisoned, other = (BareStream(call, mux.Config("m", StreamConfig())) for _ in range(2))
+    poisoned._try_send("poison", 6)
+    servers = 0
+    while not poisoned._error:
+        call.receive(OPENED)
+        other._try_send("a", 1)
+        credits, final = [other._replaying + 1], {"counts": [0]}
+        call.receive(pb.MultiplexResponse(streams=[2], credits=credits, final=final))
+        assert call.lost(errors.Unavailable("gone")) is not None
+        servers += 1
+    assert servers == 3
+    assert str(poisoned._error).startswith("gone; 3 servers in a row")
+    assert list(call.streams.values()) == [other]
+
+
+def test_servers_that_drain_are_not_held_against_a_stream():
+    call = mux.Mux(tuple, 30)
+    stream = BareStream(call, mux.Config("m", StreamConfig()))
+    stream._try_send("slow work", 9)
+    for _ in range(9):
+        call.receive(OPENED)
+        call.receive(pb.MultiplexResponse(leaving=True))
+        call.lost(errors.Unavailable("draining"))
+    assert not stream._error
+
+
+@pytest.mark.parametrize("piece", [bytes(64), "ab"])
+def test_the_replay_is_bounded_when_no_checkpoint_comes(monkeypatch, piece):
+    monkeypatch.setattr("recurra.client.replay.MAX_REPLAY_BYTES_COST", 100)
+    monkeypatch.setattr("recurra.client.replay.MAX_REPLAY_TEXT_COST", 200)
+    call = mux.Mux(tuple, 30)
+    saved, unsaved = (BareStream(call, mux.Config("m", StreamConfig())) for _ in range(2))
+    call.receive(OPENED)
+    for _ in range(1000):
+        for stream in (saved, unsaved):
+            stream._try_send(piece, 2)
+            assert sum(map(cost, stream._replay.chunks)) <= 202
+    call.receive(pb.MultiplexResponse(checkpoints=[{"stream": 1, "position": 1998}]))
+    call.lost(errors.Unavailable("gone"))
+    assert (saved._error, saved._replay.chunks) == (None, [piece])
+    assert "than a client keeps to replay" in str(unsaved._error)
+
+
+def test_a_stream_does_not_go_on_in_other_weights_of_the_same_name(tmp_path):
+    address = free_address()
+    for folder, name in ("before", "tag-step"), ("after", "tag-whole"):
+        shutil.copytree(ROOT / "tests/formats/1" / name, tmp_path / folder / "m")
+    with Client(address) as client:
+        with Server(tmp_path / "before", listen=address) as server:
+            stream = client.open("m")
+            stream.send("The dog ")
+            stream.receive()
+            server.process.kill()
+        with Server(tmp_path / "after", listen=address):
+            stream.close()
+            with pytest.raises(errors.BadInput, match="began on other weights"):
+                list(stream)
+
+
+@pytest.mark.parametrize("speech", [False, True])
+def test_the_documented_steps_resume_a_single_stream_from_any_language(root, store, speech):
+    name, kind = (
+        ("hear-lstm", pb.StreamSpeechRequest) if speech else ("lstm-ahead", pb.StreamTextRequest)
+    )
+    audio = {"encoding": "ENCODING_MULAW", "sample_rate_hz": 8000} if speech else None
+    config = {"model": name, "resumable": True, "audio": audio}
+    chunks = (
+        [SONG[at : at + 800] for at in range(0, len(SONG), 800)] if speech else ["a dog "] * 400
+    )
+    size, results, checkpoint, replayed = cost(chunks[0]), [], pb.Checkpoint(), []
+
+    def keep(response):
+        results.extend((read_utterances if speech else read_tokens)(response.final))
+        if response.HasField("checkpoint"):
+            checkpoint.CopyFrom(response.checkpoint)
+
+    for number, last in (
+        (signal.SIGKILL, len(chunks) * 2 // 5),
+        (signal.SIGTERM, len(chunks) - 9),
+        (None, len(chunks)),
+    ):
+        with Server(root) as server:
+            stub = connect(server)
+            call = Duplex(stub.StreamSpeech if speech else stub.StreamText)
+            opened = call.ask(
+                kind(
+                    config=config, resume={"checkpoint": checkpoint.data, "delivered": len(results)}
+                )
+            )
+            assert opened.model == f"{name}@1"
+            for one in chunks[checkpoint.position // size : last]:
+                keep(call.ask(kind(audio=one) if speech else kind(text=one)))
+            if number is None:
+                keep(call.ask(kind(close=True)))
+                break
+            server.process.send_signal(number)
+            assert refusal(lambda: list(map(keep, call.call)))[0] == grpc.StatusCode.UNAVAILABLE  # noqa: B023
+            replayed.append(last - checkpoint.position // size)
+        Store(root).publish(name, store.read("hear-gru" if speech else "gru-ahead", 1))
+    assert 0 < replayed[0] < (50 if speech else 128) and replayed[1] == 0
+    assert results == finals(
+        Local(store.root).stream(name, chunks, audio=PHONE if speech else None)
+    )
+
+
+def test_a_bad_checkpoint_fails_its_own_stream(server):
+    group = {
+        "config": {"model": "gru-bi"},
+        "streams": [1, 2],
+        "resumes": [{"checkpoint": b"x" * 99}, {}],
+    }
+    responses = list(connect(server).Multiplex(iter([pb.MultiplexRequest(open=[group])])))
+    assert [(f.stream, f.message) for r in responses for f in r.failures] == [
+        (1, "the checkpoint is damaged")
+    ]
+    assert responses[-1].closed == [2]
+
+
+@given(
+    st.lists(
+        st.text(max_size=9) | st.lists(st.text(max_size=3), max_size=9) | st.binary(max_size=900)
+    ),
+    st.data(),
+)
+def test_the_replay_is_exactly_the_input_past_the_checkpoint(chunks, data):
+    replay, pieces = Replay(), [piece for chunk in chunks for piece in split(chunk, 7)]
+    for one in chunks:
+        replay.add(one, cost(one))
+    for covered in sorted(data.draw(st.lists(st.integers(0, len(pieces)), max_size=3))):
+        replay.advance(sum(map(cost, pieces[:covered])), [b""])
+        assert [x for chunk in replay.chunks for x in chunk] == [
+            x for piece in pieces[covered:] for x in piece
+        ]
+        assert replay.position + sum(map(cost, replay.chunks)) == replay.sent
+
+
+def test_a_translation_may_be_cut_anywhere_when_it_comes_again():
+    passages = [Passage("ab", 0, 1, 1), Passage("c", 0, 1, 0, True), Passage(" d", 2, 3, 1, True)]
+    rests = [without_first(passages, size) for size in range(output_size(passages) + 1)]
+    assert ["".join(p.text + "." * p.done for p in rest) for rest in rests] == [
+        "abc. d."[n:] for n in range(8)
+    ]
+    assert [rest[0].boundary for rest in rests[:-1]] == [1, 0, 0, 0, 1, 0, 0]

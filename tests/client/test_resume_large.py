@@ -1,0 +1,123 @@
+"""Streams with megabytes of state are checkpointed, cheaply, and survive their server."""
+
+import signal
+import tracemalloc
+
+import grpc
+import numpy as np
+import pytest
+
+from recurra.api.config import StreamConfig
+from recurra.catalog.local import Local
+from recurra.client import Client, errors
+from recurra.kinds.tensors import Tensors
+from recurra.store.store import Store
+from recurra.v1 import inference_pb2 as pb
+from recurra.wire.tensors import read_answers, write_tensors
+from support import Server, finals, free_address, imported
+from tests.inference.test_service import Duplex, connect, refusal
+
+MIB = 2**20
+# Each cell of the state holds the running total of the chunks' peaks.
+TOTAL = """
+<ir_version: 8, opset_import: ["": 16]>
+total (float[?, ?] x, float[?, CELLS] state) => (float[?, 1] y, float[?, CELLS] next) {
+    peak = ReduceMax<axes = [1]>(x)
+    next = Add(state, peak)
+    y = ReduceMin<axes = [1]>(next)
+}
+"""
+ONE = {"x": np.ones(2560, np.float32)}  # as large as 320 ms of filter-bank features
+
+
+def publish_total(folder, state_bytes):
+    bundle = imported(TOTAL.replace("CELLS", str(state_bytes // 4)), state={"state": "next"})
+    Store(folder).publish("total", bundle)
+
+
+def totals(answers):
+    return [one.lists()["y"][0] for one in answers]
+
+
+def survive_a_kill(folder, count):
+    """Send `count` chunks to a model with 4 MiB of state, kill its server, and send some more."""
+    publish_total(folder, 4 * MIB)
+    address, held = free_address(), []
+    with Client(address) as client:
+        with Server(folder, listen=address) as server:
+            stream = client.open("total")
+            tracemalloc.start()
+            for number in range(1, count + 1):
+                stream.send(ONE)
+                assert totals(stream.receive().final) == [number]
+                held.append(tracemalloc.get_traced_memory()[0])
+            tracemalloc.stop()
+            server.process.kill()
+        with Server(folder, listen=address):
+            stream.send(ONE)
+            stream.close()
+            assert totals(finals(stream)) == [count + 1]
+    early, late = max(held[: count // 3]), max(held[-count // 3 :])
+    print(f"{count} chunks: the client held at most {early:,} bytes early and {late:,} late")
+    assert late < min(early + 5 * MIB, 16 * MIB)  # one more checkpoint may be arriving
+
+
+def test_a_stream_with_megabytes_of_state_survives_a_kill_and_its_client_stays_small(tmp_path):
+    survive_a_kill(tmp_path, 1500)
+
+
+def test_the_largest_state_resumes_and_a_larger_one_is_refused_as_its_stream_opens(tmp_path):
+    publish_total(tmp_path, 32 * MIB + 4)
+    publish_total(tmp_path, 32 * MIB)
+    with Server(tmp_path, "--max-call-age-s", 0.5) as server, Client(server.address) as client:
+        stream = client.open("total")
+        for number in range(1, 1000):
+            stream.send(ONE)
+            assert totals(stream.receive().final) == [number]
+            if stream._mux.calls_lost and stream._replay.position:
+                break
+        stream.send(ONE)
+        assert totals(stream.receive().final) == [number + 1] != [1000]
+        with pytest.raises(errors.TooLarge, match=r"33,554,436 bytes of state.*resuming off"):
+            client.open("total@1")
+        with Client(server.address, resume_timeout_s=0) as unresumed:
+            assert totals(finals(unresumed.stream("total@1", [ONE, ONE]))) == [1, 2]
+
+
+def test_the_documented_steps_resume_a_large_state_within_default_message_limits(tmp_path):
+    publish_total(tmp_path, 5 * MIB)
+    config, one = {"model": "total@1", "resumable": True}, pb.StreamSeriesRequest()
+    write_tensors(Tensors.of(ONE), one.tensors)
+    with Server(tmp_path) as server:
+        call, rest = Duplex(connect(server).StreamSeries), []
+        call.ask(pb.StreamSeriesRequest(config=config))
+        call.ask(one)
+        server.process.send_signal(signal.SIGTERM)
+        assert refusal(lambda: rest.extend(call.call))[0] == grpc.StatusCode.UNAVAILABLE
+    parts = [r.checkpoint_part for r in rest if r.HasField("checkpoint_part")]
+    assert [part.last for part in parts] == [False, False, True]
+    back = [pb.StreamSeriesRequest(checkpoint_part=part) for part in parts]
+    resume = pb.StreamSeriesRequest(config=config, resume={"delivered": 1})
+    with Server(tmp_path) as server:
+        responses = connect(server).StreamSeries(iter([*back, resume, one]))
+        assert totals(a for r in responses for a in read_answers(r.final)) == [2]
+        for requests, message in (
+            ([*back[1:], resume], "damaged"),
+            (back[:1] * 18, "over the limit"),
+        ):
+            assert message in refusal(lambda: list(connect(server).StreamSeries(iter(requests))))[1]  # noqa: B023
+
+
+def test_large_checkpoints_are_spaced_out_and_each_stream_has_its_turn(tmp_path):
+    publish_total(tmp_path, 4 * MIB)
+    local = Local(tmp_path)
+    engine, model, saves = local._engine, local._catalog.get("total"), []
+    call = engine.start_call()
+    streams = [engine.open(call, n, model, StreamConfig(resumable=True)) for n in range(3)]
+    for _ in range(150):
+        for stream in streams:
+            engine.feed(stream, Tensors.of(ONE))
+        engine.step()
+        saves.append([checkpoint.id for checkpoint in engine.collect(call).checkpoints])
+    assert not any(saves[:128])
+    assert list(filter(None, saves)) == [[0, 1], [2]]

@@ -1,0 +1,364 @@
+"""A stream's result depends on its own input alone. Every task's models join these tests."""
+
+import contextlib
+import struct
+import zlib
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+from recurra.api.config import StreamConfig
+from recurra.api.decoding import MODELS_CHOICE, Decoding
+from recurra.catalog.catalog import Catalog
+from recurra.catalog.local import LIMITS, predict_all
+from recurra.core.errors import BadInput, TooLarge
+from recurra.engine import checkpointing
+from recurra.engine.engine import Engine
+from recurra.engine.streams import Failure
+from recurra.kinds.audio import SAMPLE_BYTES, Audio, AudioFormat
+from recurra.kinds.chunks import FLUSH
+from recurra.kinds.columns import output_size
+from recurra.kinds.tokens import Boundary
+from recurra.runtime.device import Device
+from recurra.runtime.optimize import recurrent
+from support import (
+    EVERY_MODEL,
+    MAX_SENTENCE,
+    MODELS,
+    ON_CUDA,
+    RECOGNISERS,
+    TEXT,
+    Near,
+    bound_device,
+    raw_audio,
+    sentences,
+    whole,
+)
+
+WORDS = st.sampled_from(["the", "old", "dog", "duck", "Zoë", "can't", "3.5", "好", "unseen", "."])
+TEXTS = st.lists(WORDS.map("{} ".format) | st.sampled_from(["\n", ",", "x"]), max_size=40).map(
+    "".join
+)
+INPUTS = TEXTS | st.lists(WORDS, max_size=30)
+FORMATS = st.builds(
+    AudioFormat,
+    st.sampled_from([8000, 11025, 16_000, 44_100]),
+    st.sampled_from(list(SAMPLE_BYTES)),
+    st.integers(1, 3),
+)
+
+
+def babble(form, seconds, seed):
+    rng = np.random.default_rng(seed)
+    count = int(seconds * form.rate)
+    loudness = rng.choice([0, 0.01, 0.3], count // 1500 + 1).repeat(1500)[:count]
+    return Audio(raw_audio(rng.uniform(-1, 1, count) * loudness, form), form)
+
+
+SOUNDS = st.builds(babble, FORMATS, st.floats(0, 2), st.integers(0, 99))
+
+
+def config_for(one, finals_only):
+    if isinstance(one, Audio):
+        return StreamConfig(finals_only, HEARING, one.format)
+    return StreamConfig(finals_only)
+
+
+def inputs_for(model):
+    return SOUNDS if model.pipeline.takes_audio else INPUTS
+
+
+HEARING = Decoding(alternatives=2, phrases=("mi do",))
+
+
+FORMS = ["bound"] if ON_CUDA else ["int8", "float", "bound"]
+
+
+def forms(names):
+    return {"params": [(n, p) for n in names for p in FORMS], "ids": "-".join}
+
+
+@pytest.fixture(scope="module", **forms(EVERY_MODEL))
+def twins(request, store):
+    return load_twice(store, *request.param)
+
+
+@pytest.fixture(scope="module", **forms(MODELS))
+def taggers(request, store):
+    return load_twice(store, *request.param)
+
+
+def load_twice(store, name, precision):
+    """One model loaded twice, as two servers would."""
+    bound = precision == "bound" or ON_CUDA
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(recurrent, "_NARROWEST_SCANNED", 1)  # take the path of wide models
+        patch.setattr(recurrent, "_NARROWEST_QUANTIZED", 16)
+        catalogs = [
+            Catalog(
+                store,
+                (bound_device if bound else Device)(threads=n),
+                LIMITS,
+                int8=precision == "int8",
+            )
+            for n in (1, 2)
+        ]
+        models = [catalog.get(name) for catalog in catalogs]
+    unbounded = name in ("relu-bi", "delay-bi")  # nothing in them can be int8
+    assert models[0].info.precision.startswith("float" if bound or unbounded else precision)
+    return models
+
+
+def pieces(data, draw):
+    data = data.data if isinstance(data, Audio) else data
+    cuts = sorted(draw(st.lists(st.integers(0, len(data)), max_size=12)))
+    return [data[a:b] for a, b in zip([0, *cuts], [*cuts, len(data)], strict=True)]
+
+
+def settle(engine, call, results, guesses=None, may_fail=None):
+    while engine.has_work or call.outbox:
+        engine.step()
+        while call.outbox:
+            reply = engine.collect(call)
+            if isinstance(reply, Failure) and reply.id == may_fail:
+                continue
+            for stream_id, tokens in zip(reply.ids, reply.final.rows(), strict=True):
+                results[stream_id] += tokens
+            if guesses is not None and reply.provisional:
+                guesses.update(zip(reply.ids, reply.provisional.rows(), strict=True))
+
+
+def alone(model, data, decoding=MODELS_CHOICE):
+    decoding = HEARING if isinstance(data, Audio) else decoding
+    items = predict_all(Engine(LIMITS), model, [data], decoding)[0].items
+    return Near(items) if ON_CUDA else items  # its sums are ordered by the batch's shape
+
+
+@given(data=st.data())
+def test_any_chunking_and_any_batch_mates_give_predicts_result(twins, data):
+    inputs = data.draw(st.lists(inputs_for(twins[0]), min_size=1, max_size=6))
+    engine = Engine(LIMITS)
+    call = engine.start_call()
+    streams = [
+        engine.open(call, n, twins[0], config_for(one, bool(n % 2))) for n, one in enumerate(inputs)
+    ]
+    scripts = [pieces(one, data.draw) for one in inputs]
+    results = [[] for _ in inputs]
+    for n in data.draw(st.permutations([n for n, script in enumerate(scripts) for _ in script])):
+        engine.feed(streams[n], scripts[n].pop(0))
+        if not scripts[n]:
+            engine.close(streams[n])
+        if data.draw(st.integers(0, 3)) == 0:
+            settle(engine, call, results)
+    settle(engine, call, results)
+    assert list(map(whole, results)) == [alone(twins[0], one) for one in inputs]
+    assert not call.streams
+
+
+@given(data=st.data())
+def test_a_stream_can_move_to_another_engine_between_any_chunks(twins, data):
+    one, results, saved = data.draw(inputs_for(twins[0])), [[]], None
+    for number, chunk in enumerate([*pieces(one, data.draw), FLUSH]):
+        engine = Engine(LIMITS)
+        call = engine.start_call()
+        stream = engine.open(call, 0, twins[number % 2], config_for(one, False))
+        if saved:
+            checkpointing.restore(stream, saved.data, output_size(results[0]))
+        engine.feed(stream, chunk)
+        settle(engine, call, results)
+        saved = checkpointing.save([stream])[0]
+        engine.end_call(call)
+    assert whole(results[0]) == alone(twins[0], one)
+
+
+def test_a_full_batch_equals_each_alone(twins):
+    inputs = [words[: 1 + n % 9] for n, (words, _) in enumerate(sentences(300))] + [TEXT * 80]
+    inputs[::3] = map(" ".join, inputs[::3])
+    decoding = MODELS_CHOICE
+    if twins[0].pipeline.takes_audio:
+        rates, decoding = [8000, 16_000, 22_050], HEARING
+        inputs = [babble(AudioFormat(rates[n % 3]), n / 100 if n else 35, n) for n in range(70)]
+    expected = [alone(twins[0], one) for one in inputs]
+    assert sum(map(bool, expected)) > len(inputs) / 2
+    for model in twins:
+        together = predict_all(Engine(LIMITS), model, inputs, decoding)
+        assert [result.items for result in together] == expected
+
+
+@pytest.mark.parametrize("name", RECOGNISERS)
+def test_audio_in_pieces_of_any_size_and_between_flushes(catalog, name):
+    model, form = catalog.get(name), AudioFormat(16_000, "pcm16", 2)
+    for size, seconds in (1, 0.3), (3, 0.3), (321, 1), (6400, 25):
+        one, engine, results, saved = babble(form, seconds, 1), Engine(LIMITS), [[]], None
+        call = engine.start_call()
+        stream = engine.open(call, 0, model, config_for(one, False))
+        for chunk in [*(one.data[at : at + size] for at in range(0, len(one.data), size)), FLUSH]:
+            engine.feed(stream, chunk)
+            settle(engine, call, results)
+            if size > 321:
+                saved = checkpointing.save([stream])[0]
+                checkpointing.restore(stream, saved.data, len(results[0]))
+        first = results[0][:]
+        assert first == alone(model, one) != []
+        for chunk in (FLUSH, b"", one.data, FLUSH):
+            engine.feed(stream, chunk)
+        settle(engine, call, results)
+        again = results[0][len(first) :]
+        assert [(u.text, u.confidence) for u in again] == (Near if ON_CUDA else list)(
+            (u.text, u.confidence) for u in first
+        )
+        assert again[-1].end_s == pytest.approx(first[-1].end_s + seconds, abs=0.002)
+
+
+@pytest.mark.parametrize("name", RECOGNISERS)
+def test_a_recogniser_serves_what_pytorch_computes_from_training_features(store, trainables, name):
+    model, trainable = Catalog(store, Device(), LIMITS, int8=False).get(name), trainables[name]
+    rate, lookahead = trainable.codec.sample_rate, model.info.recipe["lookahead"]
+    one, heard, hear = babble(AudioFormat(rate, "float32"), 1, 3), [], model.pipeline._hear
+    model.pipeline._hear = lambda *given: heard.append(hear(*given)) or heard[-1]
+    alone(model, one)
+    samples = torch.frombuffer(bytearray(one.data), dtype=torch.float32)
+    logits = trainable.logits(samples[None], torch.tensor([26]))
+    served = np.concatenate([part.probabilities for part in heard])[lookahead:]
+    assert served == pytest.approx(logits[:, 0].softmax(-1).detach().numpy(), abs=1e-3)
+
+
+def test_what_is_served_is_what_pytorch_computes(taggers, trainables):
+    model = taggers[0]
+    trainable, lookahead = trainables[model.info.name], model.info.recipe["lookahead"]
+    tokens = alone(model, "The old dog barked. A duck asked the nation")
+    for sentence in (tokens[:5], tokens[5:]):
+        steps = [token.text for token in sentence] + [None] * lookahead
+        features = torch.tensor(trainable.codec.encode(steps))[:, None]
+        expected = trainable.tagger(features, torch.tensor([len(steps)]))[lookahead:, 0].softmax(-1)
+        scores, labels = expected.max(-1)
+        tolerance = 1e-5 if model.info.precision == "float32" else 0.03
+        assert [token.score for token in sentence] == pytest.approx(scores.tolist(), abs=tolerance)
+        if model.info.precision == "float32":
+            assert [token.label for token in sentence] == [model.info.labels[n] for n in labels]
+
+
+def test_a_flush_starts_afresh_and_empty_chunks_change_nothing(taggers):
+    engine, results = Engine(LIMITS), [[]]
+    call = engine.start_call()
+    stream = engine.open(call, 0, taggers[0], StreamConfig(False))
+    for chunk in [FLUSH, "", "old d", [], "", "og", FLUSH, FLUSH, ["old"], [], ["dog"], FLUSH]:
+        engine.feed(stream, chunk)
+        settle(engine, call, results)
+    fresh = [(t.text, t.label, t.score, t.boundary) for t in alone(taggers[0], "old dog")]
+    assert [(t.text, t.label, t.score, t.boundary) for t in results[0]] == (
+        Near if ON_CUDA else list
+    )(fresh * 2)
+    assert [token.start for token in results[0]] == [0, 4, 7, 11]
+
+
+@pytest.fixture(scope="module")
+def catalog(store):
+    return Catalog(store, bound_device() if ON_CUDA else Device(), LIMITS)
+
+
+def test_a_guess_is_what_the_finals_would_be_now(catalog):
+    model, engine = catalog.get("lstm-bi"), Engine(LIMITS)
+    call = engine.start_call()
+    stream, results, guesses = engine.open(call, 0, model, StreamConfig(False)), [[]], {}
+    for length, character in enumerate(TEXT, 1):
+        engine.feed(stream, character)
+        settle(engine, call, results, guesses)
+        assert results[0] + guesses[0] == alone(model, TEXT[:length])
+    assert [token.text for token in guesses[0]] == ["They", "walked", "home"]
+
+
+def test_guesses_are_skipped_under_load_and_made_up_after(catalog):
+    engine, count = Engine(LIMITS), 300
+    call = engine.start_call()
+    for number in range(count):
+        engine.feed(
+            engine.open(call, number, catalog.get("gru-bi"), StreamConfig(False)), "old dog"
+        )
+    engine.step()
+    assert engine.collect(call).provisional is None
+    guesses = {}
+    settle(engine, call, [[] for _ in range(count)], guesses)
+    assert list(guesses.values()) == [alone(catalog.get("gru-bi"), "old dog")] * count
+
+
+def test_only_a_trickle_of_live_audio_is_worth_waiting_on(store):
+    catalog = Catalog(store, bound_device() if ON_CUDA else Device(), LIMITS)
+    engine, config = Engine(LIMITS), StreamConfig(audio=AudioFormat(8000))
+    call = engine.start_call()
+    streams = [engine.open(call, n, catalog.get("hear-lstm"), config) for n in range(24)]
+    waits = []
+    for stream in streams[:3]:
+        engine.feed(stream, bytes(1600))
+        waits.append(engine.worth_waiting)
+    engine.step()
+    engine.feed(streams[0], bytes(1600))
+    engine.feed(engine.open(call, 99, catalog.get("lstm-now"), StreamConfig()), "text")
+    assert [*waits, engine.worth_waiting] == [True, True, False, False]
+    engine.end_call(call)
+
+
+def test_an_overlong_sentence_is_split_and_flagged(catalog):
+    tokens = alone(catalog.get("lstm-bi"), ["dog"] * (2 * MAX_SENTENCE + 1))
+    marked = {at: token.boundary for at, token in enumerate(tokens) if token.boundary}
+    forced = dict.fromkeys([MAX_SENTENCE, 2 * MAX_SENTENCE], Boundary.FORCED)
+    assert marked == {0: Boundary.SENTENCE, **forced}
+
+
+def test_a_damaged_oversized_or_foreign_checkpoint_is_refused(catalog):
+    engine, model = Engine(LIMITS), catalog.get("lstm-ahead")
+    call = engine.start_call()
+    stream = engine.open(call, 0, model, StreamConfig())
+    engine.feed(stream, "a b c d e")
+    engine.step()
+    good = checkpointing.save([stream])[0].data
+    stream.codec_state = (9, "", ["too", "many", "words"], [0, 1, 2], 0)
+    hearing = StreamConfig(audio=AudioFormat(8000))
+    heard = checkpointing.save([engine.open(call, 2, catalog.get("hear-lstm"), hearing)])[0].data
+    for name, config, data, delivered, message in [
+        *(
+            ("lstm-ahead", stream.config, bad, 9, "damaged")
+            for bad in (good[:20], good[:-1], good[:50] + b"\xee" + good[51:])
+        ),
+        ("lstm-ahead", stream.config, good + bytes(35 << 20), 9, "limit is 35,651,584"),
+        ("lstm-ahead", stream.config, good, 1, "follows 2 results"),
+        (
+            "lstm-ahead",
+            stream.config,
+            checkpointing.save([stream])[0].data,
+            9,
+            "no stream could have",
+        ),
+        ("lstm-now", stream.config, good, 9, "not from model lstm-now@1"),
+        ("hear-lstm", StreamConfig(audio=AudioFormat(16_000)), heard, 0, "another audio format"),
+    ]:
+        with pytest.raises((BadInput, TooLarge), match=message):
+            engine.resume(call, 1, catalog.get(name), config, data, delivered)
+        assert list(call.streams) == [0, 2]
+    engine.end_call(call)
+
+
+@given(data=st.data())
+def test_a_checkpoint_with_a_true_checksum_and_false_values_harms_only_its_stream(twins, data):
+    one, engine = data.draw(inputs_for(twins[0])), Engine(LIMITS)
+    call, config, chunk = engine.start_call(), config_for(one, False), getattr(one, "data", one)
+    first = engine.open(call, 0, twins[0], config)
+    engine.feed(first, chunk)
+    settle(engine, call, [[]])
+    body = bytearray(checkpointing.save([first])[0].data[4:])
+    for at in data.draw(st.lists(st.integers(1, min(len(body), 150)), max_size=3)):
+        body[-at] = data.draw(st.sampled_from(b'0123456789-e,[]"\x7f\xff'))
+    engine.drop(first)
+    with contextlib.suppress(BadInput):
+        forged = struct.pack("<I", zlib.crc32(body)) + body
+        engine.resume(call, 1, twins[0], config, forged, first.delivered)
+    engine.open(call, 0, twins[0], config)
+    for stream in call.streams.values():
+        engine.feed(stream, chunk)
+        engine.close(stream)
+    results = [[], []]
+    settle(engine, call, results, may_fail=1)
+    assert whole(results[0]) == alone(twins[0], one)

@@ -1,0 +1,218 @@
+"""The translate task: its files, vocabulary and loss, and each way of calling it."""
+
+import json
+
+import grpc
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+from recurra.catalog.local import Local
+from recurra.client import FLUSH, AsyncClient, Client, Decoding, errors
+from recurra.nn.layers import Dropout
+from recurra.nn.losses import head_loss
+from recurra.tasks.translate import data
+from recurra.text import sentences
+from recurra.text.subwords import UNKNOWN, Vocabulary
+from recurra.v1 import inference_pb2 as pb
+from recurra.v1.inference_pb2_grpc import InferenceStub
+from recurra.wire.results import read_passages
+from support import TEXT, finals, pairs, recurra, whole
+
+TSV = 'Hi.\t嗨。\tcredit\n"Go," I said.\t“走”\tcredit\n"Yes."\t是\tcredit\n'
+EXPECTED = [("Hi.", "嗨。"), ('"Go," I said.', "“走”"), ('"Yes."', "是")]
+
+
+@pytest.fixture
+def read(tmp_path):
+    def reader(*texts, training=True, **recipe):
+        paths = [tmp_path / f"side{number}" for number in range(len(texts))]
+        for path, text in zip(paths, texts, strict=True):
+            path.write_bytes(text.encode())
+        return data.read_examples(
+            ",".join(map(str, paths)), data.RECIPE(**recipe), training=training
+        )
+
+    return reader
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        TSV,
+        "\ufeff" + TSV.replace("\n", "\r\n\r\n"),
+        TSV.replace("\tcredit", "") + "\t\n",
+        "My pairs\n\nSource\tTarget\tNote\n" + TSV,
+        "en\tzh\n" + TSV,
+        TSV.replace('"Go," I said.', '"""Go,"" I said."'),
+        'source,target\nHi.,嗨。\n"""Go,"" I said.",“走”\n"""Yes.""",是\n',
+        'EN;ZH\nHi.;嗨。\n;\n"""Go,"" I said.";“走”\n"""Yes.""";是\n',
+        "".join(json.dumps({"tgt": b, "src": a}) + "\n" for a, b in EXPECTED),
+    ],
+)
+def test_tables_as_people_save_them(read, text):
+    assert read(text) == EXPECTED
+
+
+def test_a_file_with_every_cell_quoted(read):
+    assert read('"Hi."\t"嗨。"\n"a ""b"""\t"c"\n') == [("Hi.", "嗨。"), ('a "b"', "c")]
+
+
+def test_aligned_files_and_other_columns(read):
+    assert read("a\n\nc\nd\n\n\n", "A\n\n\nD") == [("a", "A"), ("d", "D")]
+    assert read("a\nc\n", "A\n\n", training=False) == [("a", "A"), ("c", "")]
+    assert read(TSV, source_column=2, target_column=1)[0] == ("嗨。", "Hi.")
+    assert read("id\ttarget\tsource\n7\tA\ta\n") == [("a", "A")]
+    with pytest.raises(errors.BadInput, match=r"side0 has 3 lines and .*side1 has 2"):
+        read("a\nb\nc\n", "A\nB\n")
+    with pytest.raises(errors.BadInput, match="side0:2: expected 2 columns, found 1"):
+        read("a\tA\nb,B\nc\tC\n")
+    with pytest.raises(errors.BadInput, match="one column; give two aligned files"):
+        read("a\nb, c\nd\n")
+
+
+def test_scores_use_the_tokeniser_of_the_language():
+    chinese = data.score(["我们喜欢他的狗。"], ["我们喜欢他的猫。"])
+    assert "tok:zh" in chinese["bleu_signature"]
+    assert chinese["bleu"] == pytest.approx(100 * (7 / 8 * 5 / 7 * 4 / 6 * 3 / 5) ** 0.25)
+    german = data.score(["Ein Hund rennt hier."], ["Ein Hund rennt hier."])
+    assert (german["bleu"], german["chrf"]) == pytest.approx((100, 100))
+    assert "case:mixed" in german["bleu_signature"]
+
+
+@pytest.fixture(scope="module")
+def vocabulary():
+    return Vocabulary.fit([target for _, target in pairs(50)], 330, normalise=False)
+
+
+@given(st.text(st.characters(exclude_categories=["Cs"], exclude_characters="▁")))
+def test_any_text_survives_the_vocabulary_and_decodes_in_order(vocabulary, text):
+    ids = vocabulary.encode(text)
+    assert UNKNOWN not in ids
+    assert vocabulary.decode(ids) == " ".join(text.split())
+    for count in range(len(ids)):
+        assert vocabulary.decode(ids).startswith(vocabulary.decode(ids[:count], whole=False))
+
+
+def test_a_script_with_more_characters_than_pieces_still_fits():
+    lines = ["".join(map(chr, range(start, start + 20))) for start in range(0x4E00, 0x5000, 10)]
+    chinese = Vocabulary.fit(lines, 300, normalise=False)
+    assert (chinese.spaced, len(chinese.encode(lines[3][::2]))) == (False, 10)
+
+
+def test_sentences_keep_their_place_and_line_breaks():
+    reading, found = sentences.read(
+        sentences.Reading(), ["\n Hi  there. B", "ye\n\n", ["a", "b"], FLUSH]
+    )
+    assert [one[:4] for one in found] == [
+        ("Hi there.", 2, 12, 1),
+        ("Bye", 13, 16, 0),
+        ("a b", 18, 21, 2),
+    ]
+    assert reading.position == 22
+
+
+def test_the_fused_loss_and_its_gradients_equal_pytorchs():
+    torch.manual_seed(0)
+    head, x = torch.nn.Linear(5, 9).double(), torch.randn(600, 5).double().requires_grad_()
+    targets, inputs = torch.randint(9, (600,)), [x, *head.parameters()]
+    ours = 3 * head_loss(x, head.weight, head.bias, targets, 0.1)
+    plain = 3 * torch.nn.functional.cross_entropy(head(x), targets, label_smoothing=0.1)
+    torch.testing.assert_close(ours, plain)
+    torch.testing.assert_close(
+        torch.autograd.grad(ours, inputs), torch.autograd.grad(plain, inputs)
+    )
+
+
+def test_fast_dropout_drops_its_share_and_keeps_the_mean():
+    torch.manual_seed(0)
+    y = Dropout(0.25)(torch.ones(20_001, 8))
+    torch.testing.assert_close((y == 0).float().mean(0), torch.full([8], 0.25), atol=0.01, rtol=0)
+    assert y.mean().item() == pytest.approx(1, abs=0.01)
+
+
+def test_a_small_file_trains_a_translator_that_eval_and_predict_use(tmp_path):
+    for name, rows in {"train": pairs(600), "test": pairs(30, seed=1)}.items():
+        (tmp_path / name).write_text("".join(f"{a}\t{b}\n" for a, b in rows), "utf-8")
+    models = ["--models", tmp_path / "models"]
+    sizes = [
+        "--set",
+        "hidden=64",
+        "--set",
+        "embedding=64",
+        "--set",
+        "epochs=16",
+        "--set",
+        "dropout=0",
+    ]
+    recurra("train", "translate", "--train", tmp_path / "train", "--name", "m", *sizes, *models)
+    report = json.loads(recurra("eval", "m", tmp_path / "test", "--json", *models).stdout)
+    assert min(report["bleu"], report["chrf"]) > 85
+    lines = "the dog asked a cat. a cat jumped the dog.\n\nevery nation walked a motion."
+    assert recurra("predict", "m", *models, stdin=lines).stdout == (
+        "eht god a tac deksa。 a tac eht god depmuj。\n\nyreve noitan a noitom deklaw。\n"
+    )
+
+
+async def test_every_interface_gives_the_same_translation(server, store):
+    decoding = Decoding(beam=1, alternatives=1, max_tokens=15)
+    expected = Local(store.root).predict("to-lstm", TEXT, decoding=decoding)
+    assert [TEXT[passage.start : passage.end][-5:] for passage in expected.passages] == [
+        " cat.",
+        "them!",
+        " home",
+    ]
+    with Client(server.address) as client:
+        assert client.predict("to-lstm", TEXT, decoding=decoding) == expected
+        updates = list(client.stream("to-lstm", TEXT, decoding=decoding))
+    assert whole(finals(updates)) == expected.passages
+    assert len(finals(updates)) > len(expected.passages)  # text came before its sentence ended
+    assert "".join(update.text for update in updates) == expected.text
+    async with AsyncClient(server.address) as client:
+        stream = await client.open("to-lstm", decoding=decoding)
+        await stream.send(TEXT + "\n")
+        updates = []
+        while stream.pending:
+            updates.append(await stream.receive())
+        assert whole(finals(updates)) == expected.passages
+    config = pb.StreamConfig(model="to-lstm", decoding=decoding._asdict())
+    requests = [pb.StreamTextRequest(config=config), *(pb.StreamTextRequest(text=c) for c in TEXT)]
+    responses = InferenceStub(grpc.insecure_channel(server.address)).StreamText(iter(requests))
+    assert whole(p for r in responses for p in read_passages(r.passages)) == expected.passages
+
+
+@pytest.mark.parametrize(
+    "model, decoding, code, message",
+    [
+        ("to-lstm", {"beam": 17}, "OUT_OF_RANGE", "beam is 17; the limit is 16"),
+        ("to-lstm", {"max_tokens": 1025}, "OUT_OF_RANGE", "the limit is 1024"),
+        ("to-lstm", {"beam": 2, "alternatives": 3}, "INVALID_ARGUMENT", "cannot give 3"),
+        ("lstm-bi", {"beam": 2}, "INVALID_ARGUMENT", "takes no beam"),
+    ],
+)
+def test_bad_settings_are_refused(server, model, decoding, code, message):
+    request = pb.PredictRequest(model=model, inputs=[{"text": "a"}], decoding=decoding)
+    with pytest.raises(grpc.RpcError, match=f"(?s){code}.*{message}"):
+        InferenceStub(grpc.insecure_channel(server.address)).Predict(request)
+    with Client(server.address) as client, pytest.raises(errors.RecurraError, match=message):
+        client.open(model, decoding=Decoding(**decoding))
+
+
+def test_the_command_line_keeps_lines_in_step_and_flags_cuts(server):
+    text, options = (
+        "a dog\n\n" + "dog " * 100 + "\nthe end\n",
+        ["to-lstm", "--server", server.address],
+    )
+    options += ["--max-tokens", 1]
+    done = recurra("predict", *options, stdin=text)
+    assert done.stdout.count("\n") == 4
+    assert "input 3: a long sentence was translated in parts" in done.stderr
+    assert "input 4: the output reached its limit" in done.stderr
+    assert recurra("stream", *options, stdin=text).stdout == done.stdout
+    printed = recurra("predict", *options, "--json", "--alternatives", 7, stdin=text).stdout
+    first, empty, *_ = map(json.loads, printed.split("\n")[:-1])
+    assert (first["score"] < 0, len(first["passages"][0]["alternatives"])) == (True, 7)
+    assert (empty["text"], empty["score"]) == ("", None)
+    streamed = recurra("stream", *options, "--json", stdin="a dog").stdout
+    assert json.loads(streamed)["final"] is True
