@@ -5,6 +5,7 @@ from typing import NamedTuple
 from recurra.core.errors import BadInput
 from recurra.core.limits import MAX_CHANNELS, MAX_RECORDING_BYTES, MAX_SAMPLE_RATE, MIN_SAMPLE_RATE
 from recurra.io.files import read_bytes
+from recurra.kinds.base import InputKind
 
 # Samples are little-endian, with the channels interleaved.
 SAMPLE_BYTES = {"pcm16": 2, "float32": 4, "mulaw": 1, "alaw": 1}
@@ -45,3 +46,6 @@ class Audio(NamedTuple):
     def read(cls, source: object) -> "Audio":
         """The recording at a path or URL."""
         return cls(read_bytes(str(source), MAX_RECORDING_BYTES), None, str(source))
+
+
+AUDIO = InputKind("audio")

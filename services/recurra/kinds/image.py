@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 from recurra.core.limits import MAX_IMAGE_BYTES
 from recurra.io.files import read_bytes
+from recurra.kinds.base import InputKind
 
 
 class Image(NamedTuple):
@@ -16,3 +17,6 @@ class Image(NamedTuple):
     def read(cls, source: object) -> "Image":
         """The image at a path or URL."""
         return cls(read_bytes(str(source), MAX_IMAGE_BYTES), str(source))
+
+
+IMAGE = InputKind("image")

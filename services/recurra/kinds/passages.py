@@ -2,6 +2,7 @@
 
 from typing import NamedTuple
 
+from recurra.kinds.base import ResultKind
 from recurra.kinds.tokens import Token
 
 
@@ -23,3 +24,6 @@ class Passage(NamedTuple):
     cut_short: bool = False  # it reached the limit on length
     alternatives: tuple[Alternative, ...] = ()  # whole sentences, best first
     tokens: tuple[Token, ...] = ()  # of a scored line, each with its own log-probability
+
+
+PASSAGES = ResultKind("passages")

@@ -8,6 +8,7 @@ from itertools import chain
 from typing import Any, NamedTuple
 
 from recurra.core.errors import BadInput
+from recurra.kinds.base import InputKind, ResultKind
 
 # Each type's code in `struct`. All are little-endian.
 CODES = {
@@ -122,3 +123,9 @@ def _nested(spec: Spec, data: bytes) -> Any:
         size, count = spec.shape[axis], math.prod(spec.shape[:axis])
         values = [values[n * size : (n + 1) * size] for n in range(count)]
     return values[0]
+
+
+TENSORS = InputKind("tensors")
+
+
+TENSOR_RESULTS = ResultKind("tensors")

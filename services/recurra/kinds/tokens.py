@@ -5,6 +5,7 @@ from enum import IntEnum
 from itertools import pairwise
 from typing import NamedTuple
 
+from recurra.kinds.base import ResultKind
 from recurra.kinds.entities import find_entities
 
 
@@ -44,3 +45,6 @@ def spans_in(tokens: Sequence[Token]) -> list[Span]:
         score = min([token.score for token in inside])
         spans.append(Span(text, inside[0].start, inside[-1].end, label, score))
     return spans
+
+
+TOKENS = ResultKind("tokens")

@@ -2,6 +2,7 @@
 
 from typing import NamedTuple
 
+from recurra.kinds.base import ResultKind
 from recurra.kinds.passages import Alternative
 
 
@@ -22,3 +23,6 @@ class Utterance(NamedTuple):
     forced: bool = False  # it reached the limit on length, and ended with no pause
     words: tuple[Word, ...] = ()
     alternatives: tuple[Alternative, ...] = ()  # best first, each with its probability
+
+
+UTTERANCES = ResultKind("utterances")

@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from typing import NamedTuple
 
+from recurra.kinds.base import ResultKind
 from recurra.kinds.tokens import Token
 
 
@@ -15,3 +16,6 @@ class Verdict(NamedTuple):
     end: int
     probabilities: Mapping[str, float]  # of every class
     nodes: tuple[Token, ...] = ()  # of a tree, each before its children; only a leaf has text
+
+
+VERDICTS = ResultKind("verdicts")
