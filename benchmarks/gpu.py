@@ -171,7 +171,7 @@ def main():
     )
     options = parser.parse_args()
     try:
-        device = Device(bound=True) if options.rehearse else choose_device("cuda")
+        device = Device(io_binding=True) if options.rehearse else choose_device("cuda")
     except SetupError as error:
         sys.exit(f"error: {error}")
     print(f"On {'the CPU' if options.rehearse else torch.cuda.get_device_name()}\n")

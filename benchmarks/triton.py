@@ -20,7 +20,7 @@ from tritonclient.grpc import service_pb2, service_pb2_grpc
 
 from benchmarks import reference
 from benchmarks.processes import CLIENT_CORE, SERVER_CORE, cpu_seconds, on_core, started
-from recurra.runtime.optimize.recurrent import tune
+from recurra.runtime.optimize.recurrent import optimize
 
 # The `oldest` strategy with no queue delay, and ragged batches. Sequence ids and flags are read
 # from the request, which is cheaper than control tensors.
@@ -47,7 +47,7 @@ def write_repository(folder, bundle, config=CONFIG):
     shutil.copy(Path(__file__).with_name("triton_model.py"), version / "model.py")
     shutil.copytree(_SOURCE / "recurra", version / "recurra", dirs_exist_ok=True)
     portable = onnx.load_from_string(bundle.files["step.onnx"])
-    onnx.save(tune(portable, one_step=True, int8=bundle.manifest.int8), version / "tuned.onnx")
+    onnx.save(optimize(portable, one_step=True, int8=bundle.manifest.int8), version / "tuned.onnx")
 
 
 @contextmanager

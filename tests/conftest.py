@@ -11,7 +11,7 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 from recurra.core.errors import SetupError
-from recurra.runtime.cuda.gather_scatter import mover_for
+from recurra.runtime.cuda.gather_scatter import gather_scatter_for
 from recurra.store.store import Store
 from support import (
     CLASSIFIERS,
@@ -53,7 +53,7 @@ settings.load_profile("seeded")
 def pytest_sessionstart():
     if ON_CUDA:
         try:
-            mover_for(bound_device())
+            gather_scatter_for(bound_device())
         except SetupError as error:
             pytest.exit(str(error), 1)
 

@@ -23,7 +23,7 @@ def every_graph(store):
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(Graph, "__init__", noting)
-        gather_scatter.Mover(bound_device())
+        gather_scatter.GatherScatter(bound_device())
         for one in [
             store,
             Store(ROOT / "models"),

@@ -337,7 +337,7 @@ def bound_device(threads=1):
     """CUDA under `make test-gpu`. Otherwise the CPU, running what CUDA would."""
     from recurra.runtime.device import Device, choose_device
 
-    return choose_device("cuda") if ON_CUDA else Device(threads=threads, bound=True)
+    return choose_device("cuda") if ON_CUDA else Device(threads=threads, io_binding=True)
 
 
 class Near(list):

@@ -51,8 +51,8 @@ from recurra.engine.engine import Engine
 from recurra.engine.predict import make_ready, predicting
 from recurra.export.outside import reading
 from recurra.inference.driver import Driver
-from recurra.inference.multiplex import MultiplexLink
-from recurra.inference.single import TextLink
+from recurra.inference.multiplex import MultiplexHandler
+from recurra.inference.single import TextHandler
 from recurra.io import downloads
 from recurra.kinds import audio, tensors
 from recurra.kinds.chunks import cost
@@ -188,32 +188,38 @@ class Rig:
 
         async def run():
             driver, started = Driver(self.catalog), asyncio.get_running_loop().time()
-            driver.poke = lambda: None
+            driver.schedule_step = lambda: None
             handler = asyncio.create_task(kind.handle(driver, peer))
             await asyncio.wait([handler], timeout=0.02)
-            act(*driver.links, started)
+            act(*driver.handlers, started)
             if (await asyncio.wait([handler], timeout=0.02))[0]:
                 handler.result()
 
         asyncio.run(run())
 
     def quiet_call(self, seconds):
-        def wait(link, _):
+        def wait(handler, _):
             for now in (0, seconds):
-                link.expire(now, link.engine.limits.idle_timeout_s)
+                handler.expire(now, handler.engine.limits.idle_timeout_s)
 
-        self.on_a_call(MultiplexLink, Peer(), wait)
+        self.on_a_call(MultiplexHandler, Peer(), wait)
 
     def old_call(self, seconds):
         opens = [{"config": {"model": "tag-step", "resumable": True}, "streams": [0]}]
         with pytest.MonkeyPatch.context() as patch:
             patch.setattr(random, "uniform", lambda low, high: (low + high) / 2)
             peer = Peer(pb.MultiplexRequest(open=opens))
-            self.on_a_call(MultiplexLink, peer, lambda link, started: link.tend(started + seconds))
+            self.on_a_call(
+                MultiplexHandler,
+                peer,
+                lambda handler, started: handler.housekeep(started + seconds),
+            )
 
     def stops_reading(self, size):
         first = pb.StreamTextRequest(config={"model": "tag-step"}, text=" " * (size - 1))
-        self.on_a_call(TextLink, peer := Peer(first, pb.StreamTextRequest(text=" ")), lambda *_: 0)
+        self.on_a_call(
+            TextHandler, peer := Peer(first, pb.StreamTextRequest(text=" ")), lambda *_: 0
+        )
         return bool(peer.unread)
 
     # Resuming.
@@ -244,7 +250,9 @@ class Rig:
     def sends_parts(self, size):
         reply = streams.NO_NEWS._replace(checkpoints=[streams.Checkpoint(0, 0, bytes(size))])
         sent = []
-        self.on_a_call(MultiplexLink, Peer(), lambda link, _: sent.extend(link.responses(reply)))
+        self.on_a_call(
+            MultiplexHandler, Peer(), lambda handler, _: sent.extend(handler.responses(reply))
+        )
         return any(response.HasField("checkpoint_part") for response in sent)
 
     def replay(self, size, unit):

@@ -110,7 +110,7 @@ def test_polls_go_through_a_listing_of_several_pages(root, monkeypatch):
     assert any(polls()) and not any(polls())
     store.roll_back("m.3")
     assert polls()[0] and not any(polls())
-    store.place.remove("m-2/1/a.bin")
+    store.backend.remove("m-2/1/a.bin")
     assert any(polls() + polls()) and not any(polls())
 
 

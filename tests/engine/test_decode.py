@@ -19,7 +19,7 @@ from recurra.engine.streams import Failure
 from recurra.kinds.chunks import FLUSH
 from recurra.kinds.columns import output_size
 from recurra.kinds.tokens import Boundary
-from recurra.runtime.cuda.device_view import Rows, on_host
+from recurra.runtime.cuda.device_view import DeviceView, on_host
 from recurra.text.subwords import END
 from support import TEXT, TRANSLATORS, pairs, whole
 from tests.engine.test_promise import FORMS, alone, load_twice, settle
@@ -158,8 +158,8 @@ def test_a_search_that_the_model_fails_on_takes_no_other_with_it(model):
     engine.step()
     runner = model.pipeline.runner
     state, rows = runner._state, runner._searches[2].rows
-    if isinstance(state, Rows):
-        state.mover.scatter(state.table, rows, np.full_like(on_host(state[rows]), np.nan))
+    if isinstance(state, DeviceView):
+        state.gather_scatter.scatter(state.table, rows, np.full_like(on_host(state[rows]), np.nan))
     else:
         state[rows] = np.nan
     got = [[] for _ in calls]

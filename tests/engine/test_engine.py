@@ -11,7 +11,7 @@ from recurra.api.model_info import ModelInfo
 from recurra.core.errors import BadInput, InternalError, ServerFull, StreamExpired, TooLarge
 from recurra.core.limits import Limits
 from recurra.engine.engine import Engine
-from recurra.engine.pipeline import Advance, Pipeline
+from recurra.engine.pipeline import Pipeline, StepOutput
 from recurra.engine.streams import Failure, Model
 from recurra.kinds.columns import Columns
 from recurra.runtime.arena import Arena
@@ -33,7 +33,7 @@ class RunningTotal(Pipeline):
             totals += [f"{value:g}" for value in total[0] + np.cumsum(numbers)]
             total += sum(numbers)
             counts.append(len(numbers))
-        return Advance(Columns(counts, [totals] * 6), codec_states, rows, state)
+        return StepOutput(Columns(counts, [totals] * 6), codec_states, rows, state)
 
     def parse_codec_state(self, data, fresh):
         return None

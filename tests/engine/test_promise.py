@@ -285,7 +285,7 @@ def test_guesses_are_skipped_under_load_and_made_up_after(catalog):
     assert list(guesses.values()) == [alone(catalog.get("gru-bi"), "old dog")] * count
 
 
-def test_only_a_trickle_of_live_audio_is_worth_waiting_on(store):
+def test_only_a_trickle_of_live_audio_is_should_wait_for_batch_on(store):
     catalog = Catalog(store, bound_device() if ON_CUDA else Device(), LIMITS)
     engine, config = Engine(LIMITS), StreamConfig(audio=AudioFormat(8000))
     call = engine.start_call()
@@ -293,11 +293,11 @@ def test_only_a_trickle_of_live_audio_is_worth_waiting_on(store):
     waits = []
     for stream in streams[:3]:
         engine.feed(stream, bytes(1600))
-        waits.append(engine.worth_waiting)
+        waits.append(engine.should_wait_for_batch)
     engine.step()
     engine.feed(streams[0], bytes(1600))
     engine.feed(engine.open(call, 99, catalog.get("lstm-now"), StreamConfig()), "text")
-    assert [*waits, engine.worth_waiting] == [True, True, False, False]
+    assert [*waits, engine.should_wait_for_batch] == [True, True, False, False]
     engine.end_call(call)
 
 

@@ -16,7 +16,7 @@ from recurra.nn.stack import RecurrentStack
 from recurra.runtime.builder import Builder
 from recurra.runtime.device import Device, usable_cpus
 from recurra.runtime.optimize import fused_lstm
-from recurra.runtime.optimize.recurrent import tune
+from recurra.runtime.optimize.recurrent import optimize
 from recurra.runtime.session import Graph
 from support import CELLS, MODELS, ROOT
 
@@ -109,7 +109,7 @@ def test_both_directions_equal_pytorchs_own_and_padding_never_leaks(cell):
         lambda time, batch: (torch.randn(time, batch, 3), torch.full((batch,), time).int()),
     )
     model = onnx.load_from_string(export_graph(spec))
-    forms = [model, tune(model, one_step=False, int8=False)]
+    forms = [model, optimize(model, one_step=False, int8=False)]
     for y in [
         stack.whole(x, lengths).detach(),
         *(run(form, spec, (x, lengths))[0] for form in forms),
@@ -131,7 +131,7 @@ def test_a_graph_of_another_equation_is_refused_and_left_untuned(store, trainabl
             node.attribute.append(onnx.helper.make_attribute("clip", 0.1))
     with pytest.raises(TrainingFailed, match="differs from PyTorch"):
         verify(trainables["gru-now"].graphs()["step"], model)
-    assert "GRU" in [node.op_type for node in tune(model, one_step=True, int8=True).graph.node]
+    assert "GRU" in [node.op_type for node in optimize(model, one_step=True, int8=True).graph.node]
 
 
 def test_half_weights_halve_the_file(trainables, store):
@@ -144,7 +144,7 @@ def test_half_weights_halve_the_file(trainables, store):
 @pytest.mark.parametrize("name", ["lstm-now", "gru-now", "lstm-ahead", "gru-ahead"])
 def test_int8_has_7_bit_weights_and_holds_at_saturated_states(store, trainables, name):
     spec, model = trainables[name].graphs()["step"], portable(store, name)
-    small = tune(model, one_step=True, int8=True)
+    small = optimize(model, one_step=True, int8=True)
     weights = [t for t in small.graph.initializer if t.data_type == onnx.TensorProto.INT8]
     assert {np.abs(onnx.numpy_helper.to_array(tensor)).max() for tensor in weights} == {63}
     assert not any("Dynamic" in node.op_type for node in small.graph.node)

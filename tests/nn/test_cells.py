@@ -13,7 +13,7 @@ from recurra.nn import rtrl
 from recurra.nn.stack import RecurrentStack
 from recurra.recipes.base import Recipe
 from recurra.runtime.device import Device
-from recurra.runtime.optimize.recurrent import tune
+from recurra.runtime.optimize.recurrent import optimize
 from recurra.runtime.session import Graph
 from recurra.training.group import Group
 from recurra.training.loop import fit
@@ -74,7 +74,7 @@ def test_every_form_of_a_cell_follows_its_equations(cell):
         ["y", "next_state"],
         lambda time, batch: (torch.randn(time, batch, 3), torch.rand(batch, stack.state_size)),
     )
-    model = tune(onnx.load_from_string(export_graph(spec)), one_step=True, int8=False)
+    model = optimize(onnx.load_from_string(export_graph(spec)), one_step=True, int8=False)
     assert not {"LSTM", "GRU", "RNN"} & {node.op_type for node in model.graph.node}
     graph, state, steps = Graph(model, Device()), np.zeros((2, stack.state_size), np.float32), []
     for row in x.numpy():

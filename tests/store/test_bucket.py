@@ -192,10 +192,13 @@ def test_a_store_of_many_versions_costs_two_requests_a_poll(s3):
 def test_a_change_is_not_lost_when_reading_it_fails(s3):
     catalog = served()
     s3.copy_in(MODELS / "tag-whole/1", "tag-step/1")
-    read, catalog.store.place.read = catalog.store.place.read, Store("s3://bucket/other").place.read
+    read, catalog.store.backend.read = (
+        catalog.store.backend.read,
+        Store("s3://bucket/other").backend.read,
+    )
     with pytest.raises(errors.Unavailable):
         catalog.refresh(60)
-    catalog.store.place.read = read
+    catalog.store.backend.read = read
     catalog.refresh(60)
     assert catalog.loaded("tag-step").digest == catalog.loaded("tag-whole").digest
 
@@ -259,7 +262,7 @@ def test_a_claim_is_tried_again_after_a_conflict(s3, rival_wins):
         return 409, "ConditionalRequestConflict"
 
     s3.before_put = conflict
-    assert Store(URL).place.create("claim", b"ours") == (not rival_wins)
+    assert Store(URL).backend.create("claim", b"ours") == (not rival_wins)
     assert s3.objects["team/models/claim"] == (b"rival" if rival_wins else b"ours")
 
 

@@ -43,11 +43,11 @@ def test_publishers_never_share_a_version(store):
 def test_a_failed_publish_leaves_nothing(store):
     with pytest.raises((TypeError, Unavailable)):
         store.publish("m", Bundle(bundle().manifest, {"a.bin": b"fine", "b.bin": None}))
-    assert (store.versions("m"), store.live("m"), store.place.list("m/2")) == ([1], 1, [])
+    assert (store.versions("m"), store.live("m"), store.backend.list("m/2")) == ([1], 1, [])
 
 
 def test_a_version_is_unseen_until_whole_and_a_publisher_that_returns_finishes_it(store):
-    write = store.place.write
+    write = store.backend.write
 
     def die_before(end):
         def dying(path, data):
@@ -55,10 +55,10 @@ def test_a_version_is_unseen_until_whole_and_a_publisher_that_returns_finishes_i
                 raise KeyboardInterrupt
             write(path, data)
 
-        store.place.write = dying
+        store.backend.write = dying
         with pytest.raises(KeyboardInterrupt):
             store.publish("m", bundle(b"two"), key="job")
-        store.place.write = write
+        store.backend.write = write
         return store.versions("m"), store.live("m")
 
     assert die_before("manifest.json") == ([1], 1)
@@ -73,13 +73,13 @@ def test_a_version_is_unseen_until_whole_and_a_publisher_that_returns_finishes_i
 def test_checking_that_a_store_is_writable_leaves_nothing(root):
     store = Store(f"{root}/new/models")
     store.check_writable()
-    assert Store(root).place.stamps("") == {}  # not `list`: some S3 servers keep empty folders
+    assert Store(root).backend.stamps("") == {}  # not `list`: some S3 servers keep empty folders
     store.publish("m", bundle())
     folders = ("", "m", ".claims", ".claims/m")
-    before = [store.place.list(folder) for folder in folders]
+    before = [store.backend.list(folder) for folder in folders]
     store.check_writable()
     store.check_writable("m")
-    assert [store.place.list(folder) for folder in folders] == before
+    assert [store.backend.list(folder) for folder in folders] == before
 
 
 @pytest.mark.parametrize("below", ["file", "file/models", "."])
@@ -157,7 +157,7 @@ def edited(**changes):
 def test_damage_is_named(store, file, text, message):
     store.publish("m", bundle(), promote=False)
     path = f"m/{file}"
-    store.place.remove(path) if text is None else store.place.write(path, text.encode())
+    store.backend.remove(path) if text is None else store.backend.write(path, text.encode())
     with pytest.raises(DamagedModel, match=message):
         store.read(*store.resolve("m"))
     assert [info.name for info in list_models(store)] == ["m"]

@@ -13,7 +13,7 @@ from recurra.catalog.loading import load_model, warm_up
 from recurra.core.errors import DamagedModel, RecurraError, Unavailable, UnknownModel
 from recurra.core.limits import Limits
 from recurra.engine.streams import Model
-from recurra.runtime.cuda.gather_scatter import mover_for
+from recurra.runtime.cuda.gather_scatter import gather_scatter_for
 from recurra.runtime.device import Device
 from recurra.store.listing import list_models
 from recurra.store.store import Store
@@ -52,8 +52,8 @@ class Catalog:
         clock: Callable[[], float] = time.monotonic,
     ) -> None:
         """When `serving`, models are warmed, and a bad live version gives way to an earlier one."""
-        if device.bound:
-            mover_for(device)  # so that a device that does not work is no model's fault
+        if device.io_binding:
+            gather_scatter_for(device)  # so that a device that does not work is no model's fault
         self.store, self.limits = store, limits
         self._device, self._int8, self._serving, self._clock = device, int8, serving, clock
         self._models: dict[str, Model] = {}  # by NAME@VERSION, and by NAME
@@ -120,7 +120,7 @@ class Catalog:
         """Bring one model in step with the store, if this version of it is no longer there."""
         if self._clock() < self._check_at.get(info.reference, -math.inf):
             return
-        wait_s = _REMOTE_CHECK_S if self.store.place.remote else 0.0
+        wait_s = _REMOTE_CHECK_S if self.store.backend.remote else 0.0
         try:
             if not self._is_current(info.name, info.version):
                 self._sync(info.name, follow=info.name in self._models)

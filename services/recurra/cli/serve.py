@@ -58,7 +58,7 @@ def command(
     from recurra.store.store import Store
     from recurra.wire.tokens import INFERENCE_TOKEN
 
-    if not Store(store).place.exists():
+    if not Store(store).backend.exists():
         raise BadInput(f"the store {store} does not exist; name one with --models")
     start_logging()
     with port.claim(listen) as address:

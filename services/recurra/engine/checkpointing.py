@@ -77,7 +77,7 @@ def set_next(stream: Stream, last_bytes: int | None = None) -> None:
         every = min(audio_cost(_EVERY_AUDIO_S * audio.rate * audio.frame_bytes), STREAM_CREDIT // 2)
     stream.saved_at, stream.save_at = stream.position, stream.position + every
     stream.save_after = stream.delivered + _EVERY_ITEMS
-    excess = max(0, (last_bytes or stream.lane.model.state_bytes) - _SMALL_BYTES)
+    excess = max(0, (last_bytes or stream.queue.model.state_bytes) - _SMALL_BYTES)
     stream.save_delay_steps = min(excess // _BYTES_A_DELAYED_STEP, _MAX_DELAY_STEPS)
 
 
@@ -94,7 +94,7 @@ def save_due(due: list[Stream]) -> list[Checkpoint]:
             stream.save_delay_steps -= 1
         else:
             ready.append(stream)
-    if len(ready) > (most := streams_at_once(due[0].lane.model)):
+    if len(ready) > (most := streams_at_once(due[0].queue.model)):
         ready = sorted(filter(_can_save, ready), key=attrgetter("saved_when"))[:most]
     return save_resting(ready)
 
@@ -104,7 +104,7 @@ def save_resting(streams: list[Stream]) -> list[Checkpoint]:
     checkpoints, resting = [], list(filter(_can_save, streams))
     for stream, checkpoint in zip(resting, save(resting), strict=True):
         # A carry that is too large now, such as a long utterance's, shrinks when it is answered.
-        if len(checkpoint.data) <= stream.lane.model.state_bytes + MAX_CHECKPOINT_EXTRA_BYTES:
+        if len(checkpoint.data) <= stream.queue.model.state_bytes + MAX_CHECKPOINT_EXTRA_BYTES:
             checkpoints.append(checkpoint)
             set_next(stream, len(checkpoint.data))
     return checkpoints
@@ -112,13 +112,13 @@ def save_resting(streams: list[Stream]) -> list[Checkpoint]:
 
 def _can_save(stream: Stream) -> bool:
     at_rest = not stream.is_decoding and stream.overlap is None
-    return at_rest and stream.lane.model.pipeline.can_save(stream.codec_state)
+    return at_rest and stream.queue.model.pipeline.can_save(stream.codec_state)
 
 
 def save(streams: list[Stream]) -> list[Checkpoint]:
     """Make each stream's checkpoint. A model's rows come from its device in one copy."""
     checkpoints: list[Checkpoint] = []
-    for model, group in groupby(streams, lambda stream: stream.lane.model):
+    for model, group in groupby(streams, lambda stream: stream.queue.model):
         members = list(group)
         states = on_host(model.arena.gather([stream.row for stream in members]))
         for stream, state in zip(members, np.ascontiguousarray(states, "<f4"), strict=True):
@@ -134,11 +134,11 @@ def on_opening(stream: Stream, resumed_from: bytes) -> list[Checkpoint]:
     if not resumed_from:
         return [_checkpoint(stream, b"", b"")]
     # Its client's checkpoint must name the numerics of whichever replica writes the next text.
-    return save([stream]) if isinstance(stream.lane.model.pipeline, WritesText) else []
+    return save([stream]) if isinstance(stream.queue.model.pipeline, WritesText) else []
 
 
 def _checkpoint(stream: Stream, state: bytes | memoryview, codec_state: bytes) -> Checkpoint:
-    model = stream.lane.model
+    model = stream.queue.model
     header = _HEADERS[_FORMAT].pack(
         _FORMAT,
         model.digest,
@@ -161,7 +161,7 @@ def version_in(data: bytes) -> int:
 def restore(stream: Stream, data: bytes, delivered: int, progress: Progress | None = None) -> None:
     """Carry a newly opened stream on from an untrusted checkpoint, or from its start if `data` is
     empty. `delivered` and `progress` say how much output the client has."""
-    model, header = stream.lane.model, _header(data) if data else None
+    model, header = stream.queue.model, _header(data) if data else None
     if header:
         _take_up(stream, header, data)
     if delivered < stream.delivered:
@@ -182,7 +182,7 @@ def restore(stream: Stream, data: bytes, delivered: int, progress: Progress | No
 
 
 def _take_up(stream: Stream, header: _Header, data: bytes) -> None:
-    model, start = stream.lane.model, _CRC.size + _HEADERS[header.format].size
+    model, start = stream.queue.model, _CRC.size + _HEADERS[header.format].size
     if header.digest != model.digest:
         raise BadInput(
             f"the checkpoint is not from model {model.info.reference} as this server has it: the "

@@ -16,13 +16,13 @@ from recurra.core.errors import BadInput, InternalError, RecurraError, ServerFul
 from recurra.core.limits import MAX_WORD_CHARS, Limits
 from recurra.engine import checkpointing
 from recurra.engine.admission import Permits
-from recurra.engine.pipeline import Advance
+from recurra.engine.pipeline import StepOutput
 from recurra.engine.scheduler import SLICE_COST, Batch, Scheduler
 from recurra.engine.streams import (
     NO_NEWS,
     Call,
+    CallQueue,
     Failure,
-    Lane,
     Model,
     Opened,
     Reply,
@@ -34,7 +34,7 @@ from recurra.kinds.results import Progress
 from recurra.kinds.tensors import Tensors
 
 _log = logging.getLogger(__name__)
-_lane_of, _active_at = attrgetter("lane"), attrgetter("active_at")
+_queue_of, _active_at = attrgetter("queue"), attrgetter("active_at")
 _KINDS = {str: "text", list: "text", bytes: "bytes", Tensors: "tensors"}
 
 
@@ -67,7 +67,7 @@ class Engine:
         """Free everything that the call holds."""
         for stream in list(call.streams.values()):
             self.drop(stream)
-        call.lanes.clear()
+        call.queues.clear()
         del self.calls[call]
 
     def open(self, call: Call, stream_id: int, model: Model, config: StreamConfig) -> Stream:
@@ -86,10 +86,10 @@ class Engine:
             call.permits.give_back()
             raise
         key = model, model.pipeline.gives_partials and not config.finals_only
-        if key not in call.lanes:
-            call.lanes[key] = Lane(call, *key)
+        if key not in call.queues:
+            call.queues[key] = CallQueue(call, *key)
         stream = call.streams[stream_id] = Stream(
-            stream_id, call.lanes[key], row, config, codec_state, self._clock()
+            stream_id, call.queues[key], row, config, codec_state, self._clock()
         )
         if config.resumable:
             checkpointing.set_next(stream)
@@ -119,13 +119,14 @@ class Engine:
 
     def hand_over(self, call: Call) -> Iterator[Reply]:
         """Give the call no more turns. Its last checkpoints are made as they are asked for."""
-        for lane in call.lanes.values():
-            lane.ready.clear()
-            lane.unguessed.clear()
+        for queue in call.queues.values():
+            queue.ready.clear()
+            queue.partials_due.clear()
         streams = [s for s in call.streams.values() if s.config.resumable]
         unsaved = [s for s in streams if s.position > s.saved_at and not s.is_decoding]
         size = min(
-            [checkpointing.streams_at_once(lane.model) for lane in call.lanes.values()], default=1
+            [checkpointing.streams_at_once(queue.model) for queue in call.queues.values()],
+            default=1,
         )
         groups = (unsaved[at : at + size] for at in range(0, len(unsaved), size))
         # One may expire meanwhile, and its row then holds another stream's state.
@@ -136,21 +137,21 @@ class Engine:
         """Queue a chunk. One that is refused changes nothing."""
         if stream.closing:
             raise BadInput("the stream is closed, and takes no more input")
-        lane = stream.lane
-        if type(chunk) not in lane.takes:
-            raise _wrong_kind(lane.model, _KINDS[type(chunk)])
+        queue = stream.queue
+        if type(chunk) not in queue.takes:
+            raise _wrong_kind(queue.model, _KINDS[type(chunk)])
         if self.observer and not stream.inbox:
             stream.active_at = self._clock()
         size = cost(chunk)
         if size <= MAX_WORD_CHARS:
             stream.inbox.append(chunk)
         else:
-            stream.inbox += split(chunk, SLICE_COST * lane.budget_multiplier)
+            stream.inbox += split(chunk, SLICE_COST * queue.budget_multiplier)
         stream.unanswered += size
-        lane.call.unanswered += size
-        if not lane.ready:
-            self._scheduler.add(lane)
-        lane.ready[stream] = None
+        queue.call.unanswered += size
+        if not queue.ready:
+            self._scheduler.add(queue)
+        queue.ready[stream] = None
 
     def close(self, stream: Stream) -> None:
         """Flush, and end the stream once all its input is answered."""
@@ -159,14 +160,14 @@ class Engine:
 
     def drop(self, stream: Stream) -> None:
         """End the stream now, with no reply."""
-        lane = stream.lane
-        lane.ready.pop(stream, None)
-        lane.unguessed.pop(stream, None)
-        lane.model.pipeline.release(stream.row)
-        lane.model.arena.release(stream.row)
-        lane.call.unanswered -= stream.unanswered
-        lane.call.permits.give_back()
-        del lane.call.streams[stream.id]
+        queue = stream.queue
+        queue.ready.pop(stream, None)
+        queue.partials_due.pop(stream, None)
+        queue.model.pipeline.release(stream.row)
+        queue.model.arena.release(stream.row)
+        queue.call.unanswered -= stream.unanswered
+        queue.call.permits.give_back()
+        del queue.call.streams[stream.id]
 
     def fail(self, call: Call, stream_id: int, error: RecurraError) -> None:
         if stream_id in call.streams:
@@ -175,10 +176,10 @@ class Engine:
 
     def collect(self, call: Call) -> Reply | Failure | Opened:
         """The call's oldest unsent message."""
-        if call.unread:
-            for lane in call.lanes.values():
-                if lane.ready:
-                    self._scheduler.add(lane)
+        if call.outbox_full:
+            for queue in call.queues.values():
+                if queue.ready:
+                    self._scheduler.add(queue)
         return call.outbox.popleft()
 
     def expire(self) -> None:
@@ -188,30 +189,30 @@ class Engine:
         error = StreamExpired(f"the stream was idle for over {timeout_s:g} s, and has ended")
         for call in self.calls:
             for stream in [s for s in call.streams.values() if s.active_at < oldest]:
-                if call.unread or not stream.inbox:
+                if call.outbox_full or not stream.inbox:
                     self.fail(call, stream.id, error)
 
-    def forget_idle_lanes(self) -> None:
+    def drop_empty_queues(self) -> None:
         """Or a long call would keep alive every version that it ever used."""
         for call in self.calls:
-            if len(call.lanes) > bool(call.streams):
-                used = set(map(_lane_of, call.streams.values()))
-                call.lanes = {key: lane for key, lane in call.lanes.items() if lane in used}
+            if len(call.queues) > bool(call.streams):
+                used = set(map(_queue_of, call.streams.values()))
+                call.queues = {key: queue for key, queue in call.queues.items() if queue in used}
 
     @property
     def has_work(self) -> bool:
         return self._scheduler.has_work
 
     @property
-    def worth_waiting(self) -> bool:
+    def should_wait_for_batch(self) -> bool:
         """Whether a moment's wait would make the next turn much cheaper for each stream."""
-        return self._scheduler.thin
+        return self._scheduler.should_wait_for_batch
 
     def step(self) -> None:
         batch = self._scheduler.choose()
         if not batch.streams:
             return
-        model = batch.streams[0].lane.model
+        model = batch.streams[0].queue.model
         guess = model.pipeline.partials_are_cheap or not self._scheduler.busy
         if self.observer is None:
             self._run(batch, guess)
@@ -223,33 +224,33 @@ class Engine:
     def _run(self, batch: Batch, guess: bool) -> None:
         """Run and apply a batch. One that fails is tried in halves, so only its culprit fails."""
         streams = batch.streams
-        model = streams[0].lane.model
-        lanes = [(lane, list(members)) for lane, members in groupby(streams, _lane_of)]
+        model = streams[0].queue.model
+        queues = [(queue, list(members)) for queue, members in groupby(streams, _queue_of)]
         try:
             rows, codec_states = [s.row for s in streams], [s.codec_state for s in streams]
             advance = model.pipeline.advance(model.arena, rows, codec_states, batch.inputs)
             guesses = (
-                _guess(model, lanes, advance) if guess and model.pipeline.gives_partials else {}
+                _guess(model, queues, advance) if guess and model.pipeline.gives_partials else {}
             )
             if advance.state is not None:
                 model.arena.commit(advance.rows, advance.state)
         except Exception as error:
-            if len(streams) == 1 and streams[0].hardy and not streams[0].closing:
-                streams[0].lane.call.post(Failure(streams[0].id, _blame(model, error)))
+            if len(streams) == 1 and streams[0].continue_on_error and not streams[0].closing:
+                streams[0].queue.call.post(Failure(streams[0].id, _blame(model, error)))
             elif len(streams) == 1:
-                self.fail(streams[0].lane.call, streams[0].id, _blame(model, error))
+                self.fail(streams[0].queue.call, streams[0].id, _blame(model, error))
             else:
                 for half in batch.halves():
                     self._run(half, guess)
         else:
-            self._apply(batch, lanes, advance, guesses)
+            self._apply(batch, queues, advance, guesses)
 
     def _apply(
         self,
         batch: Batch,
-        lanes: list[tuple[Lane, list[Stream]]],
-        advance: Advance,
-        guesses: dict[Lane, Columns],
+        queues: list[tuple[CallQueue, list[Stream]]],
+        advance: StepOutput,
+        guesses: dict[CallQueue, Columns],
     ) -> None:
         if advance.is_decoding:
             self._keep_working(batch, advance.is_decoding)
@@ -264,9 +265,9 @@ class Engine:
                 repeating = True
         if repeating:
             output = _without_repeats(batch.streams, output)
-        finals = output.split([len(members) for _, members in lanes])
+        finals = output.split([len(members) for _, members in queues])
         at = 0
-        for (lane, members), final in zip(lanes, finals, strict=True):
+        for (queue, members), final in zip(queues, finals, strict=True):
             ids, closed, due = [], [], []
             for stream in members:
                 ids.append(stream.id)
@@ -276,20 +277,20 @@ class Engine:
                     continue
                 if stream.position >= stream.save_at or stream.delivered >= stream.save_after:
                     due.append(stream)
-                if lane in guesses:
-                    lane.unguessed.pop(stream, None)
-                elif lane.guesses:
-                    self._scheduler.guess_later(stream)
+                if queue in guesses:
+                    queue.partials_due.pop(stream, None)
+                elif queue.wants_partials:
+                    self._scheduler.defer_partial(stream)
             costs = batch.costs[at : at + len(ids)]
             at += len(ids)
             saved, spans = (
                 checkpointing.save_due(due) if due else (),
-                lane.model.pipeline.marks_spans,
+                queue.model.pipeline.marks_spans,
             )
-            reply = Reply(ids, costs, final, guesses.get(lane), closed, saved, spans)
+            reply = Reply(ids, costs, final, guesses.get(queue), closed, saved, spans)
             reply = _with_news(reply) if advance.is_decoding else reply
             if reply.ids:
-                lane.call.post(reply)
+                queue.call.post(reply)
 
     def _keep_working(self, batch: Batch, is_decoding: Sequence[bool]) -> None:
         """Give more turns to streams under search, and hold back their credit until they finish."""
@@ -297,8 +298,8 @@ class Engine:
             owed, stream.is_decoding = stream.owed + batch.costs[index], is_decoding[index]
             stream.owed, batch.costs[index] = (owed, 0) if stream.is_decoding else (0, owed)
             if stream.is_decoding or stream.inbox:
-                stream.lane.ready[stream] = None
-                self._scheduler.add(stream.lane)
+                stream.queue.ready[stream] = None
+                self._scheduler.add(stream.queue)
 
 
 def _wrong_kind(model: Model, given: str) -> BadInput:
@@ -327,18 +328,18 @@ def _without_repeats(streams: list[Stream], output: Columns) -> Columns:
 
 
 def _guess(
-    model: Model, lanes: list[tuple[Lane, list[Stream]]], advance: Advance
-) -> dict[Lane, Columns]:
-    """The provisional results of each lane that wants them."""
-    owners = (lane for lane, members in lanes for _ in members)
+    model: Model, queues: list[tuple[CallQueue, list[Stream]]], advance: StepOutput
+) -> dict[CallQueue, Columns]:
+    """The provisional results of each queue that wants them."""
+    owners = (queue for queue, members in queues for _ in members)
     codec_states = [
         codec_state
-        for lane, codec_state in zip(owners, advance.codec_states, strict=True)
-        if lane.guesses
+        for queue, codec_state in zip(owners, advance.codec_states, strict=True)
+        if queue.wants_partials
     ]
     if not codec_states:
         return {}
-    sizes = {lane: len(members) for lane, members in lanes if lane.guesses}
+    sizes = {queue: len(members) for queue, members in queues if queue.wants_partials}
     return dict(
         zip(
             sizes,

@@ -10,7 +10,7 @@ from abc import abstractmethod
 from typing import Any, NamedTuple
 
 from recurra.core.errors import BadInput
-from recurra.engine.pipeline import Pipeline
+from recurra.engine.pipeline import CodecStateT, Pipeline
 from recurra.kinds.columns import output_size
 from recurra.kinds.passages import Passage
 from recurra.kinds.results import Progress, without_first
@@ -25,11 +25,11 @@ class Prefix(NamedTuple):
     text: str
 
 
-class WritesText(Pipeline):
+class WritesText(Pipeline[CodecStateT]):
     """A pipeline that delivers each sentence in parts, as it writes it."""
 
     @abstractmethod
-    def with_prefix(self, codec_state: Any, prefix: Prefix) -> Any:
+    def with_prefix(self, codec_state: CodecStateT, prefix: Prefix) -> CodecStateT:
         """Return the carry of a stream that writes `prefix`, or else fails with `diverged`."""
 
 

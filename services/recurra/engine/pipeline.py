@@ -6,7 +6,9 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from enum import Enum
-from typing import Any, NamedTuple
+from typing import Any, Generic, NamedTuple
+
+from typing_extensions import TypeVar
 
 from recurra.api.config import StreamConfig
 from recurra.kinds.chunks import Chunk, Data
@@ -25,6 +27,9 @@ WORD_WORK = 4
 ALWAYS_ESTIMATE = -1
 """The `estimate_above` of a pipeline in which even an empty chunk can cause much work."""
 
+CodecStateT = TypeVar("CodecStateT", default=Any)
+"""The type of a pipeline's codec state. The engine, which never looks inside one, omits it."""
+
 _to_json = json.JSONEncoder(
     ensure_ascii=False,
     check_circular=False,
@@ -42,18 +47,18 @@ class Takes(Enum):
     TENSORS = (Tensors,), "tensors"
 
 
-class Advance(NamedTuple):
+class StepOutput(NamedTuple, Generic[CodecStateT]):
     """What a batch of input would do. None of it has happened until the engine applies it."""
 
     final: Columns
-    codec_states: list[Any]  # one for each stream
+    codec_states: list[CodecStateT]  # one for each stream
     rows: Sequence[int] = ()  # the arena rows that `state` replaces
     state: State | None = None
     # Under search, whether each stream has more to say. Such a stream gets turns with no input.
     is_decoding: Sequence[bool] = ()
 
 
-class Pipeline(ABC):
+class Pipeline(ABC, Generic[CodecStateT]):
     """Turns the chunks of many streams into results.
 
     A stream's whole state is its arena row and its *carry*: what the codec holds back, as an
@@ -62,7 +67,7 @@ class Pipeline(ABC):
     """
 
     state_size: int = 0  # the width of an arena row
-    start: Any = None  # what `begin` gives, unless it is overridden
+    start: CodecStateT = None  # type: ignore[assignment]  # what `begin` gives, unless it is overridden
     labels: Sequence[str] = ()
     takes: Takes = Takes.TEXT
     sample: Data = "A first try."  # to warm it up with
@@ -77,12 +82,14 @@ class Pipeline(ABC):
     def takes_audio(self) -> bool:
         return self.takes is Takes.AUDIO
 
-    def begin(self, config: StreamConfig) -> Any:
+    def begin(self, config: StreamConfig) -> CodecStateT:
         """A new stream's carry."""
         config.decoding.only("this model writes no text, so it")
         return self.start
 
-    def estimate_work(self, codec_state: Any, chunks: list[Chunk], cost: int) -> tuple[int, int]:
+    def estimate_work(
+        self, codec_state: CodecStateT, chunks: list[Chunk], cost: int
+    ) -> tuple[int, int]:
         """Estimate what a stream would add to an engine step, in units of one character of text.
 
         `cost` is the protocol's measure of `chunks`, which clients compute too, so it knows nothing
@@ -94,28 +101,32 @@ class Pipeline(ABC):
         """
         return cost, 0
 
-    def release(self, row: int) -> None:  # noqa: B027
+    def release(self, row: int) -> None:
         """A stream has ended. Stop any work for it."""
 
     @abstractmethod
     def advance(
-        self, arena: Arena, rows: list[int], codec_states: list[Any], inputs: list[list[Chunk]]
-    ) -> Advance:
+        self,
+        arena: Arena,
+        rows: list[int],
+        codec_states: list[CodecStateT],
+        inputs: list[list[Chunk]],
+    ) -> StepOutput[CodecStateT]:
         """Take each stream's chunks. The result must not depend on how its input was chunked."""
 
-    def partial_results(self, codec_states: list[Any]) -> Columns:
+    def partial_results(self, codec_states: list[CodecStateT]) -> Columns:
         """Provisional results for what each stream holds back."""
         raise NotImplementedError
 
-    def can_save(self, codec_state: Any) -> bool:
+    def can_save(self, codec_state: CodecStateT) -> bool:
         """Whether a checkpoint may be made now."""
         return True
 
-    def dump_codec_state(self, codec_state: Any) -> bytes:
+    def dump_codec_state(self, codec_state: CodecStateT) -> bytes:
         """What `parse_carry` needs. The parts that `begin` makes may be left out."""
         return _to_json(codec_state).encode()
 
     @abstractmethod
-    def parse_codec_state(self, data: bytes, fresh: Any) -> Any:
+    def parse_codec_state(self, data: bytes, fresh: CodecStateT) -> CodecStateT:
         """The carry of a `fresh` stream from an untrusted dump. Raises `ValueError` unless the
         stream could have had it."""

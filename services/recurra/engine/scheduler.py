@@ -8,7 +8,7 @@ from itertools import islice
 from typing import NamedTuple
 
 from recurra.engine.pipeline import ALWAYS_ESTIMATE, MAX_BATCH_STREAMS, MAX_BATCH_WORK, SLICE_WORK
-from recurra.engine.streams import Lane, Model, Stream
+from recurra.engine.streams import CallQueue, Model, Stream
 from recurra.kinds.chunks import Chunk, cost
 
 # Work is never less than cost, so the budgets bound cost too.
@@ -18,7 +18,7 @@ _ENOUGH_TO_RUN, _THIN_SHARE = 64, 8
 
 
 class Batch(NamedTuple):
-    """Streams of one model with a slice of each one's input. A lane's streams are neighbours."""
+    """Streams of one model with a slice of each one's input. A queue's streams are neighbours."""
 
     streams: list[Stream]
     inputs: list[list[Chunk]]
@@ -30,11 +30,11 @@ class Batch(NamedTuple):
 
 
 class Scheduler:
-    """Round robin over lanes, and within a lane over its streams."""
+    """Round robin over queues, and within a queue over its streams."""
 
     def __init__(self) -> None:
-        self._ready: dict[Lane, None] = {}
-        self._unguessed: dict[Lane, None] = {}
+        self._ready: dict[CallQueue, None] = {}
+        self._partials_due: dict[CallQueue, None] = {}
 
     @property
     def busy(self) -> bool:
@@ -43,30 +43,30 @@ class Scheduler:
 
     @property
     def has_work(self) -> bool:
-        return bool(self._ready or self._unguessed)
+        return bool(self._ready or self._partials_due)
 
     @property
-    def thin(self) -> bool:
+    def should_wait_for_batch(self) -> bool:
         """Whether only live audio waits, and from so few of its model's streams that more is sure
         to follow."""
         count = 0
-        for lane in self._ready:
-            count += len(lane.ready)
-            if not lane.takes_audio or lane.call.predict or count >= _ENOUGH_TO_RUN:
+        for queue in self._ready:
+            count += len(queue.ready)
+            if not queue.takes_audio or queue.call.predict or count >= _ENOUGH_TO_RUN:
                 return False
-            if count * _THIN_SHARE >= lane.model.arena.in_use:
+            if count * _THIN_SHARE >= queue.model.arena.in_use:
                 return False
         return bool(count)
 
-    def add(self, lane: Lane) -> None:
-        self._ready[lane] = None
+    def add(self, queue: CallQueue) -> None:
+        self._ready[queue] = None
 
-    def guess_later(self, stream: Stream) -> None:
-        stream.lane.unguessed[stream] = None
-        self._unguessed[stream.lane] = None
+    def defer_partial(self, stream: Stream) -> None:
+        stream.queue.partials_due[stream] = None
+        self._partials_due[stream.queue] = None
 
     def choose(self) -> Batch:
-        if not self._ready and self._unguessed:
+        if not self._ready and self._partials_due:
             self._ready_guesses()
         batch = Batch([], [], [])
         if not self._ready:
@@ -74,33 +74,33 @@ class Scheduler:
         model = next(iter(self._ready)).model
         visited, room = [], MAX_BATCH_WORK * model.pipeline.budget_multiplier
         max_streams = _max_streams(model)
-        for lane in self._ready:
+        for queue in self._ready:
             if room <= 0 or len(batch.streams) == max_streams:
                 break
-            if lane.call.unread:  # the engine adds it again when its client reads
-                visited.append(lane)
-            elif lane.model is model:
-                visited.append(lane)
-                room = _take(lane, batch, room, max_streams)
-        for lane in visited:
-            del self._ready[lane]
-            if lane.ready and not lane.call.unread:
-                self._ready[lane] = None
+            if queue.call.outbox_full:  # the engine adds it again when its client reads
+                visited.append(queue)
+            elif queue.model is model:
+                visited.append(queue)
+                room = _take(queue, batch, room, max_streams)
+        for queue in visited:
+            del self._ready[queue]
+            if queue.ready and not queue.call.outbox_full:
+                self._ready[queue] = None
         return batch
 
     def _ready_guesses(self) -> None:
         """With nothing else to do, queue one batch of the streams whose partial result was skipped.
         Any more would keep the scheduler busy, and so be skipped again."""
-        lane = next(iter(self._unguessed))
-        room = MAX_BATCH_WORK * lane.budget_multiplier
-        for stream in list(islice(lane.unguessed, _max_streams(lane.model))):
+        queue = next(iter(self._partials_due))
+        room = MAX_BATCH_WORK * queue.budget_multiplier
+        for stream in list(islice(queue.partials_due, _max_streams(queue.model))):
             if room <= 0:
                 break
-            lane.ready[stream] = lane.unguessed.pop(stream)
-            room -= sum(lane.model.pipeline.estimate_work(stream.codec_state, [], 0))
-        if not lane.unguessed:
-            del self._unguessed[lane]
-        self._ready[lane] = None
+            queue.ready[stream] = queue.partials_due.pop(stream)
+            room -= sum(queue.model.pipeline.estimate_work(stream.codec_state, [], 0))
+        if not queue.partials_due:
+            del self._partials_due[queue]
+        self._ready[queue] = None
 
 
 def _max_streams(model: Model) -> int:
@@ -111,10 +111,10 @@ def _max_streams(model: Model) -> int:
     return _MAX_BATCH_STATE_FLOATS // size or 1
 
 
-def _take(lane: Lane, batch: Batch, room: int, max_streams: int) -> int:
-    """Move input from the lane's streams into the batch, and return the room left for work."""
+def _take(queue: CallQueue, batch: Batch, room: int, max_streams: int) -> int:
+    """Move input from the queue's streams into the batch, and return the room left for work."""
     streams, inputs, costs = batch
-    ready, pipeline, most = lane.ready, lane.model.pipeline, SLICE_WORK * lane.budget_multiplier
+    ready, pipeline, most = queue.ready, queue.model.pipeline, SLICE_WORK * queue.budget_multiplier
     plain = min(most, pipeline.estimate_above)  # input up to this cost needs no estimate
     first = len(streams)
     for stream in list(islice(ready, max_streams - first)):
@@ -144,7 +144,7 @@ def _take(lane: Lane, batch: Batch, room: int, max_streams: int) -> int:
         streams.append(stream)
         inputs.append(chunks)
         costs.append(size)
-    lane.call.unanswered -= sum(costs[first:])
+    queue.call.unanswered -= sum(costs[first:])
     return room
 
 
@@ -154,7 +154,7 @@ def _slice(stream: Stream, most: int) -> tuple[list[Chunk], int]:
     The first is taken even if it is worth more. It is not split, because the protocol promises that
     a checkpoint never falls inside a chunk that costs `SLICE_COST` or less.
     """
-    inbox, estimate = stream.inbox, stream.lane.model.pipeline.estimate_work
+    inbox, estimate = stream.inbox, stream.queue.model.pipeline.estimate_work
     count = size = work = 0
     for chunk in inbox:
         chunk_cost = cost(chunk)

@@ -76,13 +76,13 @@ class Opened(NamedTuple):
 class Call:
     """One client's streams. Their ids mean nothing outside it."""
 
-    __slots__ = ("lanes", "outbox", "permits", "predict", "streams", "unanswered", "wake")
+    __slots__ = ("outbox", "permits", "predict", "queues", "streams", "unanswered", "wake")
 
     def __init__(self, permits: Permits, wake: Callable[[], object], predict: bool) -> None:
         self.permits, self.predict = permits, predict
         self.wake = wake  # told whenever the outbox gains something
         self.streams: dict[int, Stream] = {}
-        self.lanes: dict[tuple[Model, bool], Lane] = {}
+        self.queues: dict[tuple[Model, bool], CallQueue] = {}
         self.outbox: deque[Reply | Failure | Opened] = deque()
         self.unanswered = 0
 
@@ -91,7 +91,7 @@ class Call:
         self.wake()
 
     @property
-    def unread(self) -> bool:
+    def outbox_full(self) -> bool:
         return len(self.outbox) >= _MAX_UNSENT
 
     @property
@@ -99,29 +99,29 @@ class Call:
         return self.unanswered < _MAX_UNANSWERED and len(self.outbox) < _MAX_UNSENT
 
 
-class Lane:
+class CallQueue:
     """The streams of one call that run alike, and so can share a reply."""
 
     __slots__ = (
         "budget_multiplier",
         "call",
-        "guesses",
         "model",
+        "partials_due",
         "ready",
         "takes",
         "takes_audio",
-        "unguessed",
+        "wants_partials",
     )
 
-    def __init__(self, call: Call, model: Model, guesses: bool) -> None:
-        self.call, self.model, self.guesses = call, model, guesses
+    def __init__(self, call: Call, model: Model, wants_partials: bool) -> None:
+        self.call, self.model, self.wants_partials = call, model, wants_partials
         self.takes_audio, self.budget_multiplier = (
             model.pipeline.takes_audio,
             model.pipeline.budget_multiplier,
         )
         self.takes = frozenset([Mark, *model.pipeline.takes.value[0]])
         self.ready: dict[Stream, None] = {}  # in order of arrival
-        self.unguessed: dict[Stream, None] = {}  # their guess was skipped under load
+        self.partials_due: dict[Stream, None] = {}  # their guess was skipped under load
 
 
 class Stream:
@@ -130,16 +130,16 @@ class Stream:
         "closing",
         "codec_state",
         "config",
+        "continue_on_error",
         "credit",
         "delivered",
-        "hardy",
         "id",
         "inbox",
         "is_decoding",
-        "lane",
         "overlap",
         "owed",
         "position",
+        "queue",
         "row",
         "save_after",
         "save_at",
@@ -152,20 +152,22 @@ class Stream:
     def __init__(
         self,
         stream_id: int,
-        lane: Lane,
+        queue: CallQueue,
         row: int,
         config: StreamConfig,
         codec_state: Any,
         now: float,
     ) -> None:
-        self.id, self.lane, self.config = stream_id, lane, config
+        self.id, self.queue, self.config = stream_id, queue, config
         self.active_at = now  # when it last had a turn, or began to wait for one
         self.row = row
         self.codec_state = codec_state
         self.inbox: list[Chunk] = []
         self.unanswered = 0  # the inbox's cost
         self.closing = False
-        self.hardy = False  # a turn that fails is reported, and it goes on as if that had not come
+        self.continue_on_error = (
+            False  # a turn that fails is reported, and it goes on as if that had not come
+        )
         self.is_decoding = False  # on input already taken; it takes no more until that is answered
         self.owed = 0  # the cost of that input
         self.credit = STREAM_CREDIT  # the most that `unanswered` may be, when it is multiplexed

@@ -19,7 +19,7 @@ from recurra.v1 import inference_pb2 as pb
 from recurra.wire.messages import read_progress
 
 
-class Link:
+class CallHandler:
     """One task reads the call's requests while its handler writes its responses.
 
     Reading stops while the call has too much unanswered or unsent, so HTTP/2 slows the sender.
@@ -95,7 +95,7 @@ class Link:
         """Whether any answer is still to come."""
         return bool(self.call.streams)
 
-    def beat(self) -> None:
+    def send_heartbeat(self) -> None:
         """Show a resuming client that its server is alive, where the protocol has a way."""
 
     async def open(
@@ -137,13 +137,13 @@ class Link:
             self._leaving = self.engine.hand_over(self.call), reason
             self._news.set()
 
-    def tend(self, now: float) -> None:
+    def housekeep(self, now: float) -> None:
         if not self.resumable:
             return
         if now > self._move_at and all(s.config.resumable for s in self.call.streams.values()):
             self.leave("the call is old; resume on a new one, so that replicas share the load")
         elif not (self._spoke or self.call.outbox):
-            self.beat()
+            self.send_heartbeat()
         self._spoke = False
 
     def expire(self, now: float, timeout_s: float) -> None:
@@ -157,7 +157,7 @@ class Link:
 
     async def _serve(self) -> None:
         call, write = self.call, self._context.write
-        self.driver.links.add(self)
+        self.driver.handlers.add(self)
         try:
             while self._error is None:
                 if call.outbox:
@@ -180,7 +180,7 @@ class Link:
             raise self._error
         finally:
             self._reader.cancel()
-            self.driver.links.remove(self)
+            self.driver.handlers.remove(self)
             self.engine.end_call(call)
 
     async def _read(self) -> None:

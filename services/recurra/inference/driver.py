@@ -18,7 +18,7 @@ from recurra.engine.streams import Model
 from recurra.kinds.results import Result
 
 if TYPE_CHECKING:
-    from recurra.inference.call_handler import Link
+    from recurra.inference.call_handler import CallHandler
 
 # How long nothing must arrive before the next turn: a share of the last turn's time, up to a limit.
 _QUIET_SHARE = 0.05
@@ -52,7 +52,7 @@ class Driver:
     def __init__(self, catalog: Catalog) -> None:
         self.catalog = catalog
         self.engine = Engine(catalog.limits)
-        self.links: set[Link] = set()
+        self.handlers: set[CallHandler] = set()
         self._loop = asyncio.get_running_loop()
         self._scheduled = self._poked = self.draining = False
         self._predicting = self._until_probe = 0
@@ -91,7 +91,7 @@ class Driver:
         self._poked = True
         if self._scheduled or not self.engine.has_work:
             return
-        if self.engine.worth_waiting:
+        if self.engine.should_wait_for_batch:
             self._gathering = self._gathering or self._loop.call_later(_GATHER_S, self._turn)
         else:
             self._scheduled = True
@@ -128,17 +128,17 @@ class Driver:
         while True:
             await asyncio.sleep(timeout_s / 8)
             self.engine.expire()
-            for link in self.links:
-                link.expire(self._loop.time(), timeout_s)
+            for handler in self.handlers:
+                handler.expire(self._loop.time(), timeout_s)
 
-    async def tend_forever(self) -> None:
+    async def housekeep_forever(self) -> None:
         while True:
             await asyncio.sleep(min(HEARTBEAT_S / 2, self.engine.limits.max_call_age_s / 4))
-            for link in self.links:
-                link.tend(self._loop.time())
-            self.engine.forget_idle_lanes()
+            for handler in self.handlers:
+                handler.housekeep(self._loop.time())
+            self.engine.drop_empty_queues()
 
     def drain(self) -> None:
         self.draining = True
-        for link in self.links:
-            link.leave("the server is shutting down")
+        for handler in self.handlers:
+            handler.leave("the server is shutting down")

@@ -6,7 +6,7 @@ from recurra.core.errors import BadInput, RecurraError, TooLarge
 from recurra.core.limits import MAX_MESSAGE_ENTRIES, STREAM_CREDIT
 from recurra.engine import checkpointing
 from recurra.engine.streams import NO_NEWS, Checkpoint, Failure, Model, Opened, Reply
-from recurra.inference.call_handler import Link
+from recurra.inference.call_handler import CallHandler
 from recurra.kinds.chunks import FLUSH
 from recurra.v1 import inference_pb2 as pb
 from recurra.wire.messages import read_config
@@ -18,7 +18,7 @@ _TEXT, _WORDS, _BYTES = pb.CHUNK_KIND_TEXT, pb.CHUNK_KIND_WORDS, pb.CHUNK_KIND_B
 _TENSORS = pb.CHUNK_KIND_TENSORS
 
 
-class MultiplexLink(Link):
+class MultiplexHandler(CallHandler):
     response_type, farewell = pb.MultiplexResponse, pb.MultiplexResponse(leaving=True)
 
     async def take(self, request: pb.MultiplexRequest) -> None:
@@ -102,13 +102,13 @@ class MultiplexLink(Link):
             except RecurraError as error:
                 self.engine.fail(self.call, stream_id, error)
                 continue
-            ids, first_checkpoints = opened.setdefault(stream.lane.model, ([], []))
+            ids, first_checkpoints = opened.setdefault(stream.queue.model, ([], []))
             ids.append(stream_id)
             first_checkpoints += checkpointing.on_opening(stream, checkpoint)
         for model, (ids, first_checkpoints) in opened.items():
             self.call.post(Opened(ids, model, first_checkpoints))
 
-    def beat(self) -> None:
+    def send_heartbeat(self) -> None:
         self.call.post(NO_NEWS)
 
     def respond(self, message: Reply | Failure | Opened) -> pb.MultiplexResponse:

@@ -71,7 +71,7 @@ async def _serve(
         max_calls=settings.limits.max_calls,
         chores=[
             driver.expire_forever,
-            driver.tend_forever,
+            driver.housekeep_forever,
             lambda: _follow_store(catalog, settings),
         ],
         on_ready=on_ready,

@@ -9,8 +9,8 @@ from recurra.engine.predict import make_ready
 from recurra.hosting.access import Access
 from recurra.hosting.handlers import Handlers
 from recurra.inference.driver import Driver
-from recurra.inference.multiplex import MultiplexLink
-from recurra.inference.single import SeriesLink, SpeechLink, TextLink
+from recurra.inference.multiplex import MultiplexHandler
+from recurra.inference.single import SeriesHandler, SpeechHandler, TextHandler
 from recurra.store.listing import list_versions
 from recurra.v1 import inference_pb2 as pb
 from recurra.wire.messages import read_decoding, read_input, write_info
@@ -58,8 +58,8 @@ def handlers(driver: Driver, access: Access, metrics: "Metrics | None") -> Handl
     made.unary("Predict", pb.PredictRequest, partial(_predict, driver))
     made.unary("ListModels", pb.ListModelsRequest, partial(_list_models, driver))
     made.unary("GetModel", pb.GetModelRequest, partial(_get_model, driver))
-    made.streaming("StreamText", pb.StreamTextRequest, partial(TextLink.handle, driver))
-    made.streaming("StreamSpeech", pb.StreamSpeechRequest, partial(SpeechLink.handle, driver))
-    made.streaming("StreamSeries", pb.StreamSeriesRequest, partial(SeriesLink.handle, driver))
-    made.streaming("Multiplex", pb.MultiplexRequest, partial(MultiplexLink.handle, driver))
+    made.streaming("StreamText", pb.StreamTextRequest, partial(TextHandler.handle, driver))
+    made.streaming("StreamSpeech", pb.StreamSpeechRequest, partial(SpeechHandler.handle, driver))
+    made.streaming("StreamSeries", pb.StreamSeriesRequest, partial(SeriesHandler.handle, driver))
+    made.streaming("Multiplex", pb.MultiplexRequest, partial(MultiplexHandler.handle, driver))
     return made

@@ -6,7 +6,7 @@ from typing import Any
 from recurra.core.errors import BadInput
 from recurra.engine import checkpointing
 from recurra.engine.streams import Checkpoint, Failure, Opened, Reply, Stream
-from recurra.inference.call_handler import Link
+from recurra.inference.call_handler import CallHandler
 from recurra.kinds.chunks import FLUSH, Chunk
 from recurra.kinds.tensors import NO_TENSORS
 from recurra.kinds.tokens import Token
@@ -23,7 +23,7 @@ from recurra.wire.results import (
 from recurra.wire.tensors import checked, read_tensors, write_answers
 
 
-class _SingleLink(Link):
+class _SingleHandler(CallHandler):
     _stream: Stream | None = None
     _unsent_reference = ""
     _first_checkpoints: Sequence[Checkpoint] = ()  # they go in the first response, as that does
@@ -47,7 +47,7 @@ class _SingleLink(Link):
             config, checkpoint = read_config(request.config), self.checkpoint_of(0, resume)
             stream = await self.open(0, request.config.model, config, resume, checkpoint)
             self._first_checkpoints = checkpointing.on_opening(stream, checkpoint)
-            self._stream, self._unsent_reference = stream, stream.lane.model.info.reference
+            self._stream, self._unsent_reference = stream, stream.queue.model.info.reference
             if self._chunk(request) in ([], b"", NO_TENSORS):
                 stream.position -= 1  # this message is no part of the input that is counted
         elif request.HasField("resume"):
@@ -74,12 +74,12 @@ class _SingleLink(Link):
         return response
 
 
-class TextLink(_SingleLink):
+class TextHandler(_SingleHandler):
     response_type = pb.StreamTextResponse
 
     def _chunk(self, request: pb.StreamTextRequest) -> Chunk:
         assert self._stream is not None
-        nothing: Chunk = [] if list in self._stream.lane.takes else b""
+        nothing: Chunk = [] if list in self._stream.queue.takes else b""
         return request.text or request.image or request.words.words[:] or nothing
 
     def _results(self, reply: Reply) -> pb.StreamTextResponse:
@@ -96,7 +96,7 @@ class TextLink(_SingleLink):
         else:
             write_passages(zip(*final.fields, strict=True), response.passages)
         if guess is None:
-            response.keep_provisional = self._stream.lane.guesses and not any(final.counts)
+            response.keep_provisional = self._stream.queue.wants_partials and not any(final.counts)
         elif guess.kind is Token:
             write_tokens(zip(*guess.fields, strict=True), response.provisional)
         elif guess.counts[0]:
@@ -104,7 +104,7 @@ class TextLink(_SingleLink):
         return response
 
 
-class SpeechLink(_SingleLink):
+class SpeechHandler(_SingleHandler):
     response_type = pb.StreamSpeechResponse
 
     def _chunk(self, request: pb.StreamSpeechRequest) -> Chunk:
@@ -118,7 +118,7 @@ class SpeechLink(_SingleLink):
         return response
 
 
-class SeriesLink(_SingleLink):
+class SeriesHandler(_SingleHandler):
     response_type = pb.StreamSeriesResponse
 
     def _chunk(self, request: pb.StreamSeriesRequest) -> Chunk:

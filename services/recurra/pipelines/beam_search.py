@@ -15,7 +15,7 @@ from recurra.api.decoding import Decoding
 from recurra.core.errors import TooLarge
 from recurra.core.limits import MAX_SENTENCE_TOKENS
 from recurra.engine.overlap import Prefix, WritesText, diverged
-from recurra.engine.pipeline import Advance
+from recurra.engine.pipeline import StepOutput
 from recurra.engine.runners.decode import DecodeRunner, Search
 from recurra.engine.search.beam import Beam, Ids
 from recurra.kinds.chunks import Chunk
@@ -92,7 +92,7 @@ class Searching(WritesText):
 
     def advance(
         self, arena: Arena, rows: list[int], codec_states: list[Any], inputs: list[list[Chunk]]
-    ) -> Advance:
+    ) -> StepOutput:
         codec_states = [
             self._read(row, codec_state, chunks) if chunks else codec_state
             for row, codec_state, chunks in zip(rows, codec_states, inputs, strict=True)
@@ -101,7 +101,7 @@ class Searching(WritesText):
         self.runner.step()
         passages: list[list[Passage]] = [[] for _ in rows]
         after = list(map(self._deliver, rows, codec_states, passages))
-        return Advance(
+        return StepOutput(
             Columns.of(Passage, passages), after, is_decoding=[bool(c.jobs) for c in after]
         )
 

@@ -12,7 +12,7 @@ from pydantic import TypeAdapter
 
 from recurra.core.errors import BadInput, ServerFull, TooLarge
 from recurra.core.limits import MAX_UNANSWERED_SIZE
-from recurra.engine.pipeline import Advance, Pipeline
+from recurra.engine.pipeline import Pipeline, StepOutput
 from recurra.kinds.chunks import FLUSH, Chunk
 from recurra.kinds.columns import Columns
 from recurra.runtime.arena import Arena
@@ -105,7 +105,7 @@ class Documents(Pipeline):
 
     def advance(
         self, arena: Arena, rows: list[int], codec_states: list[Any], inputs: list[list[Chunk]]
-    ) -> Advance:
+    ) -> StepOutput:
         after = list(map(self._gatherer.add, rows, codec_states, inputs))
         documents: list[Document] = []
         room, taken = _CHARS_A_TURN * self.budget_multiplier, []
@@ -123,4 +123,4 @@ class Documents(Pipeline):
         counts = iter(final.counts)
         final = final._replace(counts=[sum(islice(counts, count)) for count in taken])
         is_decoding = [bool(one.whole) for one in after]
-        return Advance(final, after, is_decoding=is_decoding)
+        return StepOutput(final, after, is_decoding=is_decoding)

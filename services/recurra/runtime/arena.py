@@ -8,11 +8,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from recurra.core.errors import ServerFull
-from recurra.runtime.cuda.device_view import Rows, Stored, all_finite
-from recurra.runtime.cuda.gather_scatter import mover_for
+from recurra.runtime.cuda.device_view import AnyArray, DeviceView, all_finite
+from recurra.runtime.cuda.gather_scatter import gather_scatter_for
 from recurra.runtime.device import Device
 
-State = Stored  # float32 [rows, state_size]
+State = AnyArray  # float32 [rows, state_size]
 
 START_ROW = 0
 """Always holds the state at the start of a sequence."""
@@ -70,7 +70,7 @@ class DeviceArena(Arena):
 
     def __init__(self, capacity: int, state_size: int, device: Device) -> None:
         super().__init__(0, state_size)
-        self._mover, self._most = mover_for(device), 1 + capacity
+        self._gather_scatter, self._most = gather_scatter_for(device), 1 + capacity
         # The row that holds each one's state: START_ROW until it is first written.
         self._source = np.zeros(self._most, np.int64)
         self._table, self._size = self._rows, 1
@@ -89,19 +89,21 @@ class DeviceArena(Arena):
         return super().allocate()
 
     def gather(self, rows: Sequence[int] | NDArray[np.int64]) -> State:
-        return Rows(self._mover, self._table, self._source[rows], np.ones(len(rows), bool))
+        return DeviceView(
+            self._gather_scatter, self._table, self._source[rows], np.ones(len(rows), bool)
+        )
 
     def _store(self, rows: Sequence[int], state: State) -> None:
         if rows:
-            self._mover.scatter(self._table, rows, state)
+            self._gather_scatter.scatter(self._table, rows, state)
             self._source[rows] = rows
 
     def _grow(self, more: int) -> None:
         size = min(self._size + more, self._most)
-        self._table = self._mover.grown(self._table, size, self.state_size, _WORKING_BYTES)
+        self._table = self._gather_scatter.grown(self._table, size, self.state_size, _WORKING_BYTES)
         self._size = size
 
 
 def arena_on(device: Device, capacity: int, state_size: int) -> Arena:
-    bound = device.bound and state_size
+    bound = device.io_binding and state_size
     return DeviceArena(capacity, state_size, device) if bound else Arena(capacity, state_size)

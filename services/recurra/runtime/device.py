@@ -25,7 +25,7 @@ class Device:
     choices: int = 1  # how many GPUs workers may spread over, from `index` on
     # Whether state stays in buffers that are bound to the graphs. CUDA needs that. A CPU can do
     # it too, more slowly, which is how that code is tested with no GPU.
-    bound: bool = False
+    io_binding: bool = False
     reason: str = ""  # why `auto` chose it
 
     @property
@@ -54,7 +54,7 @@ def choose_device(wanted: str, threads: int = 1) -> Device:
         raise SetupError(f"there is no {wanted}: CUDA finds {count}, numbered from 0")
     else:
         choices, reason = (count if index is None else 1), f"CUDA finds {count} to choose from"
-        return Device("cuda", cpu.threads, index or 0, choices, bound=True, reason=reason)
+        return Device("cuda", cpu.threads, index or 0, choices, io_binding=True, reason=reason)
     if kind == "cuda":
         raise SetupError(f"CUDA was asked for, but {lack}")
     return replace(cpu, reason=lack)

@@ -3,10 +3,10 @@
 import onnx
 
 from recurra.runtime.builder import INT8_LSTM, INT8_PRODUCT
-from recurra.runtime.cuda.io_binding import BoundGraph
+from recurra.runtime.cuda.io_binding import IoBindingGraph
 from recurra.runtime.device import Device
 from recurra.runtime.optimize.convolutions import as_products
-from recurra.runtime.optimize.recurrent import tune
+from recurra.runtime.optimize.recurrent import optimize
 from recurra.runtime.session import Graph
 from recurra.store.manifest import Bundle
 
@@ -23,12 +23,12 @@ class Loader:
         """One that is not `ours` is tuned only for int8, in which form it has been checked."""
         model = onnx.load_from_string(self.files[f"{name}.onnx"])
         device = self._device
-        model = model if ours or device.bound else as_products(model)
-        if (int8 := self._int8 and not device.bound) or ours:
-            model = tune(model, one_step=one_step, int8=int8)
+        model = model if ours or device.io_binding else as_products(model)
+        if (int8 := self._int8 and not device.io_binding) or ours:
+            model = optimize(model, one_step=one_step, int8=int8)
         if has_int8(model.graph):
             self.precision = "int8"
-        return BoundGraph(model, device) if device.bound else Graph(model, device)
+        return IoBindingGraph(model, device) if device.io_binding else Graph(model, device)
 
 
 def has_int8(graph: onnx.GraphProto) -> bool:

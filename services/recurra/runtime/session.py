@@ -30,7 +30,7 @@ class Graph:
         options.enable_mem_pattern = False  # it would keep a plan for every batch shape
         options.log_severity_level = 4  # failures reach us as exceptions
         provider: Any = "CPUExecutionProvider"
-        if device.bound:
+        if device.io_binding:
             options.add_session_config_entry("session.record_ep_graph_assignment_info", "1")
         if device.kind == "cuda":
             _preload_cuda()

@@ -13,7 +13,7 @@ from recurra.core.errors import BadInput
 from recurra.store.bucket import Bucket
 
 
-class Place(Protocol):
+class StorageBackend(Protocol):
     remote: bool  # whether each call is a request
 
     def exists(self) -> bool: ...
@@ -48,7 +48,7 @@ class Place(Protocol):
         """Whether a path that `matters` may have changed since the last poll. For one thread."""
 
 
-def place_at(root: str | Path) -> Place:
+def backend_at(root: str | Path) -> StorageBackend:
     if str(root).startswith("s3://"):
         return Bucket(str(root))
     if "://" in str(root):

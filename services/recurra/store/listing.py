@@ -28,7 +28,7 @@ def list_versions(store: Store) -> Iterator[tuple[ModelInfo, bool]]:
     """Every version, with whether it is live."""
     for live in list_models(store):
         versions = store.versions(live.name)
-        if live.version not in versions and store.place.has(f"{live.name}/live"):
+        if live.version not in versions and store.backend.has(f"{live.name}/live"):
             yield live, True
         for version in versions:
             yield _described(store, live.name, version), version == live.version

@@ -10,7 +10,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from recurra.core.errors import BadInput, DamagedModel, RecurraError, SetupError, UnknownModel
-from recurra.store.backends import place_at
+from recurra.store.backends import backend_at
 from recurra.store.manifest import Bundle, Manifest, checksum, parse_manifest
 
 _MANIFEST, _LIVE, _EARLIER, _CLAIMS = "manifest.json", "live", "earlier", ".claims"
@@ -36,21 +36,21 @@ def _is_name(name: str) -> bool:
 class Store:
     def __init__(self, root: str | Path) -> None:
         self.root = root
-        self.place = place_at(root)
+        self.backend = backend_at(root)
 
     def poll(self) -> bool:
         """Whether any model may have changed since the last poll. For one thread."""
-        return self.place.poll(lambda path: bool(_MODEL_FILE.fullmatch(path)))
+        return self.backend.poll(lambda path: bool(_MODEL_FILE.fullmatch(path)))
 
     def names(self) -> list[str]:
-        return [name for name in sorted(self.place.list("")) if self._has_any(name)]
+        return [name for name in sorted(self.backend.list("")) if self._has_any(name)]
 
     def versions(self, name: str) -> list[int]:
         return [number for number in self._numbers(check_name(name)) if self._has(name, number)]
 
     def live(self, name: str) -> int | None:
         try:
-            text = self.place.read(f"{name}/{_LIVE}").decode("ascii", "replace").strip()
+            text = self.backend.read(f"{name}/{_LIVE}").decode("ascii", "replace").strip()
         except (FileNotFoundError, NotADirectoryError):
             return None
         if not _VERSION.fullmatch(text):
@@ -81,7 +81,7 @@ class Store:
 
     def stamps(self, name: str, version: int) -> dict[str, object]:
         """A value for each file of a version, whole or not, that changes when the file does."""
-        return self.place.stamps(f"{name}/{version}")
+        return self.backend.stamps(f"{name}/{version}")
 
     def has_files(self, name: str) -> bool:
         """Whether any version of a model has a file, as one does while it is being copied."""
@@ -100,7 +100,7 @@ class Store:
         """Raise the reason why a model, or the model `name`, could not be published here."""
         try:
             for folder in (check_name(name), f"{_CLAIMS}/{name}") if name else ("", _CLAIMS):
-                self.place.probe(folder, _PROBE)
+                self.backend.probe(folder, _PROBE)
         except OSError as error:
             cause = error.strerror or error
             raise SetupError(f"cannot write to the store {self.root}: {cause}") from error
@@ -113,10 +113,10 @@ class Store:
             manifest = bundle.manifest.model_dump_json(indent=2).encode() + b"\n"
             try:
                 for file, data in (*bundle.files.items(), (_MANIFEST, manifest)):
-                    self.place.write(f"{name}/{version}/{file}", data)
+                    self.backend.write(f"{name}/{version}/{file}", data)
             except Exception:
                 with suppress(OSError, RecurraError):
-                    self.place.remove(f"{name}/{version}")
+                    self.backend.remove(f"{name}/{version}")
                 raise
         if promote:
             self._make_live(name, version)
@@ -129,7 +129,7 @@ class Store:
     def earlier(self, name: str) -> list[int]:
         """The versions that were live before this one and still exist, the last first."""
         try:
-            words = self.place.read(f"{name}/{_EARLIER}").decode("ascii", "replace").split()
+            words = self.backend.read(f"{name}/{_EARLIER}").decode("ascii", "replace").split()
         except FileNotFoundError:
             return []
         live, numbers = self.live(name), dict.fromkeys(map(int, filter(_VERSION.fullmatch, words)))
@@ -148,18 +148,18 @@ class Store:
         is_live = self.live(name) == version
         if is_live and self.versions(name) != [version]:
             raise BadInput(f"{name}@{version} is live; promote another version or roll back first")
-        self.place.create(f"{_CLAIMS}/{name}/{version}", b"")
+        self.backend.create(f"{_CLAIMS}/{name}/{version}", b"")
         for path in [_LIVE, _EARLIER] * is_live + [f"{version}/{_MANIFEST}", str(version)]:
-            self.place.remove(f"{name}/{path}")
-        self.place.announce_change()
+            self.backend.remove(f"{name}/{path}")
+        self.backend.announce_change()
 
     def _claim(self, name: str, key: str) -> int:
         claims = f"{_CLAIMS}/{name}"
         for version in reversed(self._numbers(claims)) if key else ():
-            if self.place.read(f"{claims}/{version}") == key.encode():
+            if self.backend.read(f"{claims}/{version}") == key.encode():
                 return version
         version = max([0, *self._numbers(claims), *self._numbers(name)]) + 1
-        while not self.place.create(f"{claims}/{version}", key.encode()):
+        while not self.backend.create(f"{claims}/{version}", key.encode()):
             version += 1
         return version
 
@@ -170,17 +170,17 @@ class Store:
         self._write_live(name, version)
 
     def _write_live(self, name: str, version: int) -> None:
-        self.place.write(f"{name}/{_LIVE}", f"{version}\n".encode())
-        self.place.announce_change()
+        self.backend.write(f"{name}/{_LIVE}", f"{version}\n".encode())
+        self.backend.announce_change()
 
     def _note_earlier(self, name: str, versions: list[int]) -> None:
-        self.place.write(f"{name}/{_EARLIER}", "".join(f"{n}\n" for n in versions[:100]).encode())
+        self.backend.write(f"{name}/{_EARLIER}", "".join(f"{n}\n" for n in versions[:100]).encode())
 
     def _numbers(self, folder: str) -> list[int]:
-        return sorted(map(int, filter(_VERSION.fullmatch, self.place.list(folder))))
+        return sorted(map(int, filter(_VERSION.fullmatch, self.backend.list(folder))))
 
     def _has(self, name: str, version: int) -> bool:
-        return self.place.has(f"{name}/{version}/{_MANIFEST}")
+        return self.backend.has(f"{name}/{version}/{_MANIFEST}")
 
     def _has_any(self, name: str) -> bool:
         numbers = self._numbers(name) if _is_name(name) else []
@@ -188,7 +188,7 @@ class Store:
 
     def _read_file(self, name: str, version: int, file: str) -> bytes:
         try:
-            return self.place.read(f"{name}/{version}/{file}")
+            return self.backend.read(f"{name}/{version}/{file}")
         except OSError as error:
             cause = "no such file" if isinstance(error, FileNotFoundError) else error.strerror
             raise DamagedModel(f"model {name}@{version} is damaged: {file}: {cause}") from error

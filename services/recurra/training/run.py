@@ -184,7 +184,9 @@ def _check_alike(group: Group, digest: str) -> None:
 
 
 def _usual_runs(store: Store) -> Path:
-    return store.place.root / ".runs" if isinstance(store.place, Folder) else _RUNS_OUTSIDE_STORE
+    return (
+        store.backend.root / ".runs" if isinstance(store.backend, Folder) else _RUNS_OUTSIDE_STORE
+    )
 
 
 @contextmanager

@@ -24,7 +24,7 @@ from recurra.kinds.signature import FREE, TASK, Hints, Port, Signature
 from recurra.runtime.device import Device
 from recurra.runtime.loader import has_int8
 from recurra.runtime.optimize.convolutions import as_products
-from recurra.runtime.optimize.recurrent import tune
+from recurra.runtime.optimize.recurrent import optimize
 from recurra.runtime.session import Array, Graph
 from recurra.store.manifest import Bundle, Manifest, checksum
 
@@ -232,9 +232,9 @@ def _int8_holds(
 
     with suppress(Exception):  # its recurrent nodes take several steps
         fixed = not any(FREE in port.shape for port in roles.sent)
-        signature.one_step = fixed and error(tune(model, one_step=True, int8=False)) <= 1e-4
+        signature.one_step = fixed and error(optimize(model, one_step=True, int8=False)) <= 1e-4
     with suppress(Exception):
-        if has_int8((small := tune(model, one_step=signature.one_step, int8=True)).graph):
+        if has_int8((small := optimize(model, one_step=signature.one_step, int8=True)).graph):
             holds = (found := error(small)) <= most
             say(f"on the sample, int8 errs by {found:.2g}; serving {'int8' if holds else 'float'}")
             return holds

@@ -11,7 +11,7 @@ import numpy as np
 from recurra.engine.runners.encoder_memory import DeviceMemory, SourceMemory
 from recurra.engine.runners.whole import WholeRunner
 from recurra.engine.search.beam import Beam
-from recurra.runtime.cuda.device_view import Stored, all_finite, concatenate
+from recurra.runtime.cuda.device_view import AnyArray, all_finite, concatenate
 from recurra.runtime.session import Array, Graph
 
 MAX_SEARCHES = 128
@@ -34,11 +34,11 @@ class DecodeRunner:
         self._decoder, keys = decoder, decoder.input_shapes.get("keys")
         self._memory: SourceMemory | DeviceMemory | None = None
         if keys:
-            bound = decoder.device.bound
+            bound = decoder.device.io_binding
             self._memory = DeviceMemory() if bound else SourceMemory(MAX_SEARCHES, *keys[1:3])
         self._encoder = WholeRunner(encoder, ["keys", "values"] if keys else [], ["state"])
         self._searches: list[Search] = []  # by slot
-        self._state: Stored = np.zeros((0, decoder.input_shapes["state"][1]), np.float32)
+        self._state: AnyArray = np.zeros((0, decoder.input_shapes["state"][1]), np.float32)
 
     @property
     def idle(self) -> bool:
@@ -88,7 +88,7 @@ class DecodeRunner:
         for search in [search for search in self._searches if not search.rows]:
             self.leave(search)
 
-    def _run(self, slots: slice) -> list[Stored]:
+    def _run(self, slots: slice) -> list[AnyArray]:
         searches = self._searches[slots]
         ids, rows, firsts, lasts, collect = (list[int]() for _ in range(5))
         for slot, search in enumerate(searches):

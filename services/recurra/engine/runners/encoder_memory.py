@@ -7,7 +7,7 @@ from itertools import accumulate, pairwise
 
 import numpy as np
 
-from recurra.runtime.cuda.device_view import Stored, concatenate
+from recurra.runtime.cuda.device_view import AnyArray, concatenate
 from recurra.runtime.session import Array
 
 _LENGTH_STEP = 16  # a whole number of SIMD lanes, so that padding changes no sum
@@ -70,10 +70,10 @@ class DeviceMemory:
     """End to end on the device. The bound graph gathers and lays out each slot's positions."""
 
     def __init__(self) -> None:
-        self._tables: list[Stored] = [(), ()]  # keys and values
+        self._tables: list[AnyArray] = [(), ()]  # keys and values
         self._spans: list[range] = []
 
-    def extend(self, keys: Stored, values: Stored, lengths: list[int]) -> None:
+    def extend(self, keys: AnyArray, values: AnyArray, lengths: list[int]) -> None:
         kept = np.array([position for span in self._spans for position in span], np.int64)
         self._tables = [
             concatenate([old[kept], new]) if self._spans else new
@@ -86,7 +86,7 @@ class DeviceMemory:
         self._spans[slot] = self._spans[-1]
         self._spans.pop()
 
-    def feed(self, slots: slice) -> dict[str, Stored]:
+    def feed(self, slots: slice) -> dict[str, AnyArray]:
         starts, lengths = np.array([(span.start, len(span)) for span in self._spans[slots]]).T
         offsets = np.arange(_padded(lengths.max()))
         real = offsets < lengths[:, None]

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from recurra.runtime.cuda.device_view import Stored, concatenate
+from recurra.runtime.cuda.device_view import AnyArray, concatenate
 from recurra.runtime.session import Array, Graph
 
 # One run holds this many items at most, padding included, so that it works within the CPU's cache.
@@ -23,7 +23,7 @@ class WholeRunner:
         self._scale = scale
         self._graph, self._outputs, self._items = graph, [*by_item, *by_sequence], len(by_item)
 
-    def run(self, x: Array, lengths: list[int], **more: Array) -> list[Stored]:
+    def run(self, x: Array, lengths: list[int], **more: Array) -> list[AnyArray]:
         """`x` and the outputs by item hold the sequences end to end. None is empty. Any `more`
         inputs have a row for each."""
         sizes, count = np.array(lengths, np.int32), self._items

@@ -15,7 +15,7 @@ from recurra.core.errors import BadInput, RecurraError
 from recurra.engine.pipeline import Takes
 from recurra.engine.streams import NO_NEWS, Failure, Opened, Reply, Stream
 from recurra.hosting.handlers import Context
-from recurra.inference.call_handler import Link
+from recurra.inference.call_handler import CallHandler
 from recurra.inference.driver import Driver
 from recurra.inference.open_inference.dialects import (
     Dialect,
@@ -75,7 +75,7 @@ class _Sequence:
         self.items: list[Any] = []  # its finals so far
 
 
-class InferLink(Link):
+class InferHandler(CallHandler):
     def __init__(self, driver: Driver, context: Context) -> None:
         super().__init__(driver, context)
         self._open: dict[Key, _Sequence] = {}  # those that take more requests
@@ -123,7 +123,7 @@ class InferLink(Link):
                 self._abandon(key)
                 config = StreamConfig(True, decoding_of(request))
                 stream = self.engine.open(self.call, next(self._ids), model, config)
-                stream.hardy = model.pipeline.takes is Takes.TENSORS
+                stream.continue_on_error = model.pipeline.takes is Takes.TENSORS
                 self._open[key] = self._by_stream[stream.id] = _Sequence(key, stream, dialect)
         except RecurraError as error:
             self._post(self._refusal(request.id, error))

@@ -17,7 +17,7 @@ from recurra.inference.open_inference.dialects import (
     full_shape,
     reference_of,
 )
-from recurra.inference.open_inference.sequences import InferLink, infer_whole, sequence_id
+from recurra.inference.open_inference.sequences import InferHandler, infer_whole, sequence_id
 from recurra.kinds.signature import FREE
 from recurra.v1 import open_inference_pb2 as pb
 
@@ -111,5 +111,5 @@ def handlers(driver: Driver, access: Access, metrics: "Metrics | None") -> Handl
     made.unary("ModelMetadata", pb.ModelName, partial(_model_metadata, driver))
     made.unary("ModelConfig", pb.ModelName, partial(_model_config, driver))
     made.unary("ModelInfer", pb.InferRequest, partial(_infer, driver))
-    made.streaming("ModelStreamInfer", pb.InferRequest, partial(InferLink.handle, driver))
+    made.streaming("ModelStreamInfer", pb.InferRequest, partial(InferHandler.handle, driver))
     return made

@@ -1,8 +1,8 @@
 """Arrays that stay on a device, and are indexed on the host.
 
-`Rows` is a table in device memory with an array of row numbers. Slicing, sorting or masking it
+`DeviceView` is a table in device memory with an array of row numbers. Indexing it
 changes only those numbers, and a bound graph gathers the rows itself. So the engine's code is the
-same for a NumPy array and for `Rows`, and only numbers cross to the device.
+same for a NumPy array and for `DeviceView`, and only numbers cross to the device.
 """
 
 from collections.abc import Sequence
@@ -13,38 +13,47 @@ import numpy as np
 from numpy.typing import NDArray
 
 if TYPE_CHECKING:
-    from recurra.runtime.cuda.gather_scatter import Mover
+    from recurra.runtime.cuda.gather_scatter import GatherScatter
 
-Stored = Any
-"""A NumPy array or `Rows`."""
+AnyArray = Any
+"""A NumPy array or `DeviceView`."""
 
 
-class Rows:
-    __slots__ = ("finite", "mover", "numbers", "table")
+class DeviceView:
+    __slots__ = ("finite", "gather_scatter", "numbers", "table")
 
     def __init__(
-        self, mover: "Mover", table: Any, numbers: NDArray[np.int64], finite: NDArray[np.bool_]
+        self,
+        gather_scatter: "GatherScatter",
+        table: Any,
+        numbers: NDArray[np.int64],
+        finite: NDArray[np.bool_],
     ) -> None:
         # `finite` has the shape of `numbers`, and says which of those rows hold no NaN or infinity.
-        self.mover, self.table, self.numbers, self.finite = mover, table, numbers, finite
+        self.gather_scatter, self.table, self.numbers, self.finite = (
+            gather_scatter,
+            table,
+            numbers,
+            finite,
+        )
 
     def __len__(self) -> int:
         return len(self.numbers)
 
-    def __getitem__(self, key: Any) -> "Rows":
-        return Rows(self.mover, self.table, self.numbers[key], self.finite[key])
+    def __getitem__(self, key: Any) -> "DeviceView":
+        return DeviceView(self.gather_scatter, self.table, self.numbers[key], self.finite[key])
 
 
-def concatenate(parts: Sequence[Stored]) -> Stored:
+def concatenate(parts: Sequence[AnyArray]) -> AnyArray:
     parts = [part for part in parts if len(part)] or parts[:1]
-    if not isinstance(parts[0], Rows):
+    if not isinstance(parts[0], DeviceView):
         return np.concatenate(parts)
-    return reduce(parts[0].mover.join, parts)
+    return reduce(parts[0].gather_scatter.join, parts)
 
 
-def all_finite(values: Stored) -> bool:
-    return bool((values.finite if isinstance(values, Rows) else np.isfinite(values)).all())
+def all_finite(values: AnyArray) -> bool:
+    return bool((values.finite if isinstance(values, DeviceView) else np.isfinite(values)).all())
 
 
-def on_host(values: Stored) -> NDArray[Any]:
-    return values.mover.fetch(values) if isinstance(values, Rows) else values
+def on_host(values: AnyArray) -> NDArray[Any]:
+    return values.gather_scatter.fetch(values) if isinstance(values, DeviceView) else values

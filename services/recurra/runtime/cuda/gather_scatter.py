@@ -9,7 +9,7 @@ import onnx.parser
 from onnxruntime import OrtValue
 
 from recurra.core.errors import ServerFull, SetupError
-from recurra.runtime.cuda.device_view import Rows, on_host
+from recurra.runtime.cuda.device_view import DeviceView, on_host
 from recurra.runtime.device import Device
 from recurra.runtime.session import Array, Graph
 
@@ -72,25 +72,27 @@ class DeviceGraph(Graph):
         return list(binding.get_outputs())
 
 
-class Mover:
+class GatherScatter:
     def __init__(self, device: Device) -> None:
         self._device = device
         self._graphs = {name: DeviceGraph(helper_model(name), device) for name in SOURCES}
 
-    def fetch(self, rows: Rows) -> Array:
+    def fetch(self, rows: DeviceView) -> Array:
         feed = {"table": rows.table, "rows": rows.numbers.ravel()}
         values: Array = self._run("fetch", feed, "host").numpy()
         return values.reshape(*rows.numbers.shape, -1).copy()
 
-    def join(self, one: Rows, two: Rows) -> Rows:
+    def join(self, one: DeviceView, two: DeviceView) -> DeviceView:
         """Both have one axis of row numbers."""
         feed = {"one": one.table, "first": one.numbers, "two": two.table, "second": two.numbers}
         finite = np.concatenate([one.finite, two.finite])
-        return Rows(self, self._run("join", feed, "device"), np.arange(len(finite)), finite)
+        return DeviceView(self, self._run("join", feed, "device"), np.arange(len(finite)), finite)
 
-    def scatter(self, arena: Any, to: Sequence[int], state: Rows | Array) -> None:
+    def scatter(self, arena: Any, to: Sequence[int], state: DeviceView | Array) -> None:
         table, rows = (
-            (state.table, state.numbers) if isinstance(state, Rows) else (state, np.arange(len(to)))
+            (state.table, state.numbers)
+            if isinstance(state, DeviceView)
+            else (state, np.arange(len(to)))
         )
         feed = {"arena": arena, "to": np.array(to)[:, None], "table": table, "rows": rows}
         self._run("scatter", feed, arena)
@@ -118,13 +120,13 @@ class Mover:
 
 
 @cache
-def mover_for(device: Device) -> Mover:
+def gather_scatter_for(device: Device) -> GatherScatter:
     """The first call also shows that the device works: it starts, holds data and gives it back."""
     try:
-        mover = Mover(device)
-        table = mover.grown(np.ones((1, 2), np.float32), 2, 2, 4)
-        mover.scatter(table, [1], np.full((1, 2), 7, np.float32))
-        values = on_host(Rows(mover, table, np.arange(2), np.ones(2, bool)))
+        gather_scatter = GatherScatter(device)
+        table = gather_scatter.grown(np.ones((1, 2), np.float32), 2, 2, 4)
+        gather_scatter.scatter(table, [1], np.full((1, 2), 7, np.float32))
+        values = on_host(DeviceView(gather_scatter, table, np.arange(2), np.ones(2, bool)))
     except Exception as error:
         cause = " ".join(str(error.__cause__ or error).split())
         raise SetupError(
@@ -133,4 +135,4 @@ def mover_for(device: Device) -> Mover:
         ) from error
     if values.tolist() != [[1, 1], [7, 7]]:
         raise SetupError(f"{device.name} does not give back what was written to it")
-    return mover
+    return gather_scatter

@@ -14,8 +14,8 @@ import onnx
 from onnx import TensorProto, helper
 
 from recurra.runtime.builder import Builder
-from recurra.runtime.cuda.device_view import Rows
-from recurra.runtime.cuda.gather_scatter import DeviceGraph, mover_for
+from recurra.runtime.cuda.device_view import DeviceView
+from recurra.runtime.cuda.gather_scatter import DeviceGraph, gather_scatter_for
 from recurra.runtime.device import Device
 
 # For an input, which of its axes the row numbers stand for. A row is the other axes, flattened.
@@ -24,7 +24,7 @@ _INPUTS = {"state": (0,), "keys": (0, 3), "values": (0, 2)}
 _OUTPUTS = {"state": 1, "next_state": 1, "keys": 2, "values": 2}
 
 
-def bound_form(model: onnx.ModelProto) -> onnx.ModelProto:
+def with_io_binding(model: onnx.ModelProto) -> onnx.ModelProto:
     graph, b = model.graph, Builder((f"bound_{number}" for number in count()), int8=False)
     inputs, outputs = [], []
     for value in graph.input:
@@ -69,12 +69,12 @@ def _value(name: str, kind: int, rank: int) -> onnx.ValueInfoProto:
     return helper.make_tensor_value_info(name, kind, [None] * rank)
 
 
-class BoundGraph(DeviceGraph):
-    """Runs as the graph that it was made from does, with `Rows` for what stays on the device."""
+class IoBindingGraph(DeviceGraph):
+    """Runs like the original graph, with a `DeviceView` for what stays on the device."""
 
     def __init__(self, model: onnx.ModelProto, device: Device) -> None:
-        self._mover = mover_for(device)
-        super().__init__(bound_form(model), device)
+        self._gather_scatter = gather_scatter_for(device)
+        super().__init__(with_io_binding(model), device)
         self.input_shapes = {
             value.name: [dim.dim_value or None for dim in value.type.tensor_type.shape.dim]
             for value in model.graph.input
@@ -96,6 +96,8 @@ class BoundGraph(DeviceGraph):
             for name in outputs
         ]
 
-    def _rows(self, table: Any, check: Any) -> Rows:
+    def _rows(self, table: Any, check: Any) -> DeviceView:
         finite = np.isfinite(check.numpy())
-        return Rows(self._mover, table, np.arange(finite.size).reshape(finite.shape), finite)
+        return DeviceView(
+            self._gather_scatter, table, np.arange(finite.size).reshape(finite.shape), finite
+        )

@@ -23,7 +23,7 @@ _NARROWEST_SCANNED = 256
 _NARROWEST_QUANTIZED = 64  # a thinner product is too cheap to be worth the rounding
 
 
-def tune(model: onnx.ModelProto, *, one_step: bool, int8: bool) -> onnx.ModelProto:
+def optimize(model: onnx.ModelProto, *, one_step: bool, int8: bool) -> onnx.ModelProto:
     """A faster form of `model`. With `one_step`, it takes only a time axis of length 1."""
     graph = model.graph
     tuner = _Tuner(graph, int8)

@@ -13,7 +13,7 @@ import numpy as np
 from pydantic import Field, TypeAdapter
 
 from recurra.core.limits import MAX_WORD_CHARS
-from recurra.engine.pipeline import ALWAYS_ESTIMATE, WORD_WORK, Advance, Pipeline
+from recurra.engine.pipeline import ALWAYS_ESTIMATE, WORD_WORK, Pipeline, StepOutput
 from recurra.engine.runners.step import StepRunner
 from recurra.engine.runners.whole import WholeRunner
 from recurra.kinds.chunks import FLUSH, Chunk
@@ -128,13 +128,13 @@ class _Classifier(Pipeline):
 
     def advance(
         self, arena: Arena, rows: list[int], codec_states: list[Any], inputs: list[list[Chunk]]
-    ) -> Advance:
+    ) -> StepOutput:
         by_stream = list(map(self._read, rows, codec_states, inputs))
         texts = [text for own, _ in by_stream for text in own if text.words]
         written = self._run(arena, texts) if texts else ()
         ended = [[text for text in own if text.ended and text.read] for own, _ in by_stream]
         after = [codec_state or own[-1].codec_state() for own, codec_state in by_stream]
-        return Advance(self._verdicts(ended), after, *written)
+        return StepOutput(self._verdicts(ended), after, *written)
 
     @abstractmethod
     def _run(self, arena: Arena, texts: list[Text]) -> tuple[Any, ...]:

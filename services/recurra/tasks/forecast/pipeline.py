@@ -17,8 +17,8 @@ from recurra.engine.pipeline import (
     ALWAYS_ESTIMATE,
     SLICE_WORK,
     STREAM_WORK,
-    Advance,
     Pipeline,
+    StepOutput,
     Takes,
 )
 from recurra.engine.runners.step import StepRunner
@@ -97,7 +97,7 @@ class Forecasting(Pipeline):
 
     def advance(
         self, arena: Arena, rows: list[int], codec_states: list[Any], inputs: list[list[Any]]
-    ) -> Advance:
+    ) -> StepOutput:
         # Live streams mostly send one row each, and all alike.
         firsts = [one[0] for one in inputs if len(one) == 1 and one[0] is not FLUSH]
         layouts = {chunk.layout for chunk in firsts} if len(firsts) == len(rows) else set()
@@ -105,12 +105,12 @@ class Forecasting(Pipeline):
             values = np.frombuffer(b"".join([chunk.data for chunk in firsts]), layout[0].dtype)
             ones = [1] * len(rows)
             y, state = self._run(arena, rows, codec_states, values.reshape(len(rows), -1), ones)
-            return Advance(self._answers(y, ones), [False] * len(rows), rows, state)
+            return StepOutput(self._answers(y, ones), [False] * len(rows), rows, state)
         return self._advance_any(arena, rows, codec_states, inputs)
 
     def _advance_any(
         self, arena: Arena, rows: list[int], codec_states: list[Any], inputs: list[list[Chunk]]
-    ) -> Advance:
+    ) -> StepOutput:
         taken: list[Doubles] = []
         running, fresh_at, lengths, answered, counts, after = [], [], [], [], [], list[Any]()
         for row, codec_state, chunks in zip(rows, codec_states, inputs, strict=True):
@@ -135,9 +135,9 @@ class Forecasting(Pipeline):
             after.append(_Waiting(fresh, tuple(queue)) if any(queue) else fresh or bool(queue))
         is_decoding = [isinstance(codec_state, _Waiting) for codec_state in after]
         if not running:
-            return Advance(Columns(counts, [[], []], Tensors), after, is_decoding=is_decoding)
+            return StepOutput(Columns(counts, [[], []], Tensors), after, is_decoding=is_decoding)
         y, state = self._run(arena, running, fresh_at, np.concatenate(taken), lengths)
-        return Advance(
+        return StepOutput(
             self._answers(y[np.concatenate(answered)], counts), after, running, state, is_decoding
         )
 

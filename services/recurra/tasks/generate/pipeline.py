@@ -15,7 +15,7 @@ from pydantic import Field, TypeAdapter
 from recurra.api.config import StreamConfig
 from recurra.api.decoding import Decoding
 from recurra.engine.overlap import Prefix, WritesText, diverged
-from recurra.engine.pipeline import Advance
+from recurra.engine.pipeline import StepOutput
 from recurra.engine.runners.step import StepRunner
 from recurra.engine.search import sampling
 from recurra.kinds.chunks import FLUSH, Chunk
@@ -138,7 +138,7 @@ class Generator(WritesText):
 
     def advance(
         self, arena: Arena, rows: list[int], codec_states: list[Any], inputs: list[list[Chunk]]
-    ) -> Advance:
+    ) -> StepOutput:
         works = [
             _Work(row, self._take(codec_state, chunks) if chunks else codec_state)
             for row, codec_state, chunks in zip(rows, codec_states, inputs, strict=True)
@@ -149,7 +149,7 @@ class Generator(WritesText):
             state = self._write(busy, self._read(busy, state))
         finals, after = Columns.of(Passage, [w.out for w in works]), [w.done() for w in works]
         is_decoding = [bool(work.lines) for work in works]
-        return Advance(finals, after, [work.row for work in busy], state, is_decoding)
+        return StepOutput(finals, after, [work.row for work in busy], state, is_decoding)
 
     def _take(self, codec_state: CodecState, chunks: list[Chunk]) -> CodecState:
         """Cut the input into lines. Ready words count as text with a space after each."""

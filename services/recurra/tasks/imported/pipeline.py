@@ -13,13 +13,13 @@ import numpy as np
 from pydantic import StrictBool, TypeAdapter
 
 from recurra.core.errors import BadInput
-from recurra.engine.pipeline import Advance, Pipeline, Takes
+from recurra.engine.pipeline import Pipeline, StepOutput, Takes
 from recurra.kinds.chunks import FLUSH, Chunk
 from recurra.kinds.columns import Columns
 from recurra.kinds.signature import FREE, Signature
 from recurra.kinds.tensors import Layout, Spec, Tensors
 from recurra.runtime.arena import START_ROW, Arena
-from recurra.runtime.cuda.device_view import Stored, all_finite, concatenate
+from recurra.runtime.cuda.device_view import AnyArray, all_finite, concatenate
 from recurra.runtime.loader import Loader
 
 _CODEC_STATE = TypeAdapter(StrictBool)
@@ -64,10 +64,10 @@ class Imported(Pipeline):
 
     def advance(
         self, arena: Arena, rows: list[int], codec_states: list[Any], inputs: list[list[Chunk]]
-    ) -> Advance:
+    ) -> StepOutput:
         rounds, after = _rounds(codec_states, inputs)
         answers: list[list[Answer]] = [[] for _ in rows]
-        table: Stored = None  # the starting state, and then each state after the last round
+        table: AnyArray = None  # the starting state, and then each state after the last round
         places: dict[int, int] = {}  # in it, by stream
         written, states = [], []
         for number, groups in enumerate(rounds):
@@ -96,7 +96,7 @@ class Imported(Pipeline):
                 written += done
                 states.append(table[[places[stream] for stream in done]])
         state = (states[0] if len(states) == 1 else concatenate(states)) if states else None
-        return Advance(Columns.of(Tensors, answers), after, [rows[n] for n in written], state)
+        return StepOutput(Columns.of(Tensors, answers), after, [rows[n] for n in written], state)
 
     def _batches(self, groups: dict[Layout, list[Run]]) -> list[tuple[Layout, list[Run]]]:
         if self.signature.batched:
@@ -104,8 +104,8 @@ class Imported(Pipeline):
         return [(layout, [run]) for layout, runs in groups.items() for run in runs]
 
     def _run(
-        self, layout: Layout, chunks: list[bytes], state: Stored
-    ) -> tuple[list[Answer], Stored]:
+        self, layout: Layout, chunks: list[bytes], state: AnyArray
+    ) -> tuple[list[Answer], AnyArray]:
         names, count = self.check(layout), len(chunks)
         raw = np.frombuffer(b"".join(chunks), np.uint8).reshape(count, -1)
         ends = accumulate(spec.size for spec in layout)

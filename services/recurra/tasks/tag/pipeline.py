@@ -10,7 +10,7 @@ from typing import Annotated, Any
 import numpy as np
 from pydantic import ConfigDict, Field, TypeAdapter
 
-from recurra.engine.pipeline import ALWAYS_ESTIMATE, STREAM_WORK, WORD_WORK, Advance, Pipeline
+from recurra.engine.pipeline import ALWAYS_ESTIMATE, STREAM_WORK, WORD_WORK, Pipeline, StepOutput
 from recurra.engine.runners.step import StepRunner
 from recurra.engine.runners.whole import WholeRunner
 from recurra.kinds.chunks import FLUSH, Chunk
@@ -93,9 +93,9 @@ class OneWayTagger(_Tagger):
 
     def advance(
         self, arena: Arena, rows: list[int], codec_states: list[Any], inputs: list[list[Chunk]]
-    ) -> Advance:
+    ) -> StepOutput:
         words, ys, after, open_rows, state = self._step(arena, rows, codec_states, inputs)
-        return Advance(self._labelled(words, ys), after, open_rows, state)
+        return StepOutput(self._labelled(words, ys), after, open_rows, state)
 
     def _step(
         self, arena: Arena, rows: list[int], codec_states: list[Any], inputs: list[list[Any]]
@@ -170,7 +170,7 @@ class OneWayEntityTagger(OneWayTagger):
 
     def advance(
         self, arena: Arena, rows: list[int], codec_states: list[Any], inputs: list[list[Chunk]]
-    ) -> Advance:
+    ) -> StepOutput:
         words, ys, inner, rows, state = self._step(
             arena, rows, [c for c, _ in codec_states], inputs
         )
@@ -193,7 +193,7 @@ class OneWayEntityTagger(OneWayTagger):
                 self._close(entity, done)
             finals.append([(t, s, s + len(t), names[i], *more) for t, s, i, *more in done])
             after.append((codec_state, entity))
-        return Advance(Columns.of(Token, finals), after, rows, state)
+        return StepOutput(Columns.of(Token, finals), after, rows, state)
 
     def _close(self, entity: list[_Open], done: list[_Open]) -> None:
         text, start, label, score, boundary = entity.pop()
@@ -219,7 +219,7 @@ class BidirectionalTagger(_Tagger):
 
     def advance(
         self, arena: Arena, rows: list[int], codec_states: list[Any], inputs: list[list[Chunk]]
-    ) -> Advance:
+    ) -> StepOutput:
         inputs = self._segmenter.split(codec_states, inputs) if self._segmenter else inputs
         words, longest = Words(), self._max_waiting
         lengths, after = [], []
@@ -242,7 +242,7 @@ class BidirectionalTagger(_Tagger):
         ys = self._runner.run(self._codec.encode(words.texts), lengths) if lengths else []
         if self._constraints and lengths:
             self._constraints.whole(ys[2], ys[0], ys[1], lengths)
-        return Advance(self._labelled(words, ys), after)
+        return StepOutput(self._labelled(words, ys), after)
 
     def partial_results(self, codec_states: list[Any]) -> Columns:
         """What the finals would be if every stream ended here."""

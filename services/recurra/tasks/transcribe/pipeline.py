@@ -20,7 +20,7 @@ from recurra.audio.ctc_search import Step
 from recurra.audio.framing import Framing
 from recurra.audio.lexicon import Lexicon
 from recurra.audio.resample import taps_to_build
-from recurra.engine.pipeline import ALWAYS_ESTIMATE, Advance, Pipeline, Takes
+from recurra.engine.pipeline import ALWAYS_ESTIMATE, Pipeline, StepOutput, Takes
 from recurra.engine.runners.step import StepRunner
 from recurra.engine.runners.whole import WholeRunner
 from recurra.kinds.audio import Audio, AudioFormat
@@ -156,7 +156,7 @@ class _Recogniser(Pipeline):
 
     def advance(
         self, arena: Arena, rows: list[int], codec_states: list[Any], inputs: list[list[Chunk]]
-    ) -> Advance:
+    ) -> StepOutput:
         by_framing: dict[Framing, list[_Run]] = {}
         after = [
             self._read(stream, codec_state, chunks, by_framing.setdefault(codec_state[0], []))
@@ -165,10 +165,10 @@ class _Recogniser(Pipeline):
         finals: list[list[Utterance]] = [[] for _ in rows]
         runs = [run for group in by_framing.values() for run in group]
         if not runs:
-            return Advance(Columns.of(Utterance, finals), _carries(after))
+            return StepOutput(Columns.of(Utterance, finals), _carries(after))
         heard = self._hear(arena, rows, after, runs, self._featured(by_framing))
         self._search(runs, heard, after, finals)
-        return Advance(Columns.of(Utterance, finals), _carries(after), heard.rows, heard.state)
+        return StepOutput(Columns.of(Utterance, finals), _carries(after), heard.rows, heard.state)
 
     def partial_results(self, codec_states: list[Any]) -> Columns:
         return Columns.of(Utterance, [codec_state[-1] for codec_state in codec_states])
