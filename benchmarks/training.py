@@ -57,8 +57,8 @@ def _times(task, file):
     train, dev = (
         data.hold_out(examples, None, recipe) if task == "forecast" else (examples, examples[:8])
     )
-    if hasattr(side, "settle"):
-        recipe, train, dev = side.settle(recipe, train, dev)
+    if hasattr(side, "fit_preprocessing"):
+        recipe, train, dev = side.fit_preprocessing(recipe, train, dev)
     trainable = side.prepare(recipe, train, dev, None)
     marks.append(time.perf_counter())
     fit(trainable, recipe, Group(torch.device("cpu")), None, Watcher())

@@ -239,7 +239,7 @@ def test_data_readers(tmp_path):
         if task in ("tag", "tree", "graph"):
             list(side.read_inputs(str(path), side.RECIPE()))
         if task in ("graph", "forecast", "classify_series"):
-            tasks.training_side(task).settle(side.RECIPE(), examples, examples)
+            tasks.training_side(task).fit_preprocessing(side.RECIPE(), examples, examples)
 
     def take_vectors(data):
         path.write_bytes(data)

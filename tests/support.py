@@ -166,8 +166,8 @@ def untrained(task, data, spread, **values):
         **{"hidden": 20} | ({"embedding": 16} if "embedding" in kind.model_fields else {}) | values
     )
     side = tasks.training_side(task)
-    if hasattr(side, "settle"):
-        recipe, data, _ = side.settle(recipe, data, data)
+    if hasattr(side, "fit_preprocessing"):
+        recipe, data, _ = side.fit_preprocessing(recipe, data, data)
     trainable = side.prepare(recipe, data, data, None)
     for parameter in filter(lambda one: one.requires_grad, trainable.network.parameters()):
         torch.nn.init.normal_(parameter, std=spread)

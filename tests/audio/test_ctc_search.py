@@ -13,11 +13,11 @@ from recurra.audio import ctc_search, ngram
 from recurra.audio.codec import SpeechCodec
 from recurra.audio.lexicon import Lexicon, Phrases
 from recurra.core.errors import BadInput
-from recurra.tasks.transcribe.endpointing import Clock, Listener
+from recurra.tasks.transcribe.endpointing import Clock, UtteranceDecoder
 from recurra.tasks.transcribe.recipe import TranscribeRecipe
 
 CODEC = SpeechCodec.fit(["a", "b", "c", "six", "sixty", "to", "too"], 8000)
-NO_LANGUAGE = ngram.Language(ngram.count([["a"]]), 0)
+NO_LANGUAGE = ngram.NgramModel(ngram.count([["a"]]), 0)
 CLOCK = Clock(0, 0.04, math.inf)
 
 
@@ -30,7 +30,7 @@ def sure(text, start=0, every=2):
 
 
 def heard(sounds, grams=NO_LANGUAGE, **decoding):
-    listener = Listener(
+    listener = UtteranceDecoder(
         Decoding(**decoding), TranscribeRecipe(), CODEC, Lexicon(CODEC.words, CODEC), grams
     )
     finals = []
@@ -45,7 +45,9 @@ def test_a_wide_beam_sums_every_path(seed):
     for path in itertools.product(range(3), repeat=len(rows)):
         text = tuple(" ab"[unit] for unit, _ in itertools.groupby(path) if unit)
         wanted[text] = wanted.get(text, 0) + rows[range(len(rows)), path].prod()
-    searcher = ctc_search.Searcher(Lexicon("ab", CODEC), NO_LANGUAGE, None, CODEC.word_starts, 1000)
+    searcher = ctc_search.PrefixBeamSearch(
+        Lexicon("ab", CODEC), NO_LANGUAGE, None, CODEC.word_starts, 1000
+    )
     beam, log_scale = ctc_search.START, 0
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(ctc_search, "_BEAM_RANGE", -math.inf)
@@ -93,7 +95,7 @@ def test_boosting_changes_the_order_and_not_the_probabilities():
 
 def test_the_transcripts_settle_a_close_call_and_no_clear_one():
     file = ngram.count([["a", "c"]] * 6, ngram.count([["b", "b"]] * 6))
-    grams, (b, c) = ngram.Language(file, 1), spelled("b c")
+    grams, (b, c) = ngram.NgramModel(file, 1), spelled("b c")
     for context in [(".", "."), (".", "a"), ("a", "c"), ("c", "to")]:
         assert sum(
             math.exp(grams.score(*context, word) - grams._usual) for word in "abc."

@@ -85,8 +85,8 @@ def prepared(case, folder, **values):
     train = dev = data.read_examples(str(path), recipe, training=True)
     if task == "forecast":
         train, dev = data.hold_out(train, None, recipe)
-    if hasattr(side, "settle"):
-        recipe, train, dev = side.settle(recipe, train, dev)
+    if hasattr(side, "fit_preprocessing"):
+        recipe, train, dev = side.fit_preprocessing(recipe, train, dev)
     torch.manual_seed(0)
     return recipe, dev, side.prepare(recipe, train, dev, None)
 

@@ -135,7 +135,7 @@ def test_an_option_settles_what_is_ambiguous(read):
 
 def test_splits_go_by_time_and_scaling_sees_the_training_part_alone(read):
     every = read("y\n" + "".join(f"{n}\n" for n in range(100)), split="0.5,0.2,0.3")
-    recipe, (train,), (dev,) = training.settle(
+    recipe, (train,), (dev,) = training.fit_preprocessing(
         every[0].recipe, *data.hold_out(every, None, every[0].recipe)
     )
     assert (len(train.rows), dev.first, len(dev.rows), recipe.fitted.mean) == (50, 50, 70, [24.5])

@@ -11,7 +11,7 @@ from typing import Annotated, Any, NamedTuple
 from pydantic import Field
 
 from recurra.audio.lexicon import Lexicon, Phrases
-from recurra.audio.ngram import EDGE, Language
+from recurra.audio.ngram import EDGE, NgramModel
 
 MAX_UTTERANCE_STEPS = 750
 _BEAM_RANGE = math.log(1e-4)  # how far behind the best a hypothesis may fall
@@ -22,13 +22,15 @@ Step = Annotated[int, Field(ge=0, lt=2**40)]
 Share = Annotated[float, Field(ge=0, le=1e100)]
 _Spelling = Annotated[str, Field(max_length=MAX_UTTERANCE_STEPS)]
 # A word, the steps of its first and last units, and the least probability among its units.
-Heard = tuple[Annotated[str, Field(max_length=4096)], Step, Step, Share]
+WordHypothesis = tuple[Annotated[str, Field(max_length=4096)], Step, Step, Share]
 Hypothesis = tuple[
     _Spelling,  # of all of it
     Share,  # the probability of its paths that end in a blank, over the beam's `scale`
     Share,  # and of those that end in its last unit
-    Annotated[tuple[Heard, ...], Field(max_length=MAX_UTTERANCE_STEPS)],  # its finished words
-    Heard,  # the open word, as a spelling
+    Annotated[
+        tuple[WordHypothesis, ...], Field(max_length=MAX_UTTERANCE_STEPS)
+    ],  # its finished words
+    WordHypothesis,  # the open word, as a spelling
     # The phrase that it is in, what its words and phrases have earned, and the boost that is lent.
     tuple[_Spelling, Annotated[float, Field(ge=-1e6, le=1e6)], Share],
 ]
@@ -36,15 +38,15 @@ START: tuple[Hypothesis, ...] = (("", 1.0, 0.0, (), ("", 0, 0, 1.0), ("", 0.0, 0
 
 
 class Ending(NamedTuple):
-    words: tuple[Heard, ...]
+    words: tuple[WordHypothesis, ...]
     probability: float
 
 
-class Searcher:
+class PrefixBeamSearch:
     def __init__(
         self,
         lexicon: Lexicon,
-        language: Language,
+        language: NgramModel,
         phrases: Phrases | None,
         word_starts: frozenset[str],
         width: int,
@@ -124,14 +126,14 @@ class Searcher:
             [(key, one[0] / scale, one[1] / scale, one[2], one[3], one[4]) for _, key, one in kept]
         ), math.log(scale)
 
-    def best_words(self, beam: tuple[Hypothesis, ...]) -> tuple[Heard, ...]:
+    def best_words(self, beam: tuple[Hypothesis, ...]) -> tuple[WordHypothesis, ...]:
         words, word = beam[0][3:5]
         return (*words, self._finish(word)[1]) if word[0] else words
 
     def end(self, beam: tuple[Hypothesis, ...], log_scale: float) -> list[Ending]:
         """The distinct transcripts, best first. The language model and boosting move their order,
         and not their probabilities."""
-        found: dict[tuple[str, ...], tuple[float, tuple[Heard, ...], float]] = {}
+        found: dict[tuple[str, ...], tuple[float, tuple[WordHypothesis, ...], float]] = {}
         for _, ends_blank, ends_unit, words, word, (match, earned, _) in beam:
             mass = ends_blank + ends_unit
             if word[0]:
@@ -148,11 +150,11 @@ class Searcher:
         scale = math.exp(log_scale)
         return [Ending(words, min(1.0, mass * scale)) for mass, words, _ in ranked]
 
-    def _worth(self, before: tuple[Heard, ...], word: str) -> float:
+    def _worth(self, before: tuple[WordHypothesis, ...], word: str) -> float:
         far = before[-2][0] if before[1:] else EDGE
         return self._language.score(far, before[-1][0] if before else EDGE, word)
 
-    def _finish(self, word: Heard) -> tuple[float, Heard]:
+    def _finish(self, word: WordHypothesis) -> tuple[float, WordHypothesis]:
         """The open word as a whole one, with the chance of any units that it lacks. Were a part
         word a dead end, one unheard letter could cost the rest of the utterance."""
         missing, text = self.lexicon.complete(word[0])

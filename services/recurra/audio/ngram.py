@@ -37,7 +37,7 @@ def count(transcripts: Iterable[list[str]], earlier: bytes = b"{}") -> bytes:
     return _COUNTS.dump_json({context: (seen[context], kept[context]) for context in kept})
 
 
-class Language:
+class NgramModel:
     """Interpolated, with absolute discounting."""
 
     def __init__(self, data: bytes, weight: float) -> None:

@@ -9,10 +9,11 @@ from itertools import chain, pairwise
 from typing import Literal, NamedTuple
 
 from recurra.core.errors import BadInput
-from recurra.io import cells as readings
 from recurra.io import tables
 from recurra.io.files import read_lines
+from recurra.io.numbers import is_missing, is_number, parse_numbers
 from recurra.io.tables import ROWS_BEFORE_HEADER, Column, Table
+from recurra.io.timestamps import parse_timestamps
 from recurra.kinds.tensors import Spec, Tensors
 from recurra.recipes.base import Recipe
 
@@ -61,7 +62,7 @@ class SeriesFile:
         if not table.rows:
             raise BadInput(f"{source} has no rows of numbers")
         first = table.rows[0][1][0]
-        if self._time is None and not readings.is_number(first) and first[:1].isdecimal():
+        if self._time is None and not is_number(first) and first[:1].isdecimal():
             self._time = 0  # under any other name
         self._series = self._place(Column(_SERIES_NAMES, recipe.series_column))
         self._label = table.find({"label": label})[0] if label else None
@@ -77,8 +78,7 @@ class SeriesFile:
             for at, name in enumerate(self._table.names)
             if name
             and at not in taken
-            and 2 * sum(readings.is_number("".join(cells[at : at + 1])) for _, cells in sample)
-            > len(sample)
+            and 2 * sum(is_number("".join(cells[at : at + 1])) for _, cells in sample) > len(sample)
         ]
 
     def has(self, name: str) -> bool:
@@ -103,7 +103,7 @@ class SeriesFile:
             [self._series, self._label, self._time, *places]
         )
         values = [
-            readings.numbers(source, n, list(zip(lines, one, strict=True)), recipe.decimal)
+            parse_numbers(source, n, list(zip(lines, one, strict=True)), recipe.decimal)
             for n, one in zip(columns, cells, strict=True)
         ]
         for name, column in zip(columns, values, strict=True) if recipe.gaps == "refuse" else ():
@@ -114,7 +114,7 @@ class SeriesFile:
         times = list(map(float, range(len(lines))))
         if self._time is not None:
             name, written = self._table.names[self._time], list(zip(lines, moments, strict=True))
-            times = readings.times(source, name, written, recipe.decimal, recipe.dates)
+            times = parse_timestamps(source, name, written, recipe.decimal, recipe.dates)
         groups = defaultdict(list)
         rows = zip(times, lines, labels, zip(*values, strict=True), strict=True)
         for key, row in zip(keys, rows, strict=True):
@@ -161,8 +161,7 @@ def _with_header(table: Table) -> Table:
 
     def words(cells: list[str]) -> int:
         return sum(
-            not (cell[:1].isdecimal() or readings.is_missing(cell) or readings.is_number(cell))
-            for cell in cells
+            not (cell[:1].isdecimal() or is_missing(cell) or is_number(cell)) for cell in cells
         )
 
     rows, last = table.rows, table.rows[-1][1]
@@ -170,14 +169,9 @@ def _with_header(table: Table) -> Table:
     at = counts.index(max(counts)) if max(counts)[0] > words(last) else -1
     names = rows[at][1] if at >= 0 else list(map(str, range(1, len(last) + 1)))
     rows = rows[at + 1 :]
-    if (
-        rows
-        and at >= 0
-        and words(rows[0][1]) > words(last)
-        and not any(map(readings.is_number, rows[0][1]))
-    ):
+    if rows and at >= 0 and words(rows[0][1]) > words(last) and not any(map(is_number, rows[0][1])):
         del rows[0]  # the units
-    if not any(readings.is_number(cell) for _, cells in rows for cell in cells):
+    if not any(is_number(cell) for _, cells in rows for cell in cells):
         raise BadInput(f"{table.source} has no rows of numbers")
     return Table(table.source, names, rows, len(names))
 
@@ -202,6 +196,6 @@ def read_live(
             places
         ):
             yield tuple(
-                readings.numbers(source, name, [(number, cell)], recipe.decimal)[0]
+                parse_numbers(source, name, [(number, cell)], recipe.decimal)[0]
                 for name, cell in zip(columns, picked, strict=True)
             )

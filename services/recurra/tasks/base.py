@@ -88,7 +88,7 @@ class ServingSide(Protocol):
 
 
 class TrainingSide(Protocol):
-    """`training.py`. It may also have `settle(recipe, train, dev)`, which gives all three again
+    """`training.py`. It may also have `fit_preprocessing`, which gives its arguments again
     once the training examples have decided the rest of the recipe."""
 
     def prepare(

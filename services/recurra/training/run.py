@@ -27,7 +27,6 @@ from recurra.trainables.base import Trainable
 from recurra.training.bundle import export_bundle, score_bundle
 from recurra.training.errors import PublishingFailed
 from recurra.training.group import Group, joined
-from recurra.training.loop import fit
 from recurra.training.plan import CHECKPOINT_FILE, WEIGHTS_FILE, Base
 from recurra.training.unpublished import Unpublished
 
@@ -63,8 +62,8 @@ def train(
             watcher = Watcher()
         recipe = recipe if base else recipe.settled()
         examples, dev = _read(task, recipe, train_source, dev_source)
-        if not base and (settle := getattr(tasks.training_side(task), "settle", None)):
-            recipe, examples, dev = settle(recipe, examples, dev)
+        if not base and (fit := getattr(tasks.training_side(task), "fit_preprocessing", None)):
+            recipe, examples, dev = fit(recipe, examples, dev)
         where = f"{group.size} processes" if group.size > 1 else f"{group.device}{reason}"
         watcher.say(
             f"training on {len(examples):,} examples, with {len(dev):,} for dev, on {where}"

@@ -14,7 +14,7 @@ from recurra.tasks.classify_series.data import Example
 from recurra.tasks.classify_series.recipe import Fitted, SeriesClassifyRecipe
 
 
-def settle(
+def fit_preprocessing(
     recipe: SeriesClassifyRecipe, train: Sequence[Example], dev: Sequence[Example]
 ) -> tuple[SeriesClassifyRecipe, Sequence[Example], Sequence[Example]]:
     columns, classes = train[0].columns, sorted({one.label for one in train})

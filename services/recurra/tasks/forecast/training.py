@@ -33,7 +33,7 @@ _DEV_TRIALS = 64
 Batch = NDArray[np.int64]
 
 
-def settle(
+def fit_preprocessing(
     recipe: ForecastRecipe, train: Sequence[Series], dev: Sequence[Series]
 ) -> tuple[ForecastRecipe, list[Series], list[Series]]:
     """Fit the scaling and the linear baseline, on the training part alone."""

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from recurra.core.errors import BadInput
-from recurra.io.cells import is_missing, is_number
+from recurra.io.numbers import is_missing, is_number
 from recurra.runtime.session import Array
 from recurra.tasks.graph.data import category
 from recurra.tasks.graph.recipe import Feature

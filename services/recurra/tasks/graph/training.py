@@ -24,7 +24,7 @@ _MOST_CLASSES, _FEWEST_STEPS, _NONE = 1000, 8, -100
 Batch = Sequence[tuple[Union, Tensor]]
 
 
-def settle(
+def fit_preprocessing(
     recipe: GraphRecipe, train: Sequence[Example], dev: Sequence[Example]
 ) -> tuple[GraphRecipe, Sequence[Example], Sequence[Example]]:
     graphs, (_, predicts, key, _) = [one.graph for one in train], train[0]

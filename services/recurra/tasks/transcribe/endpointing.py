@@ -8,9 +8,16 @@ from pydantic import Field
 
 from recurra.api.decoding import Decoding
 from recurra.audio.codec import STEP_S, SpeechCodec
-from recurra.audio.ctc_search import MAX_UTTERANCE_STEPS, START, Heard, Hypothesis, Searcher, Step
+from recurra.audio.ctc_search import (
+    MAX_UTTERANCE_STEPS,
+    START,
+    Hypothesis,
+    PrefixBeamSearch,
+    Step,
+    WordHypothesis,
+)
 from recurra.audio.lexicon import Lexicon, Phrases
-from recurra.audio.ngram import Language
+from recurra.audio.ngram import NgramModel
 from recurra.core.limits import MAX_BEAM
 from recurra.kinds.passages import Alternative
 from recurra.kinds.utterances import Utterance, Word
@@ -27,10 +34,10 @@ _LONG_STEPS, _BREATH_STEPS = 500, 8
 _STEPS_BEFORE, _STEPS_AFTER = 2, 4
 
 # A step, its blank's probability, and its likely units with theirs.
-Sound = tuple[int, float, list[tuple[float, str]]]
+Posteriors = tuple[int, float, list[tuple[float, str]]]
 
 
-class Open(NamedTuple):
+class OpenUtterance(NamedTuple):
     """An utterance that has not ended."""
 
     beam: Annotated[tuple[Hypothesis, ...], Field(min_length=1, max_length=MAX_BEAM)]
@@ -48,7 +55,7 @@ class Clock(NamedTuple):
     heard_s: float  # how much audio has come
 
 
-class Listener:
+class UtteranceDecoder:
     """One way of decoding, shared by the streams that ask for it."""
 
     def __init__(
@@ -57,7 +64,7 @@ class Listener:
         recipe: TranscribeRecipe,
         codec: SpeechCodec,
         trained: Lexicon,
-        language: Language,
+        language: NgramModel,
     ) -> None:
         decoding.only("a speech model", "beam", "alternatives", "phrases", "boost", "vocabulary")
         lexicon, favoured = trained, None
@@ -67,19 +74,19 @@ class Listener:
             lexicon = Lexicon((word for words in phrases for word in words), codec, lexicon)
             favoured = Phrases(phrases, decoding.boost or DEFAULT_BOOST, codec)
         self.likely = _LIKELY_IF_BOOSTED if phrases or decoding.vocabulary else _LIKELY
-        self._searcher = Searcher(
+        self._searcher = PrefixBeamSearch(
             lexicon, language, favoured, codec.word_starts, decoding.width(recipe.beam)
         )
         self._alternatives, self._pause = decoding.alternatives, round(recipe.pause_s / STEP_S)
 
     def listen(
         self,
-        current: Open | None,
-        sounds: Iterable[Sound],
+        current: OpenUtterance | None,
+        sounds: Iterable[Posteriors],
         until: int | None,
         clock: Clock,
         finals: list[Utterance],
-    ) -> Open | None:
+    ) -> OpenUtterance | None:
         """Take the sounds of the steps before `until`, or None for all that there will be."""
         for step, blank, units in sounds:
             if len(units) > 1:
@@ -92,7 +99,7 @@ class Listener:
                     current = None
             beam, log_scale, first, last, voiced = current or (START, 0.0, step, step, step)
             beam, change = self._searcher.advance(beam, step, step > last + 1, blank, units)
-            current = Open(
+            current = OpenUtterance(
                 beam, log_scale + change, first, step, step if blank < _SILENT else voiced
             )
         if current and (until is None or until - current.voiced > self._pause):
@@ -100,14 +107,16 @@ class Listener:
             return None
         return current
 
-    def partial_results(self, current: Open) -> str:
+    def partial_results(self, current: OpenUtterance) -> str:
         return joined([word[0] for word in self._searcher.best_words(current.beam)])
 
-    def could_hold(self, current: Open) -> bool:
+    def could_hold(self, current: OpenUtterance) -> bool:
         allows = self._searcher.lexicon.allows
         return all(allows(one[4][0]) and one[1] + one[2] > 1e-200 for one in current.beam)
 
-    def _end(self, current: Open, clock: Clock, limit: int, *, forced: bool) -> list[Utterance]:
+    def _end(
+        self, current: OpenUtterance, clock: Clock, limit: int, *, forced: bool
+    ) -> list[Utterance]:
         endings = self._searcher.end(current.beam, current.log_scale)
         if not endings[0].words:
             return []
@@ -120,7 +129,7 @@ class Listener:
         return [Utterance(text, *times, endings[0].probability, forced, words, tuple(listed))]
 
 
-def _timed(heard: tuple[Heard, ...], clock: Clock, limit: int) -> Iterable[Word]:
+def _timed(heard: tuple[WordHypothesis, ...], clock: Clock, limit: int) -> Iterable[Word]:
     def seconds(step: int) -> float:
         return round(min(clock.origin_s + max(0, step) * clock.step_s, clock.heard_s), 3)
 

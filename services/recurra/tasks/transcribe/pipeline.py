@@ -30,7 +30,7 @@ from recurra.kinds.utterances import Utterance
 from recurra.runtime.arena import START_ROW, Arena, State
 from recurra.runtime.loader import Loader
 from recurra.runtime.session import Array
-from recurra.tasks.transcribe.endpointing import Clock, Listener, Open, Sound
+from recurra.tasks.transcribe.endpointing import Clock, OpenUtterance, Posteriors, UtteranceDecoder
 from recurra.tasks.transcribe.recipe import TranscribeRecipe
 
 # A bidirectional network hears this many steps at a time, with more on each side as context.
@@ -45,12 +45,12 @@ _MAX_SAVED_LEAD_BYTES = 16_384
 
 class CodecState(NamedTuple):
     framing: Framing
-    listener: Listener
+    listener: UtteranceDecoder
     waiting: bytes = b""  # for a step to fill, after its context; step 0 has no context
     origin: int = 0  # the frames of samples that came before the last flush
     steps: int = 0  # framed since then
     held: bytes = b""  # the features that a bidirectional network is still to hear
-    utterance: Open | None = None
+    utterance: OpenUtterance | None = None
     guess: tuple[Utterance, ...] = ()
 
 
@@ -61,7 +61,7 @@ class _Saved(NamedTuple):
     origin: Annotated[int, Field(ge=0, lt=2**62)]
     steps: Step
     held: bytes
-    utterance: Open | None
+    utterance: OpenUtterance | None
     has_lead: bool = True  # whether at step 0 `waiting` starts with the silence before the stream
 
 
@@ -101,10 +101,14 @@ class _Recogniser(Pipeline):
         self._lookahead = recipe.lookahead
         self._flush_work = (2 + recipe.lookahead) * _STEP_WORK
         self._framing = lru_cache(64)(partial(Framing, model_hop=by.hop))
-        grams = ngram.Language(loader.files[ngram.FILE], recipe.language_weight)
+        grams = ngram.NgramModel(loader.files[ngram.FILE], recipe.language_weight)
         self._listener = lru_cache(16)(
             partial(
-                Listener, recipe=recipe, codec=by, trained=Lexicon(by.words, by), language=grams
+                UtteranceDecoder,
+                recipe=recipe,
+                codec=by,
+                trained=Lexicon(by.words, by),
+                language=grams,
             )
         )
 
@@ -241,7 +245,7 @@ class _Recogniser(Pipeline):
             zip(probabilities[places, units].tolist(), map(chr, units.tolist()), strict=True),
             strict=True,
         )
-        sounds: list[Sound] = [
+        sounds: list[Posteriors] = [
             (place, blank, [one[2] for one in group])
             for (place, blank), group in groupby(found, itemgetter(0, 1))
         ]
@@ -261,7 +265,9 @@ class _Recogniser(Pipeline):
                 parts[_GUESS] = self._guess(listener, parts[_UTTERANCE])
 
     @staticmethod
-    def _guess(listener: Listener, utterance: Open | None) -> tuple[Utterance, ...]:
+    def _guess(
+        listener: UtteranceDecoder, utterance: OpenUtterance | None
+    ) -> tuple[Utterance, ...]:
         text = listener.partial_results(utterance) if utterance else ""
         return (Utterance(text),) if text else ()
 
