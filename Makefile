@@ -101,7 +101,7 @@ deploy/wheelhouse/filled: $(VENV)/installed
 
 # The tests build these too. Doing so beforehand only fills Docker's cache.
 deploy-images: deploy-tools
-	PYTHONPATH=tests $(BIN)/python tests/deploy/stack.py
+	PYTHONPATH=tests $(BIN)/python -m fixtures.deployment
 
 # Compose in a real Docker engine, a real S3 server, and a real Kubernetes API server.
 test-deploy: deploy-tools

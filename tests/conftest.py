@@ -10,33 +10,32 @@ os.environ["OMP_NUM_THREADS"] = "1"  # the tests' models are too small to share 
 import pytest
 from hypothesis import HealthCheck, settings
 
+from fixtures.environment import ON_CUDA, bound_device
+from fixtures.models import (
+    CLASSIFIERS,
+    FORECASTERS,
+    GENERATORS,
+    OTHER_TAGGERS,
+    RAW_TEXT_TAGGERS,
+    RECOGNISERS,
+    TAGGERS,
+    TRANSLATORS,
+    make_classifier,
+    make_forecaster,
+    make_generator,
+    make_raw_text_tagger,
+    make_recogniser,
+    make_series_classifier,
+    make_tagger,
+    make_translator,
+)
+from fixtures.onnx_models import make_total
+from fixtures.processes import Server
 from recurra.core.errors import SetupError
 from recurra.runtime.cuda.gather_scatter import gather_scatter_for
 from recurra.store.store import Store
-from support import (
-    CLASSIFIERS,
-    FORECASTERS,
-    MODELS,
-    ON_CUDA,
-    OTHER_TAGGERS,
-    RECOGNISERS,
-    SPLITTERS,
-    TRANSLATORS,
-    WRITERS,
-    Server,
-    bound_device,
-    make_classifier,
-    make_forecaster,
-    make_model,
-    make_recogniser,
-    make_series_classifier,
-    make_splitter,
-    make_total,
-    make_translator,
-    make_writer,
-)
 
-for variable in ("INFERENCE_TOKEN", "TRAINING_TOKEN", "TLS_CA", "MODELS"):
+for variable in ("INFERENCE_TOKEN", "TRAINING_TOKEN", "TLS_CA", "TAGGERS"):
     os.environ.pop(f"RECURRA_{variable}", None)
 
 settings.register_profile(
@@ -69,10 +68,18 @@ def store(tmp_path_factory, trainables):
     base = tmp_path_factory.getbasetemp()
     base = base.parent if "PYTEST_XDIST_WORKER" in os.environ else base
     shared, made = Store(base / "exported"), Store(tmp_path_factory.mktemp("store"))
-    makers = [(make_model, MODELS), (make_translator, TRANSLATORS), (make_recogniser, RECOGNISERS)]
-    makers += [(make_splitter, SPLITTERS), (make_classifier, CLASSIFIERS), (make_writer, WRITERS)]
-    makers += [(make_model, OTHER_TAGGERS), (make_forecaster, FORECASTERS)]
-    makers += [(make_series_classifier, {"sense": {}})]
+    makers = [
+        (make_tagger, TAGGERS),
+        (make_translator, TRANSLATORS),
+        (make_recogniser, RECOGNISERS),
+    ]
+    makers += [
+        (make_raw_text_tagger, RAW_TEXT_TAGGERS),
+        (make_classifier, CLASSIFIERS),
+        (make_generator, GENERATORS),
+    ]
+    makers += [(make_tagger, OTHER_TAGGERS), (make_forecaster, FORECASTERS)]
+    makers += [(make_series_classifier, {"series-classifier": {}})]
     waiting = [
         (name, partial(make, **recipe))
         for make, recipes in makers

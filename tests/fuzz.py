@@ -20,6 +20,13 @@ import numpy as np
 import pytest
 from google.protobuf.message import DecodeError
 
+from fixtures.audio import audio_file, raw_audio, tone_audio
+from fixtures.environment import ROOT
+from fixtures.images import image_bytes, picture
+from fixtures.onnx_models import total_chunk
+from fixtures.processes import Server
+from fixtures.structures import graph_lines, random_tree
+from fixtures.text import TEXT, entity_text
 from recurra import tasks
 from recurra.api.config import StreamConfig
 from recurra.catalog.catalog import Catalog
@@ -35,18 +42,16 @@ from recurra.kinds.chunks import FLUSH, cost
 from recurra.runtime.device import Device
 from recurra.store.store import Store
 from recurra.v1 import inference_pb2 as pb
-from structures import graph_lines, picture, random_tree, saved
-from support import ROOT, TEXT, Server, audio_file, chunk, entity_text, raw_audio, sung
 
 SECONDS, SEED = float(os.environ.get("FUZZ_SECONDS", 20)), int(os.environ.get("FUZZ_SEED", 0))
 MODELS, SLOWEST_S, MOST_BYTES = ROOT / "tests/formats/1", 5, 4 * 2**30
 ODD = [b"", b"-1", b"0", b"1e999", b"1e30", b"NaN", b"9" * 20, b"9" * 5000, b"null", b"true", b"[]", b"{}", b'""', b"[[]]", b'"\\ud800"', b'"', b"\0", b"\n", b"\t", b",", b";", b"(", b")", b"\xff", "²".encode(), "\u2028".encode(), b"[" * 2000]  # fmt: skip
 PART = re.compile(rb'"[^"]*"|[\w.-]+|\[[^][]*\]')
 PHONE, ROWS = AudioFormat(8000), Tensors.of({"values": np.ones((3, 3))})
-CHUNKS = {"tree": "(S (a b) c)", "graph": graph_lines(1), "caption": saved(picture("red")), "imported": Tensors.of(chunk(1, 2))}  # fmt: skip
+CHUNKS = {"tree": "(S (a b) c)", "graph": graph_lines(1), "caption": image_bytes(picture("red")), "imported": Tensors.of(total_chunk(1, 2))}  # fmt: skip
 CHUNKS |= dict.fromkeys(["forecast", "forecast-adapt", "classify_series"], ROWS)
 CHUNKS |= dict.fromkeys(
-    ["transcribe-step", "transcribe-whole"], raw_audio(sung(["do", "re"]), PHONE)[:9001]
+    ["transcribe-step", "transcribe-whole"], raw_audio(tone_audio(["do", "re"]), PHONE)[:9001]
 )
 CHUNKS |= {name: TEXT for name in Store(MODELS).names() if name not in CHUNKS}
 
@@ -201,13 +206,13 @@ def test_manifests(tmp_path):
 
 
 def test_whole_inputs():
-    local, wave = Local(MODELS), sung(["do"])
+    local, wave = Local(MODELS), tone_audio(["do"])
     trials = [
         (CHUNKS[n].encode(), lambda data, n=n: local.predict(n, data.decode(errors="replace")))
         for n in ("tree", "graph")
     ]
     trials += [
-        (saved(picture("red"), kind), lambda data: local.predict("caption", Image(data)))
+        (image_bytes(picture("red"), kind), lambda data: local.predict("caption", Image(data)))
         for kind in ("PNG", "JPEG", "WEBP")
     ]
     trials += [
@@ -218,7 +223,7 @@ def test_whole_inputs():
 
 
 def test_data_readers(tmp_path):
-    (tmp_path / "a.wav").write_bytes(audio_file(sung(["do"])))
+    (tmp_path / "a.wav").write_bytes(audio_file(tone_audio(["do"])))
     conllu = "# text = don't go\n1-2\tdon't\t_\t_\t_\t_\t_\t_\t_\t_\n" + "".join(
         f"{n}\t{w}\t_\tX\t_\t_\t0\troot\t_\t_\n" for n, w in enumerate(["do", "n't", "go"], 1)
     )

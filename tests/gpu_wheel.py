@@ -6,8 +6,9 @@ import sys
 
 import pytest
 
+from fixtures.environment import ROOT
+from fixtures.processes import Server, recurra
 from recurra.client import Client
-from support import ROOT, Server, recurra
 
 
 @pytest.fixture(scope="module")

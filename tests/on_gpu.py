@@ -8,24 +8,15 @@ import threading
 
 import pytest
 
-from cuda_forms import every_graph, typed_nodes
+from fixtures.audio import write_tone_clips
+from fixtures.cuda_graphs import every_graph, typed_nodes
+from fixtures.environment import ON_CUDA
+from fixtures.processes import Server, eventually, free_address, recurra, scrape
+from fixtures.results import Near, finals
+from fixtures.text import TEXT, column_text, pairs
 from recurra.catalog.local import Local
 from recurra.client import Client
 from recurra.store.store import Store
-from support import (
-    ON_CUDA,
-    TEXT,
-    Near,
-    Server,
-    column_text,
-    eventually,
-    finals,
-    free_address,
-    pairs,
-    recurra,
-    scrape,
-    write_songs,
-)
 
 DEVICE, NAME = ("cuda", "cuda:0") if ON_CUDA else ("cpu", "cpu")
 
@@ -47,7 +38,7 @@ def test_versions_come_and_go_under_load(store, tmp_path):
     mine, metrics, names = (
         Store(tmp_path),
         free_address(),
-        ["lstm-ahead", "gru-bi", "to-lstm", "gru-ahead"],
+        ["lstm-lookahead-tagger", "bigru-tagger", "translator-lstm", "gru-lookahead-tagger"],
     )
     expected = {
         f"m@{n}": Near(Local(store.root, device="cpu", int8=False).predict(name, TEXT).items)
@@ -96,7 +87,7 @@ def test_versions_come_and_go_under_load(store, tmp_path):
 
 
 def test_a_stream_moves_from_a_cpu_server_to_the_device(store, tmp_path):
-    Store(tmp_path).publish("m", store.read("lstm-ahead", 1))
+    Store(tmp_path).publish("m", store.read("lstm-lookahead-tagger", 1))
     address, text = free_address(), TEXT.replace("\n", " ") * 3
     with Client(address) as client:
         with Server(tmp_path, "--device", "cpu", "--float", listen=address):
@@ -113,7 +104,7 @@ def test_a_stream_moves_from_a_cpu_server_to_the_device(store, tmp_path):
 def test_a_model_trained_on_the_device_serves_on_both(tmp_path, task):
     file = tmp_path / "train.tsv"
     if task == "transcribe":
-        file = write_songs(tmp_path, 150)
+        file = write_tone_clips(tmp_path, 150)
     else:
         file.write_text(
             column_text(200) if task == "tag" else "".join(f"{a}\t{b}\n" for a, b in pairs(800))

@@ -15,14 +15,20 @@ import numpy as np
 import pytest
 import soundfile
 
+from fixtures.environment import ROOT
+from fixtures.images import image_bytes, picture
+from fixtures.large_state import survive_a_kill
+from fixtures.onnx_models import total_chunk
+from fixtures.processes import Server
+from fixtures.results import finals, join_passages
+from fixtures.series import measurements
+from fixtures.structures import random_graph, random_tree
+from fixtures.text import labelled_texts
 from recurra.catalog.local import Local
 from recurra.client import AsyncClient, AudioFormat, Image, Tensors
 from recurra.store.store import Store
 from recurra.v1 import inference_pb2 as pb
 from recurra.v1.inference_pb2_grpc import InferenceStub
-from structures import picture, random_graph, random_tree, saved
-from support import ROOT, Server, chunk, finals, labelled_texts, measurements, whole
-from tests.client.test_resume_large import survive_a_kill
 
 SECONDS = 60 * float(os.environ.get("SOAK_MINUTES", 30))
 WARM_UP_S, KILL_EVERY_S, RELOAD_EVERY_S = SECONDS / 6, SECONDS / 15, 10
@@ -47,10 +53,10 @@ def scripts(rng):
             ["forecast", "forecast-adapt", "classify_series"],
             lambda seed: [Tensors.of({"values": np.array(row)}) for row in measurements(300, seed)],
         ),
-        "imported": lambda seed: [chunk(seed, step) for step in range(100)],
+        "imported": lambda seed: [total_chunk(seed, step) for step in range(100)],
         "tree": lambda _: cut(random_tree(rng), 40),
         "graph": lambda _: cut(json.dumps(random_graph(rng)), 100),
-        "caption": lambda seed: list(map(Image, cut(saved(picture("red", seed)), 500))),
+        "caption": lambda seed: list(map(Image, cut(image_bytes(picture("red", seed)), 500))),
     }
     for name, make in makers.items():
         for seed in range(4):
@@ -62,7 +68,7 @@ class Soak:
         self.store, self.server, self.rng, self.counts = store, server, random.Random(0), Counter()
         local = Local(store.root)
         self.scripts = [
-            (name, chunks, audio, whole(finals(local.stream(name, chunks, audio=audio))))
+            (name, chunks, audio, join_passages(finals(local.stream(name, chunks, audio=audio))))
             for name, chunks, audio in scripts(self.rng)
         ]
         self.steady, self.memory = self.workers()[0], []
@@ -93,7 +99,7 @@ class Soak:
         except InterruptedError:
             self.counts["streams cancelled"] += 1
             return
-        assert whole(got) == wanted, name
+        assert join_passages(got) == wanted, name
         self.counts["streams checked"] += 1
 
     async def predict(self, client):

@@ -12,14 +12,18 @@ import numpy as np
 import pytest
 import typer
 
+from fixtures.audio import audio_file, tone_audio
+from fixtures.environment import ROOT
+from fixtures.images import image_bytes, picture
+from fixtures.onnx_models import total_chunk
+from fixtures.processes import Server, recurra
+from fixtures.results import finals
 from recurra import tasks
 from recurra.catalog.local import Local
 from recurra.cli.main import app
 from recurra.kinds.audio import Audio
 from recurra.kinds.image import Image
 from recurra.store.manifest import FORMAT
-from structures import picture, saved
-from support import ROOT, Server, audio_file, chunk, finals, recurra, sung
 
 STARTERS = ROOT / "models"
 PAGES = [ROOT / "README.md", *ROOT.glob("docs/*.md"), STARTERS / "README.md"]
@@ -33,18 +37,20 @@ def test_models_of_every_format_still_give_their_output(number):
     assert {info.name for info in local.models()} == {*expected["models"], *expected["others"]}
     for name, (given, text, numbers) in expected["others"].items():
         given = {"values": np.array(given)} if isinstance(given, list) else given
-        result = local.predict(name, Image(saved(picture(given))) if name == "caption" else given)
+        result = local.predict(
+            name, Image(image_bytes(picture(given))) if name == "caption" else given
+        )
         got = result.arrays()["forecast"].ravel().tolist() if result.tensors else [result.score]
         assert (result.label or result.text, got) == (text, pytest.approx(numbers, abs=1e-3))
     for name, rows in expected["models"].items():
         if name.startswith("transcribe"):
-            heard = local.predict(name, Audio(audio_file(sung(expected["song"])))).utterances
+            heard = local.predict(name, Audio(audio_file(tone_audio(expected["song"])))).utterances
             assert [[one.text, one.confidence] for one in heard] == [
                 [text, pytest.approx(p, 1e-2)] for text, p in rows
             ]
             continue
         if name == "imported":
-            answers = finals(local.stream(name, [chunk(1, 2), chunk(3, row=1)]))
+            answers = finals(local.stream(name, [total_chunk(1, 2), total_chunk(3, row=1)]))
             assert [one.lists() for one in answers] == rows
             continue
         items = local.predict(name, expected["text"]).items
@@ -196,7 +202,11 @@ def test_every_link_in_the_docs_leads_somewhere():
 
 @pytest.mark.parametrize("via", ["multiplex", "calls", "predict"])
 def test_bench_takes_trees_images_and_rows(tmp_path, via):
-    files = {"tree": b"(S a b)\n", "caption": saved(picture("red")), "forecast": b"a,b,u\n1,2,3\n"}
+    files = {
+        "tree": b"(S a b)\n",
+        "caption": image_bytes(picture("red")),
+        "forecast": b"a,b,u\n1,2,3\n",
+    }
     with Server(ROOT / "tests/formats/1") as server:
         for name, data in files.items():
             (tmp_path / name).write_bytes(data)

@@ -3,7 +3,8 @@
 import subprocess
 import sys
 
-from support import ROOT, column_text
+from fixtures.environment import ROOT
+from fixtures.text import column_text
 
 
 def test_the_wheel_trains_and_serves_from_outside_the_checkout(tmp_path):

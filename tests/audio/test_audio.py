@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 import soundfile
 
+from fixtures.audio import audio_file, raw_audio, tone_audio
 from recurra.audio.pcm import SILENCE, to_mono
 from recurra.audio.resample import hop_of, resample
 from recurra.core.errors import BadInput, TooLarge
@@ -16,9 +17,10 @@ from recurra.core.recording import Allowance, Recording
 from recurra.kinds.audio import SAMPLE_BYTES, Audio, AudioFormat
 from recurra.tasks.transcribe import data
 from recurra.text.spacing import joined, words_of
-from support import audio_file, raw_audio, sung
 
-WAVE = sung(["do", "re", "mi"] * 8, 16_000) + np.random.default_rng(0).normal(0, 0.01, 140_160)
+WAVE = tone_audio(["do", "re", "mi"] * 8, 16_000) + np.random.default_rng(0).normal(
+    0, 0.01, 140_160
+)
 KINDS = [
     ("WAV", "PCM_16"),
     ("WAV", "PCM_24"),

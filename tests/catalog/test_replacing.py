@@ -6,12 +6,15 @@ import weakref
 
 import pytest
 
+from fixtures.environment import ROOT
+from fixtures.processes import Server, eventually
+from fixtures.results import finals
+from fixtures.text import TEXT
 from recurra.catalog.catalog import Catalog
 from recurra.catalog.local import LIMITS, Local
 from recurra.client import Client, errors
 from recurra.runtime.device import Device
 from recurra.store.store import Store
-from support import ROOT, TEXT, Server, eventually, finals
 
 MODELS = ROOT / "tests/formats/1"
 OLD, NEW = "tag-step", "tag-whole"

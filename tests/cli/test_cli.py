@@ -6,9 +6,9 @@ import sys
 
 import pytest
 
+from fixtures.processes import CLI, eventually, recurra
+from fixtures.text import CONLLU, TEXT, column_text
 from recurra.catalog.local import Local
-from support import CLI, TEXT, column_text, eventually, recurra
-from tests.tasks.test_tag_data import CONLLU
 
 
 @pytest.fixture(params=["store", "server"])
@@ -45,28 +45,32 @@ def test_output_line_n_answers_input_line_n(where, store, monkeypatch):
     monkeypatch.setenv("PYTHONIOENCODING", "ascii")
     lines = ["The old dog.", "", "   ", "Zoë\u2028said 好", "x" * 5000, "end"]
     text = "\ufeff" + "\r\n".join(lines)
-    printed = objects(recurra("predict", "lstm-bi", "--json", *where, stdin=text))
-    for got, result in zip(printed, Local(store.root).predict_many("lstm-bi", lines), strict=True):
+    printed = objects(recurra("predict", "bilstm-tagger", "--json", *where, stdin=text))
+    for got, result in zip(
+        printed, Local(store.root).predict_many("bilstm-tagger", lines), strict=True
+    ):
         assert [tuple(token.values())[:4] for token in got["tokens"]] == [
             t[:4] for t in result.tokens
         ]
-    plain = recurra("predict", "lstm-bi", "-", *where, stdin=text).stdout.split("\n")
+    plain = recurra("predict", "bilstm-tagger", "-", *where, stdin=text).stdout.split("\n")
     assert [len(line.split()) for line in plain[:-1]] == [len(got["tokens"]) for got in printed]
 
 
 def test_conllu_comes_back_with_only_its_labels_changed(where, store):
-    results = Local(store.root).predict_many("gru-bi", [["I", "ca", "n't"], ["New York"]])
+    results = Local(store.root).predict_many("bigru-tagger", [["I", "ca", "n't"], ["New York"]])
     labels = [token.label for result in results for token in result.tokens]
     template = CONLLU
     for gold in ("PRON", "AUX", "PART", "PROPN"):
         template = template.replace(gold, "{}")
     unlabelled = template.format(*"____")
-    assert recurra("predict", "gru-bi", *where, stdin=unlabelled).stdout == template.format(*labels)
+    assert recurra("predict", "bigru-tagger", *where, stdin=unlabelled).stdout == template.format(
+        *labels
+    )
 
 
 @pytest.mark.parametrize("command", ["stream", "predict"])
 def test_results_come_before_the_input_ends(where, command):
-    arguments = [*CLI, command, "lstm-bi", "--json", *where]
+    arguments = [*CLI, command, "bilstm-tagger", "--json", *where]
     with subprocess.Popen(
         arguments, stdin=subprocess.PIPE, stdout=subprocess.PIPE, bufsize=0
     ) as process:
@@ -86,14 +90,14 @@ def test_results_come_before_the_input_ends(where, command):
 
 
 def test_stream_prints_a_sentence_a_line(where):
-    printed = recurra("stream", "lstm-ahead", *where, stdin=TEXT).stdout
+    printed = recurra("stream", "lstm-lookahead-tagger", *where, stdin=TEXT).stdout
     assert [len(line.split()) for line in printed.splitlines()] == [8, 9, 3]
 
 
 @pytest.mark.parametrize("via", ["multiplex", "calls", "predict"])
 def test_bench(where, via):
     options = ["--streams", 8, "--seconds", 0.3, "--chunk", "1-3", "--via", via, "--json"]
-    (report,) = objects(recurra("bench", "lstm-bi", "-", *options, *where, stdin=TEXT))
+    (report,) = objects(recurra("bench", "bilstm-tagger", "-", *options, *where, stdin=TEXT))
     assert report["items_per_s"] == report["items"] / report["seconds"] > 0
     assert 0 < report["p50_ms"] <= report["p99_ms"]
 
@@ -101,11 +105,11 @@ def test_bench(where, via):
 @pytest.mark.parametrize(
     "arguments, message",
     [
-        (["predict", "nope"], "gru-ahead, gru-bi"),
-        (["predict", "lstm-bi", "missing.txt"], "cannot read missing.txt: no such file"),
-        (["stream", "lstm-bi", "."], "cannot read ."),
-        (["eval", "lstm-bi", "-"], "no labelled words"),
-        (["bench", "lstm-bi", "-", "--chunk", "9-2"], "such as 1-15"),
+        (["predict", "nope"], "gru-lookahead-tagger, bigru-tagger"),
+        (["predict", "bilstm-tagger", "missing.txt"], "cannot read missing.txt: no such file"),
+        (["stream", "bilstm-tagger", "."], "cannot read ."),
+        (["eval", "bilstm-tagger", "-"], "no labelled words"),
+        (["bench", "bilstm-tagger", "-", "--chunk", "9-2"], "such as 1-15"),
         (["train", "dream", "--train", "a", "--name", "m"], "tag, transcribe"),
         (["train", "tag", "--train", "a", "--name", "m", "--set", "x=1"], "the keys are"),
         (["train", "tag", "--train", "a", "--name", "../m"], "not a model name"),
@@ -120,7 +124,7 @@ def test_a_mistake_is_one_line(store, arguments, message):
 
 def test_cuda_means_cuda_or_an_error(store, monkeypatch):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
-    for command in (["predict", "lstm-bi"], ["train", "tag", "--train", "a", "--name", "m"]):
+    for command in (["predict", "bilstm-tagger"], ["train", "tag", "--train", "a", "--name", "m"]):
         done = recurra(*command, "--models", store.root, "--device", "cuda", check=False)
         assert "CUDA" in done.stderr
 
@@ -134,7 +138,10 @@ def without(modules, *arguments):
 def test_the_base_install_is_a_whole_client_and_names_missing_extras(server, store):
     extras = ["torch", "onnxruntime", "onnx", "regex", "sentencepiece", "sacrebleu"]
     for command in ("predict", "stream", "eval"):
-        assert without(extras, command, "lstm-bi", "-", "--server", server.address).returncode == 0
+        assert (
+            without(extras, command, "bilstm-tagger", "-", "--server", server.address).returncode
+            == 0
+        )
     assert "`cpu` or `gpu` extra" in without(extras, "serve", "--models", store.root).stderr
     assert (
         "`train` extra" in without(["torch"], "train", "tag", "--train", "a", "--name", "m").stderr

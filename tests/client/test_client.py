@@ -4,10 +4,12 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
+from fixtures.processes import Server
+from fixtures.results import finals
+from fixtures.text import TEXT, sentences
 from recurra.catalog.local import Local
 from recurra.client import FLUSH, AsyncClient, Client, errors
 from recurra.core.limits import STREAM_CREDIT
-from support import TEXT, Server, finals, sentences
 
 LONG = (TEXT + "\n") * 4000  # past a request's size, and many times a stream's credit
 
@@ -31,14 +33,18 @@ async def aclient(server):
 
 async def test_predict_splits_any_number_and_size_of_inputs(client, aclient, local):
     inputs = ["", [], TEXT, *(words for words, _ in sentences(1500)), LONG, "last"]
-    expected = local.predict_many("gru-bi", inputs)
-    assert client.predict_many("gru-bi", iter(inputs)) == expected
-    assert await aclient.predict_many("gru-bi", inputs) == expected
+    expected = local.predict_many("bigru-tagger", inputs)
+    assert client.predict_many("bigru-tagger", iter(inputs)) == expected
+    assert await aclient.predict_many("bigru-tagger", inputs) == expected
     assert await aclient.models() == client.models()
-    assert await aclient.model("gru-bi") == client.model("gru-bi") == local.model("gru-bi")
+    assert (
+        await aclient.model("bigru-tagger")
+        == client.model("bigru-tagger")
+        == local.model("bigru-tagger")
+    )
 
 
-@pytest.mark.parametrize("model", ["lstm-bi", "lstm-ahead"])
+@pytest.mark.parametrize("model", ["bilstm-tagger", "lstm-lookahead-tagger"])
 async def test_streaming_an_iterable(client, aclient, local, model):
     chunks = [*TEXT, FLUSH, ["ready", "words"] * 9000, FLUSH, LONG[:70_000]]
 
@@ -53,7 +59,7 @@ async def test_streaming_an_iterable(client, aclient, local, model):
 
 async def test_a_thousand_streams_of_several_models(aclient, local):
     async def one(number, words):
-        model = ["lstm-bi", "gru-ahead", "rnn-now"][number % 3]
+        model = ["bilstm-tagger", "gru-lookahead-tagger", "rnn-tagger"][number % 3]
         async with await aclient.open(model) as stream:
             assert stream.model == f"{model}@1"
             updates = []
@@ -72,40 +78,40 @@ async def test_a_thousand_streams_of_several_models(aclient, local):
 def test_threads_share_a_client(client, local):
     texts = [" ".join(words) for words, _ in sentences(32)]
     with ThreadPoolExecutor(16) as pool:
-        got = list(pool.map(lambda text: finals(client.stream("gru-bi", text)), texts))
-    assert got == [result.tokens for result in local.predict_many("gru-bi", texts)]
+        got = list(pool.map(lambda text: finals(client.stream("bigru-tagger", text)), texts))
+    assert got == [result.tokens for result in local.predict_many("bigru-tagger", texts)]
 
 
 async def test_an_unread_stream_stalls_only_itself(aclient, local):
-    unread, lively = await aclient.open("lstm-now"), await aclient.open("lstm-now")
+    unread, lively = await aclient.open("lstm-tagger"), await aclient.open("lstm-tagger")
     sending = asyncio.create_task(unread.send(LONG))
     for _ in range(200):
         await lively.send(["dog"])
         assert len((await lively.receive()).final) == 1
     assert (sending.done(), unread.pending) == (False, STREAM_CREDIT)
     sending.add_done_callback(lambda _: asyncio.ensure_future(unread.close()))
-    assert finals([update async for update in unread]) == local.predict("lstm-now", LONG).tokens
+    assert finals([update async for update in unread]) == local.predict("lstm-tagger", LONG).tokens
 
 
 def test_a_stalled_blocking_send_says_why(client):
     with (
-        client.open("lstm-now") as stream,
+        client.open("lstm-tagger") as stream,
         pytest.raises(errors.TimedOut, match="read its updates"),
     ):
         stream.send(LONG, timeout_s=0.2)
-    with client.open("lstm-now") as stream, pytest.raises(errors.TimedOut):
+    with client.open("lstm-tagger") as stream, pytest.raises(errors.TimedOut):
         stream.receive(timeout_s=0.05)
 
 
 @pytest.mark.parametrize("bad", [b"bytes", None, ["a", 1], ("a",), "\ud800", ["\ud800"]])
 def test_a_callers_mistake_leaves_the_stream_usable(client, bad):
-    with client.open("lstm-now") as stream:
+    with client.open("lstm-tagger") as stream:
         with pytest.raises(errors.BadInput):
             stream.send(bad)
         stream.send(["dog"])
         assert stream.receive().final[0].start == 0
     with pytest.raises(errors.BadInput):
-        client.predict("lstm-now", bad)
+        client.predict("lstm-tagger", bad)
 
 
 async def test_an_error_in_the_source_reaches_the_reader(client, aclient):
@@ -114,9 +120,9 @@ async def test_an_error_in_the_source_reaches_the_reader(client, aclient):
         raise OSError("the source broke")
 
     with pytest.raises(OSError, match="the source broke"):
-        list(client.stream("lstm-now", broken()))
+        list(client.stream("lstm-tagger", broken()))
     with pytest.raises(OSError, match="the source broke"):
-        [update async for update in aclient.stream("lstm-now", broken())]
+        [update async for update in aclient.stream("lstm-tagger", broken())]
 
 
 def test_a_full_server_an_unknown_model_and_a_dead_server(store):
@@ -126,14 +132,14 @@ def test_a_full_server_an_unknown_model_and_a_dead_server(store):
     ):
         with pytest.raises(errors.UnknownModel, match="the models are"):
             client.open("nope")
-        with client.open("lstm-now"), pytest.raises(errors.ServerFull):
-            client.open("lstm-now")
-        stream = client.open("lstm-now")
+        with client.open("lstm-tagger"), pytest.raises(errors.ServerFull):
+            client.open("lstm-tagger")
+        stream = client.open("lstm-tagger")
         server.process.kill()
         with pytest.raises(errors.Unavailable):
             stream.receive()
         with Server(store.root, listen=server.address):
-            assert finals(client.stream("lstm-now", ["back again"]))
+            assert finals(client.stream("lstm-tagger", ["back again"]))
 
 
 async def test_no_server():

@@ -17,13 +17,14 @@ import grpc
 import pytest
 from packaging.requirements import Requirement
 
+from fixtures.processes import Server, eventually, recurra
+from fixtures.results import finals
 from recurra.catalog.local import Local
 from recurra.client import AsyncClient, Client, errors
 from recurra.hosting.access import Access
 from recurra.hosting.handlers import Handlers
 from recurra.inference import service
 from recurra.v1 import inference_pb2 as pb
-from support import Server, eventually, finals, recurra
 
 ROOT = Path(__file__).parents[2]
 TAGGER = "tag-step"

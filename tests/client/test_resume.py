@@ -13,6 +13,15 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from fixtures.audio import raw_audio, tone_audio
+from fixtures.bare_stream import OPENED, BareStream
+from fixtures.environment import ROOT
+from fixtures.onnx_models import total_chunk
+from fixtures.processes import Server, free_address, scrape
+from fixtures.results import finals, join_passages
+from fixtures.series import measurements
+from fixtures.stubs import Duplex, connect, refusal
+from fixtures.text import TEXT, sentences
 from recurra.api.config import StreamConfig
 from recurra.catalog.local import Local
 from recurra.client import FLUSH, AsyncClient, AudioFormat, Client, Decoding, errors, mux
@@ -24,33 +33,24 @@ from recurra.kinds.results import without_first
 from recurra.store.store import Store
 from recurra.v1 import inference_pb2 as pb
 from recurra.wire.results import read_tokens, read_utterances
-from support import (
-    ROOT,
-    TEXT,
-    Server,
-    chunk,
-    finals,
-    free_address,
-    measurements,
-    raw_audio,
-    scrape,
-    sentences,
-    sung,
-    whole,
-)
-from tests.inference.test_service import Duplex, connect, refusal
 
 PHONE = AudioFormat(8000, "mulaw")
-SONG = raw_audio(sung(["do", "re", "mi", "a"] * 12), PHONE)
-NAMES = ["lstm-ahead", "gru-bi", "to-lstm", "hear-lstm", "hear-both"]
+SONG = raw_audio(tone_audio(["do", "re", "mi", "a"] * 12), PHONE)
+NAMES = [
+    "lstm-lookahead-tagger",
+    "bigru-tagger",
+    "translator-lstm",
+    "speech-lstm",
+    "speech-bidirectional",
+]
 NAMES += [
-    "raw-bi",
-    "raw-ahead",
-    "class-max",
-    "class-now-mean",
-    "write-pieces",
+    "entities-bidirectional",
+    "entities-lookahead",
+    "classifier-max",
+    "classifier-causal-mean",
+    "generator-subwords",
     "total",
-    "cast-adapt",
+    "forecaster-adapt",
 ]
 
 
@@ -63,25 +63,32 @@ def root(store, tmp_path):
 
 def script(name, seed):
     rng = random.Random(seed)
-    if name.startswith("hear"):
+    if name.startswith("speech"):
         size = rng.choice([3001, 4000, 4096])
         chunks = [SONG[at : at + size] for at in range(seed, len(SONG), size)]
         return [*chunks[:20], FLUSH, *chunks[20:]], {
             "audio": PHONE,
             "decoding": Decoding(phrases=["do"]),
         }
-    if name == "cast-adapt":
+    if name == "forecaster-adapt":
         return [
             {"values": rows} for rows in np.split(np.array([*measurements(1600, seed)]), 40)
         ], {}
     if name == "total":
-        return [FLUSH if n == 9 else chunk(*[seed, n] * rng.randint(1, 999)) for n in range(40)], {}
+        return [
+            FLUSH if n == 9 else total_chunk(*[seed, n] * rng.randint(1, 999)) for n in range(40)
+        ], {}
     lines = [
         rng.choice([words, " ".join(words) + " ", "", FLUSH]) for words, _ in sentences(40, seed)
     ]
-    lines[7] = lines[27] = "the old dog. " * (40 if name in ("to-lstm", "write-pieces") else 400)
-    decodings = {"to-lstm": Decoding(2, 0, 12), "write-pieces": Decoding(max_tokens=300, seed=seed)}
-    if name == "write-pieces" and not seed:
+    lines[7] = lines[27] = "the old dog. " * (
+        40 if name in ("translator-lstm", "generator-subwords") else 400
+    )
+    decodings = {
+        "translator-lstm": Decoding(2, 0, 12),
+        "generator-subwords": Decoding(max_tokens=300, seed=seed),
+    }
+    if name == "generator-subwords" and not seed:
         return lines, {"decoding": Decoding(score_only=True)}
     return lines, {"decoding": decodings[name]} if name in decodings else {}
 
@@ -115,16 +122,18 @@ async def test_every_kind_of_stream_outlives_many_servers_and_a_new_version(root
                 assert "traceback" not in server.log().lower()
             assert running.done() == (life == 3)
             if not life:
-                Store(root).publish("lstm-ahead", store.read("gru-ahead", 1))
+                Store(root).publish("lstm-lookahead-tagger", store.read("gru-lookahead-tagger", 1))
     for (name, chunks, options), got in zip(cases, running.result(), strict=True):
-        assert whole(got) == whole(finals(local.stream(name, chunks, **options))) != []
+        assert (
+            join_passages(got) == join_passages(finals(local.stream(name, chunks, **options))) != []
+        )
 
 
 def test_the_blocking_client_resumes_with_updates_unread_and_input_closed(root, store):
     address, text = free_address(), (TEXT + "\n") * 300
     with Client(address) as client:
         with Server(root, listen=address) as server:
-            stream = client.open("gru-bi")
+            stream = client.open("bigru-tagger")
             stream.send(text[:9000])
             early = stream.receive()
             server.process.suspend()
@@ -132,7 +141,9 @@ def test_the_blocking_client_resumes_with_updates_unread_and_input_closed(root, 
             stream.close()
             server.process.kill()
         with Server(root, listen=address):
-            assert finals([early, *stream]) == Local(store.root).predict("gru-bi", text).tokens
+            assert (
+                finals([early, *stream]) == Local(store.root).predict("bigru-tagger", text).tokens
+            )
             assert stream.pending == 0
 
 
@@ -143,10 +154,11 @@ async def test_an_old_call_moves_to_a_new_connection_unnoticed(root):
         Client(server.address) as client,
     ):
         bare = Duplex(connect(server).StreamText)
-        bare.ask(pb.StreamTextRequest(config={"model": "lstm-ahead"}))
+        bare.ask(pb.StreamTextRequest(config={"model": "lstm-lookahead-tagger"}))
         typed = (time.sleep(0.02) or character for character in TEXT)
         assert (
-            finals(client.stream("lstm-ahead", typed)) == client.predict("lstm-ahead", TEXT).tokens
+            finals(client.stream("lstm-lookahead-tagger", typed))
+            == client.predict("lstm-lookahead-tagger", TEXT).tokens
         )
         assert scrape(metrics)["recurra_resumes_total"] >= 2
         assert bare.ask(pb.StreamTextRequest(text="it cannot resume, so it stays ")).final
@@ -161,12 +173,12 @@ async def test_a_frozen_server_is_noticed(root, monkeypatch, kind):
         with pytest.raises(errors.Unavailable, match="said nothing"):
             if kind == "sync":
                 stream = stack.enter_context(Client(server.address, resume_timeout_s=0.2)).open(
-                    "gru-bi"
+                    "bigru-tagger"
                 )
                 server.process.suspend()
                 stream.receive()
             async with AsyncClient(server.address, resume_timeout_s=0.2) as client:
-                stream = await client.open("gru-bi")
+                stream = await client.open("bigru-tagger")
                 server.process.suspend()
                 await stream.receive()
 
@@ -175,19 +187,11 @@ def test_a_quiet_resumable_call_gets_heartbeats(server):
     call = Duplex(connect(server).Multiplex)
     call.ask(
         pb.MultiplexRequest(
-            open=[{"config": {"model": "gru-bi", "resumable": True}, "streams": [1]}]
+            open=[{"config": {"model": "bigru-tagger", "resumable": True}, "streams": [1]}]
         )
     )
     assert not next(call.call).streams
     call.cancel()
-
-
-class BareStream(mux.BaseStream):
-    def _wake(self):
-        pass
-
-
-OPENED = pb.MultiplexResponse(opened=[{"config": {"model": "m@1"}, "streams": [1, 2]}])
 
 
 def test_input_that_kills_every_server_is_given_up_on_and_its_neighbours_go_on():
@@ -254,7 +258,9 @@ def test_a_stream_does_not_go_on_in_other_weights_of_the_same_name(tmp_path):
 @pytest.mark.parametrize("speech", [False, True])
 def test_the_documented_steps_resume_a_single_stream_from_any_language(root, store, speech):
     name, kind = (
-        ("hear-lstm", pb.StreamSpeechRequest) if speech else ("lstm-ahead", pb.StreamTextRequest)
+        ("speech-lstm", pb.StreamSpeechRequest)
+        if speech
+        else ("lstm-lookahead-tagger", pb.StreamTextRequest)
     )
     audio = {"encoding": "ENCODING_MULAW", "sample_rate_hz": 8000} if speech else None
     config = {"model": name, "resumable": True, "audio": audio}
@@ -290,7 +296,7 @@ def test_the_documented_steps_resume_a_single_stream_from_any_language(root, sto
             server.process.send_signal(number)
             assert refusal(lambda: list(map(keep, call.call)))[0] == grpc.StatusCode.UNAVAILABLE  # noqa: B023
             replayed.append(last - checkpoint.position // size)
-        Store(root).publish(name, store.read("hear-gru" if speech else "gru-ahead", 1))
+        Store(root).publish(name, store.read("speech-gru" if speech else "gru-lookahead-tagger", 1))
     assert 0 < replayed[0] < (50 if speech else 128) and replayed[1] == 0
     assert results == finals(
         Local(store.root).stream(name, chunks, audio=PHONE if speech else None)
@@ -299,7 +305,7 @@ def test_the_documented_steps_resume_a_single_stream_from_any_language(root, sto
 
 def test_a_bad_checkpoint_fails_its_own_stream(server):
     group = {
-        "config": {"model": "gru-bi"},
+        "config": {"model": "bigru-tagger"},
         "streams": [1, 2],
         "resumes": [{"checkpoint": b"x" * 99}, {}],
     }

@@ -1,65 +1,20 @@
 """Streams with megabytes of state are checkpointed, cheaply, and survive their server."""
 
 import signal
-import tracemalloc
 
 import grpc
-import numpy as np
 import pytest
 
+from fixtures.large_state import MIB, ONE, publish_total, survive_a_kill, totals
+from fixtures.processes import Server
+from fixtures.results import finals
+from fixtures.stubs import Duplex, connect, refusal
 from recurra.api.config import StreamConfig
 from recurra.catalog.local import Local
 from recurra.client import Client, errors
 from recurra.kinds.tensors import Tensors
-from recurra.store.store import Store
 from recurra.v1 import inference_pb2 as pb
 from recurra.wire.tensors import read_answers, write_tensors
-from support import Server, finals, free_address, imported
-from tests.inference.test_service import Duplex, connect, refusal
-
-MIB = 2**20
-# Each cell of the state holds the running total of the chunks' peaks.
-TOTAL = """
-<ir_version: 8, opset_import: ["": 16]>
-total (float[?, ?] x, float[?, CELLS] state) => (float[?, 1] y, float[?, CELLS] next) {
-    peak = ReduceMax<axes = [1]>(x)
-    next = Add(state, peak)
-    y = ReduceMin<axes = [1]>(next)
-}
-"""
-ONE = {"x": np.ones(2560, np.float32)}  # as large as 320 ms of filter-bank features
-
-
-def publish_total(folder, state_bytes):
-    bundle = imported(TOTAL.replace("CELLS", str(state_bytes // 4)), state={"state": "next"})
-    Store(folder).publish("total", bundle)
-
-
-def totals(answers):
-    return [one.lists()["y"][0] for one in answers]
-
-
-def survive_a_kill(folder, count):
-    """Send `count` chunks to a model with 4 MiB of state, kill its server, and send some more."""
-    publish_total(folder, 4 * MIB)
-    address, held = free_address(), []
-    with Client(address) as client:
-        with Server(folder, listen=address) as server:
-            stream = client.open("total")
-            tracemalloc.start()
-            for number in range(1, count + 1):
-                stream.send(ONE)
-                assert totals(stream.receive().final) == [number]
-                held.append(tracemalloc.get_traced_memory()[0])
-            tracemalloc.stop()
-            server.process.kill()
-        with Server(folder, listen=address):
-            stream.send(ONE)
-            stream.close()
-            assert totals(finals(stream)) == [count + 1]
-    early, late = max(held[: count // 3]), max(held[-count // 3 :])
-    print(f"{count} chunks: the client held at most {early:,} bytes early and {late:,} late")
-    assert late < min(early + 5 * MIB, 16 * MIB)  # one more checkpoint may be arriving
 
 
 def test_a_stream_with_megabytes_of_state_survives_a_kill_and_its_client_stays_small(tmp_path):

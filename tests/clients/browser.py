@@ -8,10 +8,14 @@ import pytest
 import soundfile
 from playwright.sync_api import expect, sync_playwright
 
+from fixtures.environment import ROOT
+from fixtures.images import image_bytes, picture
+from fixtures.models import make_captioner, make_classifier, make_generator, make_graph, make_tree
+from fixtures.onnx_models import make_total
+from fixtures.processes import Console, Server
+from fixtures.text import column_text
 from recurra.client import Client, Image, JobSpec, Trainer
 from recurra.store.store import Store
-from structures import make_captioner, make_graph, make_tree, picture, saved
-from support import ROOT, Console, Server, column_text, make_classifier, make_total, make_writer
 
 MARKUP = '<img src=x onerror="document.title=1"> <b>bold</b> &amp;'
 SPOKEN = "enter four one two nine eight seven"
@@ -26,7 +30,7 @@ def services(tmp_path_factory):
     store.publish("graphs", make_graph(target="hub")[1])
     store.publish("sees", make_captioner()[1])
     store.publish("sums", make_total())
-    store.publish("writes", make_writer(units="words")[1].with_manifest(credit=MARKUP))
+    store.publish("writes", make_generator(units="words")[1].with_manifest(credit=MARKUP))
     store.publish("sorts", make_classifier(bidirectional=False)[1])
     store.publish("sorts", store.read("sorts", 1), promote=False)
     with (
@@ -147,7 +151,7 @@ def test_graphs_and_trees(page):
 
 def test_an_image_is_shown_and_captioned(page, services):
     choose(page, "sees@1")
-    file = {"name": "a.png", "mimeType": "image/png", "buffer": saved(picture("red"))}
+    file = {"name": "a.png", "mimeType": "image/png", "buffer": image_bytes(picture("red"))}
     page.get_by_label("An image").set_input_files(file)
     with Client(services[0].address) as client:
         expect(page.locator("#answer")).to_have_text(

@@ -6,7 +6,8 @@ import subprocess
 
 import pytest
 
-from support import ROOT, Server
+from fixtures.environment import ROOT
+from fixtures.processes import Server
 
 
 @pytest.fixture(scope="module")

@@ -5,8 +5,9 @@ from contextlib import ExitStack
 import soundfile
 
 from benchmarks import silero_streams, silero_wrapper
+from fixtures.environment import ROOT
+from fixtures.processes import Server, free_address, recurra
 from recurra.catalog.local import Local
-from support import ROOT, Server, free_address, recurra
 
 
 async def test_500_streams_match_its_own_wrapper_across_a_killed_server(tmp_path):

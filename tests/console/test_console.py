@@ -3,7 +3,7 @@
 import aiohttp
 import pytest
 
-from support import Console, free_address, recurra
+from fixtures.processes import Console, free_address, recurra
 
 
 @pytest.fixture(scope="module")
@@ -51,8 +51,8 @@ async def test_faults_come_back_as_messages(url):
         for opening, message in [
             ("[", "the first message"),
             ('{"model": "nope"}', "'nope'"),
-            ('{"model": "gru-bi", "decoding": {"colour": 1}}', "the first message"),
-            ('{"model": "gru-bi", "rate": 8000}', "takes text"),
+            ('{"model": "bigru-tagger", "decoding": {"colour": 1}}', "the first message"),
+            ('{"model": "bigru-tagger", "rate": 8000}', "takes text"),
         ]:
             async with session.ws_connect("/api/stream") as socket:
                 await socket.send_str(opening)

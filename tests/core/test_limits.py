@@ -22,6 +22,12 @@ import numpy as np
 import PIL.Image
 import pytest
 
+from fixtures.bare_stream import OPENED, BareStream
+from fixtures.environment import ROOT
+from fixtures.processes import Server, eventually
+from fixtures.running_total import RunningTotal
+from fixtures.text import column_text
+from fixtures.web import TEXT, read, serving
 from recurra import tasks
 from recurra.api.config import StreamConfig
 from recurra.api.model_info import ModelInfo
@@ -79,10 +85,6 @@ from recurra.v1 import inference_pb2 as pb
 from recurra.v1.inference_pb2_grpc import InferenceStub
 from recurra.wire.status import error_of, status_of
 from recurra.wire.tensors import checked
-from support import ROOT, Server, column_text, eventually
-from tests.client.test_resume import OPENED, BareStream
-from tests.engine.test_engine import RunningTotal
-from tests.io.test_downloads import TEXT, read, serving
 
 MODELS, HEARS = ROOT / "tests/formats/1", "transcribe-step"
 PAGE = (ROOT / "docs/limits.md").read_text()

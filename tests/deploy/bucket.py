@@ -7,11 +7,13 @@ import socket
 import pytest
 import s3fs
 
+from fixtures.deployment import tool
+from fixtures.environment import ROOT
+from fixtures.processes import Server, eventually, free_address, recurra
+from fixtures.store_contract import *  # noqa: F403
+from fixtures.text import column_text
 from recurra.client import Client, errors
 from recurra.store.store import Store
-from stack import tool
-from support import ROOT, Server, column_text, eventually, free_address, recurra
-from tests.store.test_store import *  # noqa: F403
 
 _numbers = itertools.count()
 

@@ -8,11 +8,14 @@ import urllib.request
 
 import pytest
 
+from fixtures.deployment import running_stack
+from fixtures.environment import ROOT
+from fixtures.processes import eventually, recurra
+from fixtures.results import finals
+from fixtures.text import TEXT, column_text, sentences
 from recurra.catalog.local import Local
 from recurra.client import Audio, AudioFormat, JobSpec, errors
 from recurra.core.recording import Recording
-from stack import running_stack
-from support import ROOT, TEXT, column_text, eventually, finals, recurra, sentences
 
 pytestmark = pytest.mark.timeout(900)
 KILLS, TEXT_STREAMS, SPEECH_STREAMS = 20, 1000, 20

@@ -3,7 +3,7 @@
 import docker
 import pytest
 
-from stack import Stack
+from fixtures.deployment import Stack
 
 
 @pytest.mark.timeout(1800)

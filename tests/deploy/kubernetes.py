@@ -7,9 +7,10 @@ import trustme
 import yaml
 from typer.main import get_command
 
+from fixtures.deployment import TOOLS, tool
+from fixtures.environment import ROOT
+from fixtures.processes import eventually, free_address
 from recurra.cli.main import app
-from stack import TOOLS, tool
-from support import ROOT, eventually, free_address
 
 FOLDER = ROOT / "deploy/kubernetes"
 

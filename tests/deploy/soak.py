@@ -4,7 +4,7 @@ import time
 
 import pytest
 
-from stack import running_stack
+from fixtures.deployment import running_stack
 
 
 @pytest.mark.timeout(900)

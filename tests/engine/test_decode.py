@@ -8,6 +8,10 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
+from fixtures.engines import PRECISIONS, load_twice, predict_alone, run_until_idle
+from fixtures.models import TRANSLATORS
+from fixtures.results import join_passages
+from fixtures.text import TEXT, pairs
 from recurra.api.config import StreamConfig
 from recurra.api.decoding import Decoding
 from recurra.catalog.local import LIMITS
@@ -21,8 +25,6 @@ from recurra.kinds.columns import output_size
 from recurra.kinds.tokens import Boundary
 from recurra.runtime.cuda.device_view import DeviceView, on_host
 from recurra.text.subwords import END
-from support import TEXT, TRANSLATORS, pairs, whole
-from tests.engine.test_promise import FORMS, alone, load_twice, settle
 
 SOURCES = [source for source, _ in pairs(64)]
 
@@ -55,23 +57,23 @@ def reference_beam(trainable, source, width, longest):
 
 @pytest.fixture(
     scope="module",
-    params=[(n, form) for n in TRANSLATORS for form in FORMS if form != "int8"],
+    params=[(n, form) for n in TRANSLATORS for form in PRECISIONS if form != "int8"],
     ids="-".join,
 )
 def served(request, store, trainables):
     return load_twice(store, *request.param)[0], trainables[request.param[0]]
 
 
-@pytest.fixture(params=[form for form in FORMS if form != "float"])
+@pytest.fixture(params=[form for form in PRECISIONS if form != "float"])
 def model(request, store):
-    return load_twice(store, "to-lstm", request.param)[0]
+    return load_twice(store, "translator-lstm", request.param)[0]
 
 
 @pytest.mark.parametrize("width", [2, 5])
 def test_the_served_search_equals_a_plain_pytorch_one(served, width):
     model, trainable = served
     for source in SOURCES[:4]:
-        (passage,) = alone(model, source, Decoding(width, width, 12))
+        (passage,) = predict_alone(model, source, Decoding(width, width, 12))
         texts, scores = zip(*reference_beam(trainable, source, width, 12), strict=True)
         assert tuple(one.text for one in passage.alternatives) == texts
         assert [one.score for one in passage.alternatives] == pytest.approx(scores, abs=1e-4)
@@ -84,7 +86,7 @@ def test_a_beam_of_one_is_greedy(served):
         ids = []
         while len(ids) < 20 and END not in ids:
             ids.append(int(np.argmax(next_scores(trainable, source, ids))))
-        (passage,) = alone(model, source, Decoding(1, 0, 20))
+        (passage,) = predict_alone(model, source, Decoding(1, 0, 20))
         assert (passage.text, passage.cut_short) == (trainable.target.decode(ids), END not in ids)
 
 
@@ -115,8 +117,8 @@ def test_beams_of_any_width_join_at_any_step_and_change_nothing(served, requests
         for _ in range(wait):
             engine.step()
     for call, request in calls.items():
-        settle(engine, call, results := [[]])
-        assert whole(results[0]) == alone(model, *request)
+        run_until_idle(engine, call, results := [[]])
+        assert join_passages(results[0]) == predict_alone(model, *request)
 
 
 def long_requests(engine, model, count):
@@ -152,7 +154,7 @@ def test_a_cancelled_request_stops_costing_at_once(model):
 
 def test_a_search_that_the_model_fails_on_takes_no_other_with_it(model):
     engine, decoding = Engine(LIMITS), Decoding(3, 0, 12)
-    expected = [alone(model, source, decoding) for source in SOURCES[:5]]
+    expected = [predict_alone(model, source, decoding) for source in SOURCES[:5]]
     expected[2] = InternalError
     calls = [opened(engine, model, source, decoding) for source in SOURCES[:5]]
     engine.step()
@@ -170,14 +172,16 @@ def test_a_search_that_the_model_fails_on_takes_no_other_with_it(model):
                 reply = engine.collect(call)
                 failed = isinstance(reply, Failure)
                 got[number] = (
-                    type(reply.error) if failed else whole(got[number] + reply.final.rows()[0])
+                    type(reply.error)
+                    if failed
+                    else join_passages(got[number] + reply.final.rows()[0])
                 )
     assert got == expected
 
 
 @pytest.mark.parametrize("turns", [1, 3, 7])
 def test_a_stream_moved_in_mid_sentence_loses_and_repeats_nothing(store, turns):
-    twins, results, saved = load_twice(store, "to-lstm", "int8"), [], None
+    twins, results, saved = load_twice(store, "translator-lstm", "int8"), [], None
     for model in twins:
         engine = Engine(LIMITS)
         call = engine.start_call()
@@ -194,7 +198,7 @@ def test_a_stream_moved_in_mid_sentence_loses_and_repeats_nothing(store, turns):
         saved = checkpointing.save([stream])[0]
         engine.end_call(call)
     assert len(results) > 3
-    assert whole(results) == alone(twins[0], TEXT, Decoding(1, 0, 9))
+    assert join_passages(results) == predict_alone(twins[0], TEXT, Decoding(1, 0, 9))
 
 
 def test_no_source_is_dropped_however_long(model, trainables, monkeypatch):
@@ -203,8 +207,8 @@ def test_no_source_is_dropped_however_long(model, trainables, monkeypatch):
         model.pipeline.runner, "join", lambda s, x, n: [encoded.extend(x), join(s, x, n)]
     )
     text = "the old dog " * 400 + "好" * 100 + "\n\n\x01\nlast"
-    passages = alone(model, text, Decoding(1, 0, 2))
-    read = trainables["to-lstm"].source.decode(encoded)
+    passages = predict_alone(model, text, Decoding(1, 0, 2))
+    read = trainables["translator-lstm"].source.decode(encoded)
     assert read.replace(" ", "") == "".join(text.replace("\x01", "").split())
     assert {passage.boundary for passage in passages[1:-2]} == {Boundary.FORCED}
     assert "".join(passage.text for passage in passages).count("\n") == 3

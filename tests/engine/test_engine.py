@@ -3,40 +3,18 @@
 Words "1", "2", "3" give labels "1", "3", "6". Lost or swapped state shows at once.
 """
 
-import numpy as np
 import pytest
 
+from fixtures.running_total import RunningTotal
 from recurra.api.config import StreamConfig
 from recurra.api.model_info import ModelInfo
 from recurra.core.errors import BadInput, InternalError, ServerFull, StreamExpired, TooLarge
 from recurra.core.limits import Limits
 from recurra.engine.engine import Engine
-from recurra.engine.pipeline import Pipeline, StepOutput
 from recurra.engine.streams import Failure, Model
-from recurra.kinds.columns import Columns
 from recurra.runtime.arena import Arena
 
 LIMITS = Limits(max_streams=64, max_predict_inputs=1, max_calls=3, idle_timeout_s=10)
-
-
-class RunningTotal(Pipeline):
-    state_size, start = 1, None
-
-    def __init__(self):
-        self.batches = []
-
-    def advance(self, arena, rows, codec_states, inputs):
-        self.batches.append(len(rows))
-        state, counts, totals = arena.gather(rows), [], []
-        for total, chunks in zip(state, inputs, strict=True):
-            numbers = [float(w) for chunk in chunks if isinstance(chunk, list) for w in chunk]
-            totals += [f"{value:g}" for value in total[0] + np.cumsum(numbers)]
-            total += sum(numbers)
-            counts.append(len(numbers))
-        return StepOutput(Columns(counts, [totals] * 6), codec_states, rows, state)
-
-    def parse_codec_state(self, data, fresh):
-        return None
 
 
 class Rig:

@@ -10,33 +10,31 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
+from fixtures.audio import noise_audio
+from fixtures.engines import (
+    PRECISIONS,
+    SPEECH_DECODING,
+    config_for,
+    load_twice,
+    predict_alone,
+    run_until_idle,
+)
+from fixtures.environment import ON_CUDA, bound_device
+from fixtures.models import EVERY_MODEL, MAX_SENTENCE, RECOGNISERS, TAGGERS
+from fixtures.results import Near, join_passages
+from fixtures.text import TEXT, sentences
 from recurra.api.config import StreamConfig
-from recurra.api.decoding import MODELS_CHOICE, Decoding
+from recurra.api.decoding import MODELS_CHOICE
 from recurra.catalog.catalog import Catalog
 from recurra.catalog.local import LIMITS, predict_all
 from recurra.core.errors import BadInput, TooLarge
 from recurra.engine import checkpointing
 from recurra.engine.engine import Engine
-from recurra.engine.streams import Failure
 from recurra.kinds.audio import SAMPLE_BYTES, Audio, AudioFormat
 from recurra.kinds.chunks import FLUSH
 from recurra.kinds.columns import output_size
 from recurra.kinds.tokens import Boundary
 from recurra.runtime.device import Device
-from recurra.runtime.optimize import recurrent
-from support import (
-    EVERY_MODEL,
-    MAX_SENTENCE,
-    MODELS,
-    ON_CUDA,
-    RECOGNISERS,
-    TEXT,
-    Near,
-    bound_device,
-    raw_audio,
-    sentences,
-    whole,
-)
 
 WORDS = st.sampled_from(["the", "old", "dog", "duck", "Zoë", "can't", "3.5", "好", "unseen", "."])
 TEXTS = st.lists(WORDS.map("{} ".format) | st.sampled_from(["\n", ",", "x"]), max_size=40).map(
@@ -51,34 +49,15 @@ FORMATS = st.builds(
 )
 
 
-def babble(form, seconds, seed):
-    rng = np.random.default_rng(seed)
-    count = int(seconds * form.rate)
-    loudness = rng.choice([0, 0.01, 0.3], count // 1500 + 1).repeat(1500)[:count]
-    return Audio(raw_audio(rng.uniform(-1, 1, count) * loudness, form), form)
-
-
-SOUNDS = st.builds(babble, FORMATS, st.floats(0, 2), st.integers(0, 99))
-
-
-def config_for(one, finals_only):
-    if isinstance(one, Audio):
-        return StreamConfig(finals_only, HEARING, one.format)
-    return StreamConfig(finals_only)
+SOUNDS = st.builds(noise_audio, FORMATS, st.floats(0, 2), st.integers(0, 99))
 
 
 def inputs_for(model):
     return SOUNDS if model.pipeline.takes_audio else INPUTS
 
 
-HEARING = Decoding(alternatives=2, phrases=("mi do",))
-
-
-FORMS = ["bound"] if ON_CUDA else ["int8", "float", "bound"]
-
-
 def forms(names):
-    return {"params": [(n, p) for n in names for p in FORMS], "ids": "-".join}
+    return {"params": [(n, p) for n in names for p in PRECISIONS], "ids": "-".join}
 
 
 @pytest.fixture(scope="module", **forms(EVERY_MODEL))
@@ -86,55 +65,15 @@ def twins(request, store):
     return load_twice(store, *request.param)
 
 
-@pytest.fixture(scope="module", **forms(MODELS))
+@pytest.fixture(scope="module", **forms(TAGGERS))
 def taggers(request, store):
     return load_twice(store, *request.param)
-
-
-def load_twice(store, name, precision):
-    """One model loaded twice, as two servers would."""
-    bound = precision == "bound" or ON_CUDA
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(recurrent, "_NARROWEST_SCANNED", 1)  # take the path of wide models
-        patch.setattr(recurrent, "_NARROWEST_QUANTIZED", 16)
-        catalogs = [
-            Catalog(
-                store,
-                (bound_device if bound else Device)(threads=n),
-                LIMITS,
-                int8=precision == "int8",
-            )
-            for n in (1, 2)
-        ]
-        models = [catalog.get(name) for catalog in catalogs]
-    unbounded = name in ("relu-bi", "delay-bi")  # nothing in them can be int8
-    assert models[0].info.precision.startswith("float" if bound or unbounded else precision)
-    return models
 
 
 def pieces(data, draw):
     data = data.data if isinstance(data, Audio) else data
     cuts = sorted(draw(st.lists(st.integers(0, len(data)), max_size=12)))
     return [data[a:b] for a, b in zip([0, *cuts], [*cuts, len(data)], strict=True)]
-
-
-def settle(engine, call, results, guesses=None, may_fail=None):
-    while engine.has_work or call.outbox:
-        engine.step()
-        while call.outbox:
-            reply = engine.collect(call)
-            if isinstance(reply, Failure) and reply.id == may_fail:
-                continue
-            for stream_id, tokens in zip(reply.ids, reply.final.rows(), strict=True):
-                results[stream_id] += tokens
-            if guesses is not None and reply.provisional:
-                guesses.update(zip(reply.ids, reply.provisional.rows(), strict=True))
-
-
-def alone(model, data, decoding=MODELS_CHOICE):
-    decoding = HEARING if isinstance(data, Audio) else decoding
-    items = predict_all(Engine(LIMITS), model, [data], decoding)[0].items
-    return Near(items) if ON_CUDA else items  # its sums are ordered by the batch's shape
 
 
 @given(data=st.data())
@@ -152,9 +91,9 @@ def test_any_chunking_and_any_batch_mates_give_predicts_result(twins, data):
         if not scripts[n]:
             engine.close(streams[n])
         if data.draw(st.integers(0, 3)) == 0:
-            settle(engine, call, results)
-    settle(engine, call, results)
-    assert list(map(whole, results)) == [alone(twins[0], one) for one in inputs]
+            run_until_idle(engine, call, results)
+    run_until_idle(engine, call, results)
+    assert list(map(join_passages, results)) == [predict_alone(twins[0], one) for one in inputs]
     assert not call.streams
 
 
@@ -168,10 +107,10 @@ def test_a_stream_can_move_to_another_engine_between_any_chunks(twins, data):
         if saved:
             checkpointing.restore(stream, saved.data, output_size(results[0]))
         engine.feed(stream, chunk)
-        settle(engine, call, results)
+        run_until_idle(engine, call, results)
         saved = checkpointing.save([stream])[0]
         engine.end_call(call)
-    assert whole(results[0]) == alone(twins[0], one)
+    assert join_passages(results[0]) == predict_alone(twins[0], one)
 
 
 def test_a_full_batch_equals_each_alone(twins):
@@ -179,9 +118,11 @@ def test_a_full_batch_equals_each_alone(twins):
     inputs[::3] = map(" ".join, inputs[::3])
     decoding = MODELS_CHOICE
     if twins[0].pipeline.takes_audio:
-        rates, decoding = [8000, 16_000, 22_050], HEARING
-        inputs = [babble(AudioFormat(rates[n % 3]), n / 100 if n else 35, n) for n in range(70)]
-    expected = [alone(twins[0], one) for one in inputs]
+        rates, decoding = [8000, 16_000, 22_050], SPEECH_DECODING
+        inputs = [
+            noise_audio(AudioFormat(rates[n % 3]), n / 100 if n else 35, n) for n in range(70)
+        ]
+    expected = [predict_alone(twins[0], one) for one in inputs]
     assert sum(map(bool, expected)) > len(inputs) / 2
     for model in twins:
         together = predict_all(Engine(LIMITS), model, inputs, decoding)
@@ -192,20 +133,20 @@ def test_a_full_batch_equals_each_alone(twins):
 def test_audio_in_pieces_of_any_size_and_between_flushes(catalog, name):
     model, form = catalog.get(name), AudioFormat(16_000, "pcm16", 2)
     for size, seconds in (1, 0.3), (3, 0.3), (321, 1), (6400, 25):
-        one, engine, results, saved = babble(form, seconds, 1), Engine(LIMITS), [[]], None
+        one, engine, results, saved = noise_audio(form, seconds, 1), Engine(LIMITS), [[]], None
         call = engine.start_call()
         stream = engine.open(call, 0, model, config_for(one, False))
         for chunk in [*(one.data[at : at + size] for at in range(0, len(one.data), size)), FLUSH]:
             engine.feed(stream, chunk)
-            settle(engine, call, results)
+            run_until_idle(engine, call, results)
             if size > 321:
                 saved = checkpointing.save([stream])[0]
                 checkpointing.restore(stream, saved.data, len(results[0]))
         first = results[0][:]
-        assert first == alone(model, one) != []
+        assert first == predict_alone(model, one) != []
         for chunk in (FLUSH, b"", one.data, FLUSH):
             engine.feed(stream, chunk)
-        settle(engine, call, results)
+        run_until_idle(engine, call, results)
         again = results[0][len(first) :]
         assert [(u.text, u.confidence) for u in again] == (Near if ON_CUDA else list)(
             (u.text, u.confidence) for u in first
@@ -217,9 +158,9 @@ def test_audio_in_pieces_of_any_size_and_between_flushes(catalog, name):
 def test_a_recogniser_serves_what_pytorch_computes_from_training_features(store, trainables, name):
     model, trainable = Catalog(store, Device(), LIMITS, int8=False).get(name), trainables[name]
     rate, lookahead = trainable.codec.sample_rate, model.info.recipe["lookahead"]
-    one, heard, hear = babble(AudioFormat(rate, "float32"), 1, 3), [], model.pipeline._hear
+    one, heard, hear = noise_audio(AudioFormat(rate, "float32"), 1, 3), [], model.pipeline._hear
     model.pipeline._hear = lambda *given: heard.append(hear(*given)) or heard[-1]
-    alone(model, one)
+    predict_alone(model, one)
     samples = torch.frombuffer(bytearray(one.data), dtype=torch.float32)
     logits = trainable.logits(samples[None], torch.tensor([26]))
     served = np.concatenate([part.probabilities for part in heard])[lookahead:]
@@ -229,7 +170,7 @@ def test_a_recogniser_serves_what_pytorch_computes_from_training_features(store,
 def test_what_is_served_is_what_pytorch_computes(taggers, trainables):
     model = taggers[0]
     trainable, lookahead = trainables[model.info.name], model.info.recipe["lookahead"]
-    tokens = alone(model, "The old dog barked. A duck asked the nation")
+    tokens = predict_alone(model, "The old dog barked. A duck asked the nation")
     for sentence in (tokens[:5], tokens[5:]):
         steps = [token.text for token in sentence] + [None] * lookahead
         features = torch.tensor(trainable.codec.encode(steps))[:, None]
@@ -247,8 +188,8 @@ def test_a_flush_starts_afresh_and_empty_chunks_change_nothing(taggers):
     stream = engine.open(call, 0, taggers[0], StreamConfig(False))
     for chunk in [FLUSH, "", "old d", [], "", "og", FLUSH, FLUSH, ["old"], [], ["dog"], FLUSH]:
         engine.feed(stream, chunk)
-        settle(engine, call, results)
-    fresh = [(t.text, t.label, t.score, t.boundary) for t in alone(taggers[0], "old dog")]
+        run_until_idle(engine, call, results)
+    fresh = [(t.text, t.label, t.score, t.boundary) for t in predict_alone(taggers[0], "old dog")]
     assert [(t.text, t.label, t.score, t.boundary) for t in results[0]] == (
         Near if ON_CUDA else list
     )(fresh * 2)
@@ -261,13 +202,13 @@ def catalog(store):
 
 
 def test_a_guess_is_what_the_finals_would_be_now(catalog):
-    model, engine = catalog.get("lstm-bi"), Engine(LIMITS)
+    model, engine = catalog.get("bilstm-tagger"), Engine(LIMITS)
     call = engine.start_call()
     stream, results, guesses = engine.open(call, 0, model, StreamConfig(False)), [[]], {}
     for length, character in enumerate(TEXT, 1):
         engine.feed(stream, character)
-        settle(engine, call, results, guesses)
-        assert results[0] + guesses[0] == alone(model, TEXT[:length])
+        run_until_idle(engine, call, results, guesses)
+        assert results[0] + guesses[0] == predict_alone(model, TEXT[:length])
     assert [token.text for token in guesses[0]] == ["They", "walked", "home"]
 
 
@@ -276,40 +217,40 @@ def test_guesses_are_skipped_under_load_and_made_up_after(catalog):
     call = engine.start_call()
     for number in range(count):
         engine.feed(
-            engine.open(call, number, catalog.get("gru-bi"), StreamConfig(False)), "old dog"
+            engine.open(call, number, catalog.get("bigru-tagger"), StreamConfig(False)), "old dog"
         )
     engine.step()
     assert engine.collect(call).provisional is None
     guesses = {}
-    settle(engine, call, [[] for _ in range(count)], guesses)
-    assert list(guesses.values()) == [alone(catalog.get("gru-bi"), "old dog")] * count
+    run_until_idle(engine, call, [[] for _ in range(count)], guesses)
+    assert list(guesses.values()) == [predict_alone(catalog.get("bigru-tagger"), "old dog")] * count
 
 
 def test_only_a_trickle_of_live_audio_is_should_wait_for_batch_on(store):
     catalog = Catalog(store, bound_device() if ON_CUDA else Device(), LIMITS)
     engine, config = Engine(LIMITS), StreamConfig(audio=AudioFormat(8000))
     call = engine.start_call()
-    streams = [engine.open(call, n, catalog.get("hear-lstm"), config) for n in range(24)]
+    streams = [engine.open(call, n, catalog.get("speech-lstm"), config) for n in range(24)]
     waits = []
     for stream in streams[:3]:
         engine.feed(stream, bytes(1600))
         waits.append(engine.should_wait_for_batch)
     engine.step()
     engine.feed(streams[0], bytes(1600))
-    engine.feed(engine.open(call, 99, catalog.get("lstm-now"), StreamConfig()), "text")
+    engine.feed(engine.open(call, 99, catalog.get("lstm-tagger"), StreamConfig()), "text")
     assert [*waits, engine.should_wait_for_batch] == [True, True, False, False]
     engine.end_call(call)
 
 
 def test_an_overlong_sentence_is_split_and_flagged(catalog):
-    tokens = alone(catalog.get("lstm-bi"), ["dog"] * (2 * MAX_SENTENCE + 1))
+    tokens = predict_alone(catalog.get("bilstm-tagger"), ["dog"] * (2 * MAX_SENTENCE + 1))
     marked = {at: token.boundary for at, token in enumerate(tokens) if token.boundary}
     forced = dict.fromkeys([MAX_SENTENCE, 2 * MAX_SENTENCE], Boundary.FORCED)
     assert marked == {0: Boundary.SENTENCE, **forced}
 
 
 def test_a_damaged_oversized_or_foreign_checkpoint_is_refused(catalog):
-    engine, model = Engine(LIMITS), catalog.get("lstm-ahead")
+    engine, model = Engine(LIMITS), catalog.get("lstm-lookahead-tagger")
     call = engine.start_call()
     stream = engine.open(call, 0, model, StreamConfig())
     engine.feed(stream, "a b c d e")
@@ -317,23 +258,23 @@ def test_a_damaged_oversized_or_foreign_checkpoint_is_refused(catalog):
     good = checkpointing.save([stream])[0].data
     stream.codec_state = (9, "", ["too", "many", "words"], [0, 1, 2], 0)
     hearing = StreamConfig(audio=AudioFormat(8000))
-    heard = checkpointing.save([engine.open(call, 2, catalog.get("hear-lstm"), hearing)])[0].data
+    heard = checkpointing.save([engine.open(call, 2, catalog.get("speech-lstm"), hearing)])[0].data
     for name, config, data, delivered, message in [
         *(
-            ("lstm-ahead", stream.config, bad, 9, "damaged")
+            ("lstm-lookahead-tagger", stream.config, bad, 9, "damaged")
             for bad in (good[:20], good[:-1], good[:50] + b"\xee" + good[51:])
         ),
-        ("lstm-ahead", stream.config, good + bytes(35 << 20), 9, "limit is 35,651,584"),
-        ("lstm-ahead", stream.config, good, 1, "follows 2 results"),
+        ("lstm-lookahead-tagger", stream.config, good + bytes(35 << 20), 9, "limit is 35,651,584"),
+        ("lstm-lookahead-tagger", stream.config, good, 1, "follows 2 results"),
         (
-            "lstm-ahead",
+            "lstm-lookahead-tagger",
             stream.config,
             checkpointing.save([stream])[0].data,
             9,
             "no stream could have",
         ),
-        ("lstm-now", stream.config, good, 9, "not from model lstm-now@1"),
-        ("hear-lstm", StreamConfig(audio=AudioFormat(16_000)), heard, 0, "another audio format"),
+        ("lstm-tagger", stream.config, good, 9, "not from model lstm-tagger@1"),
+        ("speech-lstm", StreamConfig(audio=AudioFormat(16_000)), heard, 0, "another audio format"),
     ]:
         with pytest.raises((BadInput, TooLarge), match=message):
             engine.resume(call, 1, catalog.get(name), config, data, delivered)
@@ -347,7 +288,7 @@ def test_a_checkpoint_with_a_true_checksum_and_false_values_harms_only_its_strea
     call, config, chunk = engine.start_call(), config_for(one, False), getattr(one, "data", one)
     first = engine.open(call, 0, twins[0], config)
     engine.feed(first, chunk)
-    settle(engine, call, [[]])
+    run_until_idle(engine, call, [[]])
     body = bytearray(checkpointing.save([first])[0].data[4:])
     for at in data.draw(st.lists(st.integers(1, min(len(body), 150)), max_size=3)):
         body[-at] = data.draw(st.sampled_from(b'0123456789-e,[]"\x7f\xff'))
@@ -360,5 +301,5 @@ def test_a_checkpoint_with_a_true_checksum_and_false_values_harms_only_its_strea
         engine.feed(stream, chunk)
         engine.close(stream)
     results = [[], []]
-    settle(engine, call, results, may_fail=1)
-    assert whole(results[0]) == alone(twins[0], one)
+    run_until_idle(engine, call, results, may_fail=1)
+    assert join_passages(results[0]) == predict_alone(twins[0], one)

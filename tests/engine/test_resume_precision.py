@@ -8,6 +8,10 @@ import numpy as np
 import onnx
 import pytest
 
+from fixtures.environment import ROOT
+from fixtures.images import image_bytes, picture
+from fixtures.processes import Server, free_address
+from fixtures.results import finals, join_passages
 from recurra.api.config import StreamConfig
 from recurra.catalog.loading import load_model
 from recurra.catalog.local import LIMITS, Local
@@ -19,8 +23,6 @@ from recurra.engine.overlap import Overlap, Prefix
 from recurra.engine.streams import Failure
 from recurra.runtime.device import Device
 from recurra.store.store import Store
-from structures import picture, saved
-from support import ROOT, Server, finals, free_address, whole
 
 SENTENCES = [
     f"{who} {did} {what} {when}."
@@ -53,7 +55,7 @@ def test_a_sentence_of_another_length_at_another_precision_costs_the_next_nothin
             stream.send("I like dogs.")
             stream.close()
             got += finals(stream)
-    assert [passage.text for passage in whole(got)] == [
+    assert [passage.text for passage in join_passages(got)] == [
         int8.predict("en-zh", first).text,
         exact.predict("en-zh", "I like dogs.").text,
     ]
@@ -115,7 +117,7 @@ CASES = {
         "tests/formats/1",
         "caption",
         Decoding(beam=1, max_tokens=12),
-        [saved(picture("red")), FLUSH, saved(picture("blue"))],
+        [image_bytes(picture("red")), FLUSH, image_bytes(picture("blue"))],
     ),
 }
 
@@ -125,14 +127,14 @@ def test_text_goes_on_from_wherever_it_was_cut_off(case):
     *place, decoding, chunks = CASES[case]
     (model, other), config = replicas(*place), StreamConfig(False, decoding, None, True)
     steps = list(filter(None, serve(model, config, chunks)))
-    ours = whole([passage for step in steps for passage in step])
-    theirs = whole([passage for step in serve(other, config, chunks) for passage in step])
+    ours = join_passages([passage for step in steps for passage in step])
+    theirs = join_passages([passage for step in serve(other, config, chunks) for passage in step])
     forced = 0
     for cut in range(1, len(steps)):
         delivered = [passage for step in steps[:cut] for passage in step]
         replay, done = replay_of(model, config, delivered), sum(p.done for p in delivered)
-        assert whole(sum(serve(model, config, chunks, replay), delivered)) == ours
-        got = whole(sum(serve(other, config, chunks, replay), delivered))
+        assert join_passages(sum(serve(model, config, chunks, replay), delivered)) == ours
+        got = join_passages(sum(serve(other, config, chunks, replay), delivered))
         assert (got[:done], got[done + 1 :]) == (ours[:done], theirs[done + 1 :])
         begun = replay.progress.unfinished_text
         if theirs[done].text.startswith(begun) and case != "generate":
@@ -150,7 +152,7 @@ def written_in_full(model, config, chunks, index, prefix):
         patch.setattr(
             pipeline, "begin", lambda one: pipeline.with_prefix(begin(one), Prefix(index, prefix))
         )
-        return whole([p for step in serve(model, config, chunks) for p in step])[index].text
+        return join_passages([p for step in serve(model, config, chunks) for p in step])[index].text
 
 
 @pytest.mark.parametrize("case", ["translate", "generate", "caption"])

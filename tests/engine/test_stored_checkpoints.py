@@ -6,6 +6,13 @@ import json
 import numpy as np
 import pytest
 
+from fixtures.audio import raw_audio, tone_audio
+from fixtures.environment import ROOT
+from fixtures.images import image_bytes, picture
+from fixtures.onnx_models import total_chunk
+from fixtures.results import Near, join_passages
+from fixtures.series import measurements
+from fixtures.text import TEXT
 from recurra.api.config import StreamConfig
 from recurra.catalog.catalog import Catalog
 from recurra.catalog.local import LIMITS
@@ -14,8 +21,6 @@ from recurra.kinds.audio import AudioFormat
 from recurra.kinds.chunks import FLUSH, as_chunk
 from recurra.runtime.device import Device
 from recurra.store.store import Store
-from structures import picture, saved
-from support import ROOT, TEXT, Near, chunk, measurements, raw_audio, sung, whole
 
 FORMATS = ROOT / "tests/formats"
 MODELS = Store(FORMATS / "1")
@@ -26,15 +31,19 @@ def script(name):
     """The stream's configuration, its input before the stored checkpoint, and the rest."""
     config = StreamConfig(True)
     if name.startswith("transcribe"):
-        data = raw_audio(sung(["do", "re", "mi", "a"], AUDIO.rate), AUDIO)
+        data = raw_audio(tone_audio(["do", "re", "mi", "a"], AUDIO.rate), AUDIO)
         return config._replace(audio=AUDIO), [data[:30_001]], [data[30_001:]]
     if name.startswith(("forecast", "classify_series")):
         rows = np.array([*measurements(12)])
         return config, [{"values": rows[:7]}], [{"values": rows[7:]}]
     if name == "imported":
-        return config, [chunk(1, 2)], [chunk(3, row=1)]
+        return config, [total_chunk(1, 2)], [total_chunk(3, row=1)]
     if name == "caption":
-        return config, [saved(picture("red"), compress_level=0), FLUSH], [saved(picture("blue"))]
+        return (
+            config,
+            [image_bytes(picture("red"), compress_level=0), FLUSH],
+            [image_bytes(picture("blue"))],
+        )
     if name in ("tree", "graph"):
         document = json.loads((FORMATS / "1/expected.json").read_text("utf-8"))["others"][name][0]
         return config, [document, FLUSH], [document]
@@ -55,7 +64,10 @@ def run(engine, stream, chunks):
 
 def comparable(finals):
     """With numbers in lists, since the checkpoints were made on another processor."""
-    items = [list(one.lists().values()) if hasattr(one, "lists") else one for one in whole(finals)]
+    items = [
+        list(one.lists().values()) if hasattr(one, "lists") else one
+        for one in join_passages(finals)
+    ]
     return [[part for part in item if not isinstance(part, dict)] for item in items]
 
 

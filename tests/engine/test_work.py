@@ -12,6 +12,11 @@ import grpc
 import numpy as np
 import pytest
 
+from fixtures.audio import raw_audio, tone_audio
+from fixtures.environment import ROOT
+from fixtures.models import make_tagger, make_untrained
+from fixtures.processes import Server
+from fixtures.series import measurements
 from recurra.api.config import StreamConfig
 from recurra.audio import resample
 from recurra.audio.framing import Framing
@@ -26,15 +31,6 @@ from recurra.runtime.session import Graph
 from recurra.store.store import Store
 from recurra.v1 import inference_pb2 as pb
 from recurra.v1.inference_pb2_grpc import InferenceStub
-from support import (
-    ROOT,
-    Server,
-    make_model,
-    measurements,
-    raw_audio,
-    sung,
-    untrained,
-)
 
 MODELS, SPEECH = ROOT / "tests/formats/1", "transcribe-step"
 WIDEST = AudioFormat(384_000, "float32", 64)
@@ -202,7 +198,7 @@ def test_a_step_runs_few_of_the_words_that_a_bidirectional_tagger_holds(monkeypa
 
 
 def test_a_step_counts_the_look_ahead_that_ends_each_sentence(meter_of):
-    meter = meter_of(make_model(bidirectional=False, lookahead=8, layers=1))
+    meter = meter_of(make_tagger(bidirectional=False, lookahead=8, layers=1))
     meter.open("m", [None] * 16)
     assert 0 < meter.send("a\n" * 500, *["a", FLUSH] * 500)["network steps"] < 33_000
 
@@ -212,7 +208,7 @@ def test_a_step_gives_few_verdicts_on_many_classes(meter_of, bidirectional):
     from recurra.tasks.classify.data import Example
 
     data = [Example("a dog", str(label)) for label in range(1000)] * 2
-    meter = meter_of(untrained("classify", data, 0.25, bidirectional=bidirectional))
+    meter = meter_of(make_untrained("classify", data, 0.25, bidirectional=bidirectional))
     meter.open("m", [None] * 64)
     assert 0 < meter.send(*["a", FLUSH] * 10)["finals"] < 300
     assert meter.send("a " * 500)["output bytes"] < 20e6
@@ -229,7 +225,7 @@ def test_a_step_makes_few_long_forecasts(meter_of):
     from recurra.tasks.forecast.data import Series
 
     data = [Series(None, ["a", "b", "u"], [], list(measurements(2000)))]
-    meter = meter_of(untrained("forecast", data, 0.25, horizon=1024))
+    meter = meter_of(make_untrained("forecast", data, 0.25, horizon=1024))
     meter.open("m", [None] * 64)
     rows = Tensors.of({"history": np.zeros((64, 3), np.float32)})
     assert 0 < meter.send(rows)["output bytes"] < 20e6
@@ -239,7 +235,7 @@ def test_a_step_makes_few_long_forecasts(meter_of):
 @pytest.mark.parametrize("rate, channels", [(8000, 1), (4000, 3), (22_050, 7)])
 def test_silence_that_a_span_leaves_out_gives_the_frames_of_silence_sent(encoding, rate, channels):
     form = AudioFormat(rate, encoding, channels)
-    framing, sound = Framing(form, 80), raw_audio(sung(["do"], rate, 0)[::-1], form)
+    framing, sound = Framing(form, 80), raw_audio(tone_audio(["do"], rate, 0)[::-1], form)
     spans = [sound[: frames * form.frame_bytes] for frames in (1, 40, 441, 900, 400)]
     steps, firsts = [2, 12, 5, 7, 4], [0, 0, 3, 0, 1]
     whole = []

@@ -8,6 +8,8 @@ import onnx
 import pytest
 import torch
 
+from fixtures.environment import ROOT
+from fixtures.models import CELLS, TAGGERS
 from recurra.core.errors import TrainingFailed
 from recurra.export.from_torch import export_graph, round_to_half
 from recurra.export.spec import GraphSpec
@@ -18,7 +20,6 @@ from recurra.runtime.device import Device, usable_cpus
 from recurra.runtime.optimize import fused_lstm
 from recurra.runtime.optimize.recurrent import optimize
 from recurra.runtime.session import Graph
-from support import CELLS, MODELS, ROOT
 
 
 def portable(store, name):
@@ -31,7 +32,7 @@ def run(model, spec, inputs):
     return Graph(model, Device()).run(spec.outputs, feed)
 
 
-@pytest.mark.parametrize("name", MODELS)
+@pytest.mark.parametrize("name", TAGGERS)
 def test_graphs_match_pytorch_at_untraced_shapes(store, trainables, name):
     (spec,) = trainables[name].graphs().values()
     for time, batch in SHAPES:
@@ -40,7 +41,7 @@ def test_graphs_match_pytorch_at_untraced_shapes(store, trainables, name):
         np.testing.assert_allclose(logits, spec.module(*inputs)[0].detach(), atol=1e-5)
 
 
-@pytest.mark.parametrize("name", MODELS)
+@pytest.mark.parametrize("name", TAGGERS)
 def test_graphs_are_portable(store, name):
     model = portable(store, name)
     assert [(opset.domain, opset.version) for opset in model.opset_import] == [("", 18)]
@@ -125,23 +126,25 @@ def test_the_forget_gate_starts_open():
 
 
 def test_a_graph_of_another_equation_is_refused_and_left_untuned(store, trainables):
-    model = portable(store, "gru-now")
+    model = portable(store, "gru-tagger")
     for node in model.graph.node:
         if node.op_type == "GRU":
             node.attribute.append(onnx.helper.make_attribute("clip", 0.1))
     with pytest.raises(TrainingFailed, match="differs from PyTorch"):
-        verify(trainables["gru-now"].graphs()["step"], model)
+        verify(trainables["gru-tagger"].graphs()["step"], model)
     assert "GRU" in [node.op_type for node in optimize(model, one_step=True, int8=True).graph.node]
 
 
 def test_half_weights_halve_the_file(trainables, store):
-    spec = trainables["lstm-bi"].graphs()["whole"]
+    spec = trainables["bilstm-tagger"].graphs()["whole"]
     spec = dataclasses.replace(spec, module=copy.deepcopy(spec.module))
     round_to_half(spec.module)
-    assert len(export_graph(spec)) < 0.55 * len(store.read("lstm-bi", 1).files["whole.onnx"])
+    assert len(export_graph(spec)) < 0.55 * len(store.read("bilstm-tagger", 1).files["whole.onnx"])
 
 
-@pytest.mark.parametrize("name", ["lstm-now", "gru-now", "lstm-ahead", "gru-ahead"])
+@pytest.mark.parametrize(
+    "name", ["lstm-tagger", "gru-tagger", "lstm-lookahead-tagger", "gru-lookahead-tagger"]
+)
 def test_int8_has_7_bit_weights_and_holds_at_saturated_states(store, trainables, name):
     spec, model = trainables[name].graphs()["step"], portable(store, name)
     small = optimize(model, one_step=True, int8=True)

@@ -12,6 +12,12 @@ from hypothesis import strategies as st
 from hypothesis.extra import numpy as arrays
 from torch import nn
 
+from fixtures.engines import run_until_idle
+from fixtures.environment import bound_device
+from fixtures.onnx_models import TOTAL, import_onnx_text, total_chunk
+from fixtures.processes import recurra
+from fixtures.results import finals
+from fixtures.stubs import connect
 from recurra.api.config import StreamConfig
 from recurra.catalog.catalog import Catalog
 from recurra.catalog.local import LIMITS, Local
@@ -30,9 +36,6 @@ from recurra.store.store import Store
 from recurra.v1 import inference_pb2 as pb
 from recurra.wire.tensors import read_tensors
 from recurra.wire.triton_config import read_hints
-from support import TOTAL, bound_device, chunk, finals, imported, recurra
-from tests.engine.test_promise import settle
-from tests.inference.test_service import connect
 
 HEAD = '<ir_version: 8, opset_import: ["": 16]> g '
 SCRIPTS = st.lists(st.none() | st.lists(st.integers(-9, 9), min_size=1, max_size=3), max_size=6)
@@ -68,13 +71,13 @@ def test_streams_keep_their_own_state_in_any_batch_and_through_checkpoints(total
     streams = [engine.open(call, n, total, StreamConfig()) for n in range(len(scripts))]
     for n in data.draw(st.permutations([n for n, script in enumerate(scripts) for _ in script])):
         values = left[n].pop(0)
-        engine.feed(streams[n], FLUSH if values is None else Tensors.of(chunk(*values)))
+        engine.feed(streams[n], FLUSH if values is None else Tensors.of(total_chunk(*values)))
         if data.draw(st.integers(0, 4)) == 0:
-            settle(engine, call, results)
+            run_until_idle(engine, call, results)
             saved = checkpointing.save([streams[n]])[0].data
             engine.drop(streams[n])
             streams[n] = engine.resume(call, n, total, StreamConfig(), saved, len(results[n]))
-    settle(engine, call, results)
+    run_until_idle(engine, call, results)
     engine.end_call(call)
     assert [[one.lists() for one in row] for row in results] == [list(totals(s)) for s in scripts]
 
@@ -82,11 +85,11 @@ def test_streams_keep_their_own_state_in_any_batch_and_through_checkpoints(total
 @pytest.mark.parametrize(
     "bad, message",
     [
-        (chunk(1, row=7), "the model failed on this input: .*out of"),
-        (chunk(np.nan), "NaN or infinity"),
-        (chunk(), r"takes x float32 \[-1\]"),
-        (chunk([1]), r"not float32 \[1, 1\]"),
-        (chunk(1) | {"x": np.ones(1)}, r"not float64 \[1\]"),
+        (total_chunk(1, row=7), "the model failed on this input: .*out of"),
+        (total_chunk(np.nan), "NaN or infinity"),
+        (total_chunk(), r"takes x float32 \[-1\]"),
+        (total_chunk([1]), r"not float32 \[1, 1\]"),
+        (total_chunk(1) | {"x": np.ones(1)}, r"not float64 \[1\]"),
         ({"x": np.ones(1, np.float32)}, "inputs are x, row, not x"),
         ("text", "takes tensors, not text"),
     ],
@@ -96,7 +99,7 @@ def test_a_bad_chunk_fails_its_own_stream(server, bad, message):
         streams = [client.open("total") for _ in range(5)]
         with client._lock:  # so that they share a message, and a batch
             for number, stream in enumerate(streams):
-                stream.send(bad if number == 2 else chunk(number, row=1))
+                stream.send(bad if number == 2 else total_chunk(number, row=1))
                 stream.close()
         with pytest.raises(errors.BadInput, match=message):
             list(streams.pop(2))
@@ -119,7 +122,7 @@ def test_every_call_takes_tensors_up_to_the_limit(server):
     with pytest.raises(Exception, match="need 12 bytes, and 1 came"):
         connect(server).Predict(short)
     with Client(server.address) as client:
-        large = chunk(*[1] * 499_000)
+        large = total_chunk(*[1] * 499_000)
         assert client.predict("total", large).arrays()["y"] == 499_000
         assert [one.lists()["count"] for one in finals(client.stream("total", [large] * 3))] == [
             1,
@@ -127,9 +130,9 @@ def test_every_call_takes_tensors_up_to_the_limit(server):
             3,
         ]
         with pytest.raises(errors.TooLarge, match="limit is 2,000,000"):
-            client.predict("total", chunk(*[1] * 500_000))
+            client.predict("total", total_chunk(*[1] * 500_000))
         with pytest.raises(errors.BadInput, match="takes text, not tensors"):
-            client.predict("gru-bi", chunk(1))
+            client.predict("bigru-tagger", total_chunk(1))
 
 
 @given(
@@ -183,7 +186,9 @@ def test_a_short_convolution_becomes_a_product_with_the_same_answer(length, rewr
 
 def test_an_old_opset_is_converted(tmp_path):
     text = '<ir_version: 4, opset_import: ["": 9]> g (float[?, 1, 2] x) => (float[?, 2] y) { y = Squeeze<axes = [1]>(x) }'
-    answer = served(tmp_path, imported(text)).predict("m", {"x": np.ones((1, 2), np.float32)})
+    answer = served(tmp_path, import_onnx_text(text)).predict(
+        "m", {"x": np.ones((1, 2), np.float32)}
+    )
     assert answer.tensors[0].lists() == {"y": [1, 1]}
 
 
@@ -202,7 +207,7 @@ def test_an_old_opset_is_converted(tmp_path):
 )  # fmt: skip
 def test_what_cannot_be_served_is_refused_with_the_cause(text, hints, message):
     with pytest.raises(errors.BadInput, match=message):
-        imported(text, **hints)
+        import_onnx_text(text, **hints)
 
 
 def test_external_data_is_taken_only_from_the_models_folder(tmp_path):
@@ -243,7 +248,7 @@ sequence_batching {
 def test_tritons_configuration_supplies_the_state_and_its_start_control(tmp_path):
     (path := tmp_path / "config.pbtxt").write_text(CONFIG, "utf-8", newline="\r\n")
     text = "(float[?, ?] x, float[?, ?] a, float[?, 1] START) => (float[?, 1] y, float[?, ?] b) { b = Add(a, x) y = Add(b, START) }"
-    local = served(tmp_path / "store", imported(HEAD + text, **vars(read_hints(str(path)))))
+    local = served(tmp_path / "store", import_onnx_text(HEAD + text, **vars(read_hints(str(path)))))
     x = {"x": np.float32([2])}
     assert [one.lists()["y"] for one in finals(local.stream("m", [x, x, FLUSH, x]))] == [
         [52],

@@ -15,13 +15,14 @@ from onnx import numpy_helper
 from packaging.requirements import Requirement
 from torch import nn
 
+from fixtures.environment import ROOT
+from fixtures.results import finals
 from recurra.catalog.local import Local
 from recurra.cli import importing as cli
 from recurra.core.errors import BadInput
 from recurra.core.limits import MAX_STATE_BYTES
 from recurra.export.modules import publish
 from recurra.export.outside import importing
-from support import ROOT, finals
 
 HEAD = '<ir_version: 8, opset_import: ["": 16]> g '
 FEATURES, HIDDEN, CHUNK_STEPS = 3, 4, 2

@@ -11,9 +11,11 @@ import tritonclient.grpc as triton
 from tritonclient.grpc import service_pb2, service_pb2_grpc
 from tritonclient.utils import InferenceServerException, np_to_triton_dtype
 
+from fixtures.onnx_models import import_onnx_text
+from fixtures.processes import Server
+from fixtures.text import TEXT
 from recurra.client import Client, Decoding
 from recurra.store.store import Store
-from support import TEXT, Server, imported
 
 
 def inputs(**arrays):
@@ -67,7 +69,7 @@ def test_what_a_client_asks_before_it_starts(client):
     assert (
         client.is_server_live() and client.is_server_ready() and client.is_model_ready("total", "1")
     )
-    assert not client.is_model_ready("total", "2") and not client.is_model_ready("hear-lstm")
+    assert not client.is_model_ready("total", "2") and not client.is_model_ready("speech-lstm")
     assert "sequence" in client.get_server_metadata().extensions
     assert "total" in [one.name for one in client.get_model_repository_index().models]
     shapes = [
@@ -128,8 +130,10 @@ def test_a_unary_call_takes_no_sequence(client):
 
 def test_text_models_take_and_give_strings(server, client):
     with Client(server.address) as ours, Call(server.address) as call:
-        tagged = " ".join(f"{t.text}/{t.label}" for t in ours.predict("lstm-ahead", TEXT).tokens)
-        answer = client.infer("lstm-ahead", strings(TEXT, ""), request_id="7")
+        tagged = " ".join(
+            f"{t.text}/{t.label}" for t in ours.predict("lstm-lookahead-tagger", TEXT).tokens
+        )
+        answer = client.infer("lstm-lookahead-tagger", strings(TEXT, ""), request_id="7")
         assert (answer.as_numpy("text").tolist(), answer.get_response().id) == (
             [[tagged.encode()], [b""]],
             "7",
@@ -138,34 +142,37 @@ def test_text_models_take_and_give_strings(server, client):
         for at in range(0, len(TEXT), 9):
             call.send(
                 strings(TEXT[at : at + 9]),
-                model="lstm-ahead",
+                model="lstm-lookahead-tagger",
                 start=not at,
                 end=at + 9 >= len(TEXT),
             )
         parts = [call.read("text").decode() for _ in range(0, len(TEXT), 9)]
         assert " ".join(filter(None, parts)) == tagged
-        written = ours.predict("write-words", "a", decoding=Decoding(max_tokens=30, seed=4)).text
+        written = ours.predict(
+            "generator-words", "a", decoding=Decoding(max_tokens=30, seed=4)
+        ).text
         asking = {
-            "model": "write-words",
+            "model": "generator-words",
             "output": "text",
             "parameters": {"max_tokens": 30, "seed": 4},
         }
         assert call.ask(strings("a"), 0, **asking).decode() == written
         assert call.ask(strings("a"), start=True, end=True, **asking).decode() == written
     with pytest.raises(InferenceServerException, match="UTF-8"):
-        client.infer("gru-bi", inputs(text=np.array([[b"\xff"]], object)))
+        client.infer("bigru-tagger", inputs(text=np.array([[b"\xff"]], object)))
 
 
 def test_batches_listed_values_other_axes_and_expiry(store, tmp_path):
     head, own = '<ir_version: 8, opset_import: ["": 16]> g ', Store(tmp_path)
     own.publish(
         "neg",
-        imported(
+        import_onnx_text(
             head + "(int32[?, 2] x) => (int32[?, 2] y, int32[?, 2] z) { y = Neg(x) z = Abs(x) }"
         ),
     )
     own.publish(
-        "major", imported(head + "(float[time, batch] x) => (float[time, batch] y) { y = Neg(x) }")
+        "major",
+        import_onnx_text(head + "(float[time, batch] x) => (float[time, batch] y) { y = Neg(x) }"),
     )
     own.publish("total", store.read("total", 1))
     with Server(tmp_path, "--idle-timeout-s", 0.4) as server, Call(server.address) as call:

@@ -11,6 +11,9 @@ import grpc
 import pytest
 import trustme
 
+from fixtures.processes import Server, eventually, free_address, recurra, scrape
+from fixtures.results import finals
+from fixtures.text import TEXT
 from recurra.catalog.catalog import Catalog
 from recurra.catalog.local import LIMITS, Local
 from recurra.client import Client, Decoding, Trainer, errors
@@ -18,7 +21,6 @@ from recurra.hosting.logs import _Json
 from recurra.runtime.device import Device
 from recurra.store.manifest import Bundle, checksum
 from recurra.store.store import Store
-from support import TEXT, Server, eventually, finals, free_address, recurra, scrape
 
 TOKEN, OTHER = "inference-0123456789", "training-0123456789"
 TOKENS = {"RECURRA_INFERENCE_TOKEN": TOKEN, "RECURRA_TRAINING_TOKEN": OTHER}
@@ -27,7 +29,7 @@ TOKENS = {"RECURRA_INFERENCE_TOKEN": TOKEN, "RECURRA_TRAINING_TOKEN": OTHER}
 @pytest.fixture
 def mine(store, tmp_path):
     made = Store(tmp_path / "models")
-    made.publish("m", store.read("lstm-ahead", 1))
+    made.publish("m", store.read("lstm-lookahead-tagger", 1))
     return made
 
 
@@ -52,16 +54,16 @@ def test_a_server_follows_its_store_and_a_stream_keeps_its_version(mine, store):
     with Server(mine.root, *options) as server, Client(server.address) as client:
         old = client.open("m")
         old.send(TEXT[:20])
-        mine.publish("m", store.read("gru-bi", 1))
+        mine.publish("m", store.read("bigru-tagger", 1))
         eventually(lambda: client.model("m").version == 2)
-        assert client.predict("m", TEXT) == Local(store.root).predict("gru-bi", TEXT)
+        assert client.predict("m", TEXT) == Local(store.root).predict("bigru-tagger", TEXT)
         assert loaded() == ["1", "2"]
         old.send(TEXT[20:])
         old.close()
-        assert finals(old) == Local(store.root).predict("lstm-ahead", TEXT).tokens
+        assert finals(old) == Local(store.root).predict("lstm-lookahead-tagger", TEXT).tokens
         eventually(lambda: loaded() == ["2"])
 
-        mine.publish("m", with_file(store.read("gru-bi", 1), "whole.onnx", b"no graph"))
+        mine.publish("m", with_file(store.read("bigru-tagger", 1), "whole.onnx", b"no graph"))
         eventually(lambda: "m@3 cannot be loaded" in client.models()[0].problem)
         assert client.model("m").version == 2
         with Server(mine.root) as restarted, Client(restarted.address) as other:
@@ -84,7 +86,7 @@ def test_a_server_follows_its_store_and_a_stream_keeps_its_version(mine, store):
 def test_a_version_that_loads_but_cannot_run_is_never_served(mine, store):
     catalog = Catalog(mine, Device(), LIMITS, serving=True)
     first = weakref.ref(catalog.get("m").pipeline)
-    good = store.read("lstm-ahead", 1)
+    good = store.read("lstm-lookahead-tagger", 1)
     mine.publish(
         "m",
         with_file(
@@ -105,12 +107,12 @@ def test_a_version_that_loads_but_cannot_run_is_never_served(mine, store):
 
 
 def test_copying_adds_only_new_names(mine, store, tmp_path):
-    for name in ("gru-bi", "to-gru"):
+    for name in ("bigru-tagger", "translator-gru"):
         shutil.copytree(store.root / name, tmp_path / "theirs" / name)
-    shutil.copytree(store.root / "gru-now", tmp_path / "theirs/m")
+    shutil.copytree(store.root / "gru-tagger", tmp_path / "theirs/m")
     copy = ["models", "copy", tmp_path / "theirs", "--models", mine.root]
-    assert [recurra(*copy).stdout for _ in range(2)] == ["gru-bi@1\nto-gru@1\n", ""]
-    assert mine.read("to-gru", 1) == store.read("to-gru", 1)
+    assert [recurra(*copy).stdout for _ in range(2)] == ["bigru-tagger@1\nto-gru@1\n", ""]
+    assert mine.read("translator-gru", 1) == store.read("translator-gru", 1)
 
 
 def test_each_service_takes_its_own_token_over_tls(mine, tmp_path, monkeypatch):
@@ -190,7 +192,7 @@ def test_a_token_crosses_no_network_in_the_clear_unasked(monkeypatch):
 def test_metrics_count_and_a_deadline_frees_its_work(store):
     metrics = free_address()
     with Server(store.root, "--metrics", metrics) as server, Client(server.address) as client:
-        with client.open("lstm-now") as stream:
+        with client.open("lstm-tagger") as stream:
             for _ in range(3):
                 stream.send("a secret ")
                 stream.receive()
@@ -203,15 +205,15 @@ def test_metrics_count_and_a_deadline_frees_its_work(store):
             2,
         )
         for name in ("batch_streams", "queue_seconds", "latency_seconds"):
-            assert figures[f'recurra_{name}_count{{model="lstm-now"}}'] == 3
+            assert figures[f'recurra_{name}_count{{model="lstm-tagger"}}'] == 3
         assert (
             0
-            < figures['recurra_queue_seconds_sum{model="lstm-now"}']
-            < figures['recurra_latency_seconds_sum{model="lstm-now"}']
+            < figures['recurra_queue_seconds_sum{model="lstm-tagger"}']
+            < figures['recurra_latency_seconds_sum{model="lstm-tagger"}']
         )
 
         with Client(server.address, timeout_s=0.3) as hurried, pytest.raises(errors.TimedOut):
-            hurried.predict_many("to-lstm", [TEXT * 6] * 500, decoding=Decoding(16))
+            hurried.predict_many("translator-lstm", [TEXT * 6] * 500, decoding=Decoding(16))
         eventually(
             lambda: (
                 not any(

@@ -1,6 +1,5 @@
 """The service as another language's client sees it: bare stubs over real sockets."""
 
-import queue
 import shutil
 import signal
 import subprocess
@@ -15,50 +14,27 @@ from grpc_reflection.v1alpha.proto_reflection_descriptor_database import (
     ProtoReflectionDescriptorDatabase,
 )
 
+from fixtures.processes import Server, eventually, recurra
+from fixtures.results import finals
+from fixtures.stubs import Duplex, connect, refusal
+from fixtures.text import TEXT
 from recurra.catalog.local import Local
 from recurra.client import Client, errors
 from recurra.core.limits import MAX_MESSAGE_BYTES, STREAM_CREDIT
 from recurra.v1 import inference_pb2 as pb
 from recurra.v1.inference_pb2_grpc import InferenceStub
 from recurra.wire.results import read_tokens
-from support import TEXT, Server, eventually, finals, recurra
 
 WORDS, CLOSE = pb.CHUNK_KIND_WORDS, pb.CHUNK_KIND_CLOSE
 
 
-def connect(server):
-    return InferenceStub(grpc.insecure_channel(server.address))
-
-
-def first(model="lstm-now", **fields):
+def first(model="lstm-tagger", **fields):
     return pb.StreamTextRequest(config=pb.StreamConfig(model=model), **fields)
 
 
-def opening(*ids, model="lstm-now", **fields):
+def opening(*ids, model="lstm-tagger", **fields):
     group = pb.OpenStreams(config=pb.StreamConfig(model=model), streams=ids)
     return pb.MultiplexRequest(open=[group], **fields)
-
-
-class Duplex:
-    """A call that stays open."""
-
-    def __init__(self, method):
-        self._requests = queue.SimpleQueue()
-        self.call = method(iter(self._requests.get, None))
-
-    def ask(self, request):
-        self._requests.put(request)
-        return next(self.call)
-
-    def cancel(self):
-        self.call.cancel()
-        self._requests.put(None)
-
-
-def refusal(action):
-    with pytest.raises(grpc.RpcError) as caught:
-        action()
-    return caught.value.code(), caught.value.details()
 
 
 @pytest.fixture(scope="module")
@@ -69,16 +45,16 @@ def stub(server):
 @pytest.fixture
 def bystander(server):
     """A stream that is open all through a test, and must not notice it."""
-    with Client(server.address) as client, client.open("lstm-ahead") as stream:
+    with Client(server.address) as client, client.open("lstm-lookahead-tagger") as stream:
         stream.send(TEXT[:30])
         early = stream.receive()
         yield
         stream.send(TEXT[30:])
         stream.close()
-        assert finals([early, *stream]) == client.predict("lstm-ahead", TEXT).tokens
+        assert finals([early, *stream]) == client.predict("lstm-lookahead-tagger", TEXT).tokens
 
 
-@pytest.mark.parametrize("model", ["lstm-bi", "gru-ahead"])
+@pytest.mark.parametrize("model", ["bilstm-tagger", "gru-lookahead-tagger"])
 def test_stream_text_predict_and_local_agree(stub, store, model):
     expected = Local(store.root).predict(model, TEXT).tokens
     whole = stub.Predict(pb.PredictRequest(model=model, inputs=[pb.Input(text=TEXT)]))
@@ -92,7 +68,7 @@ def test_stream_text_predict_and_local_agree(stub, store, model):
 
 def test_a_bidirectional_stream_revises_then_settles(stub):
     call = Duplex(stub.StreamText)
-    response = call.ask(first("lstm-bi", text="The old d"))
+    response = call.ask(first("bilstm-tagger", text="The old d"))
     assert ([t.text for t in response.provisional], list(response.final)) == (
         ["The", "old", "d"],
         [],
@@ -113,7 +89,7 @@ def test_health_reflection_and_model_calls(server, stub):
         )
         assert answer.status == answer.SERVING
     assert "recurra.v1.Inference" in ProtoReflectionDescriptorDatabase(channel).get_services()
-    info = stub.GetModel(pb.GetModelRequest(model="gru-now@1"))
+    info = stub.GetModel(pb.GetModelRequest(model="gru-tagger@1"))
     assert (info.task, info.device, info.precision) == ("tag", "cpu", "int8")
     assert info.labels == ["ADJ", "DET", "NOUN", "PUNCT", "VERB"]
     assert info in stub.ListModels(pb.ListModelsRequest()).models
@@ -124,7 +100,7 @@ def test_health_reflection_and_model_calls(server, stub):
     [
         ("StreamText", [pb.StreamTextRequest(text="a")], "INVALID_ARGUMENT", "first message"),
         ("StreamText", [first(), first()], "INVALID_ARGUMENT", "in no other"),
-        ("StreamText", [first("nope")], "NOT_FOUND", "gru-ahead, gru-bi"),
+        ("StreamText", [first("nope")], "NOT_FOUND", "gru-lookahead-tagger, bigru-tagger"),
         ("StreamText", [first("é" * 9000)], "NOT_FOUND", "unknown model"),
         ("StreamText", [first(words=pb.Words(words=["a" * 2000]))], "OUT_OF_RANGE", "limit is 1024"),
         ("StreamText", [first(text="a" * MAX_MESSAGE_BYTES)], "RESOURCE_EXHAUSTED", "larger than max"),
@@ -138,7 +114,7 @@ def test_health_reflection_and_model_calls(server, stub):
 )  # fmt: skip
 def test_bad_requests_get_clear_errors(stub, bystander, method, requests, code, message):
     if method == "Predict":
-        got = refusal(lambda: stub.Predict(pb.PredictRequest(model="lstm-now", **requests)))
+        got = refusal(lambda: stub.Predict(pb.PredictRequest(model="lstm-tagger", **requests)))
     else:
         got = refusal(lambda: list(getattr(stub, method)(iter(requests))))
     assert got[0].name == code
@@ -194,7 +170,7 @@ def test_a_cap_of_two_admits_two_of_each_wave(store):
             calls = [Duplex(stub.StreamText) for _ in range(5)]
             assert list(map(admitted, calls)) == [True, True, False, False, False]
             assert stub.Predict(
-                pb.PredictRequest(model="lstm-now", inputs=[{"text": "a"}] * 9)
+                pb.PredictRequest(model="lstm-tagger", inputs=[{"text": "a"}] * 9)
             ).results
             for call in calls[:2]:
                 assert call.ask(pb.StreamTextRequest(close=True)) == pb.StreamTextResponse()
@@ -245,18 +221,18 @@ def test_a_client_that_never_reads_is_slowed(store, method):
         assert sent[0] < 1000
         assert server.megabytes() - before < 60
         with Client(server.address) as client:
-            assert len(client.predict("lstm-now", "a dog").tokens) == 2
+            assert len(client.predict("lstm-tagger", "a dog").tokens) == 2
         call.cancel()
 
 
 def test_memory_levels_off_after_a_huge_input(store):
     with Server(store.root) as server, Client(server.address) as client:
         before = server.megabytes()
-        assert len(client.predict("lstm-bi", "x" * 5_000_000).tokens) == 5_000_000 // 64
+        assert len(client.predict("bilstm-tagger", "x" * 5_000_000).tokens) == 5_000_000 // 64
         levels = []
         for _ in range(2):
             for _ in range(500):
-                client.predict("lstm-bi", TEXT)
+                client.predict("bilstm-tagger", TEXT)
             levels.append(server.megabytes())
         assert levels[1] - levels[0] < 2
         assert levels[1] - before < 60
@@ -276,17 +252,17 @@ def test_quiet_streams_live_to_the_idle_limit_despite_pings(store):
 
 
 def test_a_damaged_model_is_named_and_the_rest_are_served(store, tmp_path):
-    for name in ("lstm-now", "gru-now"):
+    for name in ("lstm-tagger", "gru-tagger"):
         shutil.copytree(store.root / name, tmp_path / name)
-    (tmp_path / "gru-now/1/step.onnx").write_bytes(b"cut")
+    (tmp_path / "gru-tagger/1/step.onnx").write_bytes(b"cut")
     with Server(tmp_path) as server, Client(server.address) as client:
         with pytest.raises(
-            errors.DamagedModel, match=r"gru-now@1 .* step\.onnx fails its checksum"
+            errors.DamagedModel, match=r"gru-tagger@1 .* step\.onnx fails its checksum"
         ):
-            client.open("gru-now")
+            client.open("gru-tagger")
         assert [bool(info.problem) for info in client.models()] == [True, False]
-        assert client.predict("lstm-now", "dog").tokens
-        shutil.copytree(store.root / "rnn-bi", tmp_path / "later")
+        assert client.predict("lstm-tagger", "dog").tokens
+        shutil.copytree(store.root / "birnn-tagger", tmp_path / "later")
         assert client.predict("later", "dog").tokens
 
 
@@ -311,7 +287,7 @@ def test_sigterm_tells_open_streams_and_frees_the_port(store, workers):
         Server(store.root, "--workers", workers) as server,
         Client(server.address, resume_timeout_s=0) as client,
     ):
-        stream = client.open("lstm-now")
+        stream = client.open("lstm-tagger")
         server.process.send_signal(signal.SIGTERM)
         with pytest.raises(errors.Unavailable, match="shutting down"):
             stream.receive()
@@ -331,7 +307,7 @@ def test_workers_share_the_port_and_a_dead_one_is_replaced(store):
             clients, streams = [Client(server.address, resume_timeout_s=0) for _ in range(24)], []
             for client in clients:
                 try:
-                    streams.append(client.open("lstm-now"))
+                    streams.append(client.open("lstm-tagger"))
                 except (errors.ServerFull, errors.Unavailable):
                     continue
             for client in clients:
@@ -347,7 +323,7 @@ def test_workers_share_the_port_and_a_dead_one_is_replaced(store):
 
 
 def test_an_idle_server_uses_no_cpu_and_never_loads_torch(server, stub):
-    stub.Predict(pb.PredictRequest(model="lstm-bi", inputs=[{"text": TEXT * 50}]))
+    stub.Predict(pb.PredictRequest(model="bilstm-tagger", inputs=[{"text": TEXT * 50}]))
     before = sum(server.process.cpu_times()[:2])
     time.sleep(1)
     assert sum(server.process.cpu_times()[:2]) - before < 0.05

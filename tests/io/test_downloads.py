@@ -5,64 +5,21 @@ import gzip
 import io
 import lzma
 import tarfile
-import threading
-import time
 import zipfile
-from contextlib import contextmanager
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
-from urllib.parse import unquote, urlsplit
 
 import aiohttp
 import pytest
 from fsspec.implementations.http import HTTPFileSystem
 
+from fixtures.web import TEXT, read, serving
 from recurra.core.errors import BadInput, TooLarge
-from recurra.io.files import locate, read_bytes, read_lines
+from recurra.io.files import locate, read_lines
 from recurra.io.vectors import width_of
 from recurra.tasks.base import Pack
 from recurra.tasks.tag import conllu
 from recurra.tasks.tag.recipe import TagRecipe
 
-TEXT = b"one\ntwo\n"
 SIGNED = "?X-Amz-Credential=a%2Fb/c&X-Amz-Signature=secret%3D"
-
-
-class Handler(BaseHTTPRequestHandler):
-    """Serves its server's `files`. A list is sent piece by piece; a number in it is a pause."""
-
-    def do_GET(self):
-        self.server.requests.append(self.path)
-        content = self.server.files.get(unquote(urlsplit(self.path).path))
-        if content is None:
-            return self.send_error(403)
-        if isinstance(content, str):
-            self.send_response(302)
-            self.send_header("Location", content)
-            return self.end_headers()
-        pieces = content if isinstance(content, list) else [content]
-        self.send_response(200)
-        self.send_header("Content-Length", len(content if isinstance(content, bytes) else TEXT))
-        self.end_headers()
-        for piece in pieces:
-            self.wfile.write(piece) if isinstance(piece, bytes) else time.sleep(piece)
-        return None
-
-    def do_CONNECT(self):
-        self.server.requests.append(self.path)
-        self.send_error(407)
-
-    def log_message(self, *_):
-        pass
-
-
-@contextmanager
-def serving():
-    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
-        server.files, server.requests = {}, []
-        server.url = f"http://127.0.0.1:{server.server_port}"
-        threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
-        yield server
-        server.shutdown()
 
 
 @pytest.fixture
@@ -82,10 +39,6 @@ def source_of(request, web, tmp_path):
         return str(tmp_path / name) if request.param == "file" else f"{web.url}/{name}{SIGNED}"
 
     return put
-
-
-def read(source):
-    return read_bytes(source, 1000)
 
 
 def zipped(*names):

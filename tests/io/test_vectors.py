@@ -5,6 +5,7 @@ import struct
 import pytest
 import torch
 
+from fixtures.text import column_text, labelled_texts, pairs, sentences
 from recurra import tasks
 from recurra.api.jobs import Watcher
 from recurra.catalog.local import Local
@@ -19,7 +20,6 @@ from recurra.training import run
 from recurra.training.group import Group
 from recurra.training.loop import fit
 from recurra.training.plan import choose_recipe, find_base
-from support import column_text, labelled_texts, pairs, sentences
 
 VECTORS = {"the": [1.0, -2.0, 0.5], "dog": [0.25, 1.0, 3.0], "café": [-1.0, 0.0, 2.0]}
 GLOVE = "".join(f"{word} {' '.join(map(str, values))}\n" for word, values in VECTORS.items())

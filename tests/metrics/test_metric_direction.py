@@ -7,6 +7,12 @@ from types import SimpleNamespace
 import pytest
 import torch
 
+from fixtures.audio import write_tone_clips
+from fixtures.environment import ROOT
+from fixtures.images import write_encoder, write_pictures
+from fixtures.series import measurements
+from fixtures.structures import graph_lines, random_tree
+from fixtures.text import column_text, entity_text, labelled_texts, pairs
 from recurra import tasks
 from recurra.api.jobs import Watcher
 from recurra.catalog.local import Local
@@ -14,16 +20,6 @@ from recurra.store.manifest import Bundle, Manifest
 from recurra.training import bundle as bundling
 from recurra.training.group import Group
 from recurra.training.loop import fit
-from structures import graph_lines, random_tree, write_encoder, write_pictures
-from support import (
-    ROOT,
-    column_text,
-    entity_text,
-    labelled_texts,
-    measurements,
-    pairs,
-    write_songs,
-)
 
 TREES = "".join(random_tree(random.Random(n), 2) + "\n" for n in range(12))
 UNLABELLED_ROOTS = "((- not) (+ good))\n((+ very) (- not))\n"
@@ -52,7 +48,7 @@ CASES = {
         SUBWORDS | {"source_pieces": 330},
         "bleu",
     ),
-    "transcribe": ("transcribe", partial(write_songs, count=2), {"mels": 16}, "wer"),
+    "transcribe": ("transcribe", partial(write_tone_clips, count=2), {"mels": 16}, "wer"),
     "caption": (
         "caption",
         partial(write_pictures, count=3),

@@ -5,6 +5,7 @@ import onnx
 import pytest
 import torch
 
+from fixtures.models import CELLS, MORE_CELLS
 from recurra.api.jobs import Watcher
 from recurra.core.errors import TrainingFailed
 from recurra.export.from_torch import export_graph
@@ -17,7 +18,6 @@ from recurra.runtime.optimize.recurrent import optimize
 from recurra.runtime.session import Graph
 from recurra.training.group import Group
 from recurra.training.loop import fit
-from support import CELLS, MORE_CELLS
 
 
 def sigmoid(x):

@@ -3,7 +3,7 @@
 import onnx.parser
 import pytest
 
-from cuda_forms import every_graph, typed_nodes
+from fixtures.cuda_graphs import every_graph, typed_nodes
 
 FLOATS = {"float16", "float", "double"}
 INDEX = {"int32", "int64"}

@@ -7,6 +7,12 @@ import numpy as np
 import onnxruntime
 import pytest
 
+from fixtures.audio import noise_audio
+from fixtures.engines import config_for, predict_alone, run_until_idle
+from fixtures.environment import ON_CUDA, ROOT, bound_device
+from fixtures.models import EVERY_MODEL, TAGGERS
+from fixtures.results import Near, join_passages
+from fixtures.text import TEXT
 from recurra.api.config import StreamConfig
 from recurra.catalog.catalog import Catalog
 from recurra.catalog.local import LIMITS, predict_all
@@ -22,17 +28,6 @@ from recurra.runtime.cuda import gather_scatter
 from recurra.runtime.cuda.device_view import on_host
 from recurra.runtime.device import Device, choose_device
 from recurra.store.store import Store
-from support import (
-    EVERY_MODEL,
-    MODELS,
-    ON_CUDA,
-    ROOT,
-    TEXT,
-    Near,
-    bound_device,
-    whole,
-)
-from tests.engine.test_promise import alone, babble, config_for, settle
 
 
 def both(store, name, limits=LIMITS):
@@ -40,15 +35,15 @@ def both(store, name, limits=LIMITS):
 
 
 def sample(model):
-    return babble(AudioFormat(8000), 2, 1) if model.pipeline.takes_audio else TEXT
+    return noise_audio(AudioFormat(8000), 2, 1) if model.pipeline.takes_audio else TEXT
 
 
 @pytest.mark.parametrize("name", EVERY_MODEL)
 def test_it_agrees_with_the_cpu_and_takes_up_its_checkpoints_and_back(store, name):
     plain, bound = both(store, name)
     one = sample(plain)
-    expected = Near(alone(plain, one))
-    assert alone(bound, one) == expected != []
+    expected = Near(predict_alone(plain, one))
+    assert predict_alone(bound, one) == expected != []
     data, results, saved = getattr(one, "data", one), [[]], b""
     third = len(data) // 3
     for model, chunks in (
@@ -63,9 +58,9 @@ def test_it_agrees_with_the_cpu_and_takes_up_its_checkpoints_and_back(store, nam
         )
         for chunk in chunks:
             engine.feed(stream, chunk)
-        settle(engine, call, results)
+        run_until_idle(engine, call, results)
         saved = checkpointing.save([stream])[0].data
-    assert whole(results[0]) == expected
+    assert join_passages(results[0]) == expected
 
 
 def test_the_starters_agree_with_the_cpu():
@@ -85,7 +80,7 @@ def test_the_starters_agree_with_the_cpu():
         assert got == Near(wanted)
 
 
-@pytest.mark.parametrize("name", ["lstm-ahead", "to-lstm"])
+@pytest.mark.parametrize("name", ["lstm-lookahead-tagger", "translator-lstm"])
 def test_no_state_or_memory_crosses_to_the_host(store, monkeypatch, name):
     model, crossed, run = both(store, name)[1], set(), gather_scatter.DeviceGraph.run_bound
 
@@ -100,7 +95,7 @@ def test_no_state_or_memory_crosses_to_the_host(store, monkeypatch, name):
 
     monkeypatch.setattr(gather_scatter.DeviceGraph, "run_bound", watched)
     predict_all(Engine(LIMITS), model, [TEXT[:length] for length in range(5, 70, 7)])
-    results = {"label", "score"} if name in MODELS else {"best_scores", "best_ids", "padding"}
+    results = {"label", "score"} if name in TAGGERS else {"best_scores", "best_ids", "padding"}
     assert {key for key in crossed if not key.endswith(".check")} == results
 
 
@@ -122,29 +117,29 @@ def test_the_arena_writes_in_place_keeps_its_rows_as_it_grows_and_hands_out_clea
 
 
 def test_a_state_that_is_not_finite_fails_only_its_stream(store):
-    model, engine = both(store, "lstm-now")[1], Engine(LIMITS)
+    model, engine = both(store, "lstm-tagger")[1], Engine(LIMITS)
     call = engine.start_call()
     streams = [engine.open(call, number, model, StreamConfig()) for number in range(3)]
     for stream in streams:
         engine.feed(stream, "The ")
-    settle(engine, call, results := [[], [], []])
+    run_until_idle(engine, call, results := [[], [], []])
     model.arena._store([streams[1].row], np.full((1, model.arena.state_size), np.nan, np.float32))
     for stream in streams:
         engine.feed(stream, "old dog ")
-    settle(engine, call, results, may_fail=1)
+    run_until_idle(engine, call, results, may_fail=1)
     assert (list(call.streams), results[0], results[2]) == (
         [0, 2],
-        *[alone(model, "The old dog")] * 2,
+        *[predict_alone(model, "The old dog")] * 2,
     )
 
 
 def test_a_full_device_refuses_new_streams_and_keeps_the_old(store, monkeypatch):
     monkeypatch.setattr(arena, "_FIRST_DEVICE_ROWS", 3)
-    model, engine = both(store, "gru-ahead", Limits())[1], Engine(Limits())
-    call, expected = engine.start_call(), alone(model, TEXT)
+    model, engine = both(store, "gru-lookahead-tagger", Limits())[1], Engine(Limits())
+    call, expected = engine.start_call(), predict_alone(model, TEXT)
     streams = [engine.open(call, number, model, StreamConfig()) for number in range(3)]
     engine.feed(streams[0], TEXT[:30])
-    settle(engine, call, results := [[]])
+    run_until_idle(engine, call, results := [[]])
     with monkeypatch.context() as patch:
         patch.setattr(arena, "_WORKING_BYTES", 2**60)  # a real allocation, which really fails
         with pytest.raises(ServerFull, match="no memory left"):
@@ -152,7 +147,7 @@ def test_a_full_device_refuses_new_streams_and_keeps_the_old(store, monkeypatch)
         assert engine.stream_permits.taken == 3
         engine.feed(streams[0], TEXT[30:])
         engine.close(streams[0])
-        settle(engine, call, results)
+        run_until_idle(engine, call, results)
         assert results[0] == expected
         engine.open(call, 3, model, StreamConfig())  # in the row that has come free
     engine.open(call, 4, model, StreamConfig())

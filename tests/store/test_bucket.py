@@ -12,13 +12,14 @@ from urllib.parse import parse_qsl, unquote, urlsplit
 import pytest
 import s3fs
 
+from fixtures.environment import ROOT
+from fixtures.processes import Server, recurra
 from recurra.catalog.catalog import Catalog
 from recurra.catalog.local import LIMITS
 from recurra.client import Client, errors
 from recurra.io.files import read_lines
 from recurra.runtime.device import Device
 from recurra.store.store import Store
-from support import ROOT, Server, recurra
 
 MODELS = ROOT / "tests/formats/1"
 NAMES = ["classify-step", "classify-whole", "tag-step", "tag-whole"]

@@ -11,6 +11,10 @@ import PIL.Image
 import pytest
 import torch
 
+from fixtures.images import COLOURS, image_bytes, picture, write_encoder, write_pictures
+from fixtures.models import make_captioner
+from fixtures.processes import Server, recurra
+from fixtures.results import finals, join_passages
 from recurra.catalog.local import Local
 from recurra.client import FLUSH, Client, Decoding, Image, errors
 from recurra.core import limits
@@ -20,11 +24,9 @@ from recurra.tasks.caption.pixels import opened, pixels
 from recurra.trainables.seq2seq import greedy
 from recurra.v1 import inference_pb2 as pb
 from recurra.v1.inference_pb2_grpc import InferenceStub
-from structures import COLOURS, make_captioner, picture, saved, write_encoder, write_pictures
-from support import Server, finals, recurra, whole
 
 RED = picture("red")
-FILES = [saved(picture(colour, seed)) for colour in COLOURS for seed in range(3)]
+FILES = [image_bytes(picture(colour, seed)) for colour in COLOURS for seed in range(3)]
 
 
 @pytest.fixture(scope="module")
@@ -49,17 +51,25 @@ def test_every_way_to_save_an_image_gives_the_same_pixels():
     turned, exif = RED.transpose(PIL.Image.Transpose.ROTATE_90), PIL.Image.Exif()
     exif[274] = 6
     for kind in ("JPEG", "PNG", "WEBP"):
-        for file in saved(RED, kind, quality=95), saved(turned, kind, exif=exif, quality=95):
-            assert abs(seen(file) - seen(saved(RED))).mean() < 9
-    assert abs(seen(saved(RED.convert("CMYK"), "JPEG", quality=95)) - seen(saved(RED))).mean() < 9
+        for file in (
+            image_bytes(RED, kind, quality=95),
+            image_bytes(turned, kind, exif=exif, quality=95),
+        ):
+            assert abs(seen(file) - seen(image_bytes(RED))).mean() < 9
+    assert (
+        abs(
+            seen(image_bytes(RED.convert("CMYK"), "JPEG", quality=95)) - seen(image_bytes(RED))
+        ).mean()
+        < 9
+    )
     grey = RED.convert("L")
     deep = PIL.Image.fromarray(np.asarray(grey).astype(np.uint16) * 257)
     for image in grey, deep, grey.convert("LA"), grey.convert("P"):
-        assert (seen(saved(image)) == seen(saved(grey.convert("RGB")))).all()
+        assert (seen(image_bytes(image)) == seen(image_bytes(grey.convert("RGB")))).all()
     clear = RED.convert("RGBA")
     clear.putalpha(0)
-    assert (seen(saved(clear)) == 255).all()
-    assert (seen(saved(PIL.Image.new("P", (1, 1)), transparency=0)) == 255).all()
+    assert (seen(image_bytes(clear)) == 255).all()
+    assert (seen(image_bytes(PIL.Image.new("P", (1, 1)), transparency=0)) == 255).all()
 
 
 def test_greedy_search_equals_pytorch(made):
@@ -77,7 +87,7 @@ def test_greedy_search_equals_pytorch(made):
 
 def test_a_caption_streams_out_and_is_the_same_by_every_way(made, address):
     local = Local(made[0].root)
-    large = saved(picture("blue", size=(1500, 1200)), compress_level=0)  # past one message
+    large = image_bytes(picture("blue", size=(1500, 1200)), compress_level=0)  # past one message
     alone = [local.predict("see", Image(file)) for file in (*FILES, large)]
     with Client(address) as client:
         assert client.predict_many("see", map(Image, (*FILES, large))) == alone
@@ -100,7 +110,7 @@ def test_a_caption_streams_out_and_is_the_same_by_every_way(made, address):
 
 
 def test_a_stream_outlives_its_server_in_the_middle_of_an_image(made):
-    large = saved(picture("green", size=(1500, 1200)), compress_level=0)
+    large = image_bytes(picture("green", size=(1500, 1200)), compress_level=0)
     with (
         Server(made[0].root) as first,
         Client(first.address) as client,
@@ -120,7 +130,9 @@ def test_a_stream_outlives_its_server_in_the_middle_of_an_image(made):
         with Server(made[0].root, listen=first.address):
             stream.close()
             got += finals(stream)
-    assert whole(got) == whole(finals(Local(made[0].root).stream("see", [FILES[0], FLUSH, large])))
+    assert join_passages(got) == join_passages(
+        finals(Local(made[0].root).stream("see", [FILES[0], FLUSH, large]))
+    )
 
 
 def png_of(side):
@@ -134,7 +146,7 @@ def png_of(side):
     [
         (Image(b"words", "a.png"), "a.png: not a JPEG, PNG or WebP"),
         (Image(b""), "input 2: the image is empty"),
-        (Image(saved(RED, "BMP")), "not a JPEG"),
+        (Image(image_bytes(RED, "BMP")), "not a JPEG"),
         (Image(FILES[0][:-200]), "the image is broken"),
         (Image(png_of(2000)), "the image is broken"),
         (Image(png_of(8193)), "limit of 67,108,864 pixels: it is 8,193 by 8,193"),

@@ -6,14 +6,17 @@ import numpy as np
 import pytest
 import torch
 
+from fixtures.models import CLASSIFIERS
+from fixtures.processes import recurra
+from fixtures.results import finals
+from fixtures.stubs import Duplex, connect
+from fixtures.text import TEXT, labelled_texts
 from recurra.catalog.local import Local
 from recurra.client import FLUSH, Client, Decoding, errors
 from recurra.tasks.classify import data
 from recurra.tasks.classify.training import ClassifyTraining, _split
 from recurra.v1 import inference_pb2 as pb
 from recurra.wire.results import read_verdicts
-from support import CLASSIFIERS, TEXT, finals, labelled_texts, recurra
-from tests.inference.test_service import Duplex, connect
 
 EXPECTED = [("Good, né", "yes"), ('a "b"; c', "no"), ("d", "yes"), ("e", "no")]
 CSV = '"Good, né",yes\n"a ""b""; c",no\nd,yes\ne,no\n'
@@ -116,7 +119,7 @@ def test_what_is_served_is_what_training_computes(local, trainables, name):
         )
 
 
-@pytest.mark.parametrize("name", ["class-now-max", "class-mean"])
+@pytest.mark.parametrize("name", ["classifier-causal-max", "classifier-mean"])
 def test_the_running_verdict_is_that_of_the_text_so_far(server, name):
     words = [f"{word} " for word in TEXT.split()]
     call = Duplex(connect(server).StreamText)
@@ -133,7 +136,7 @@ def test_the_running_verdict_is_that_of_the_text_so_far(server, name):
     assert (read_verdicts(ended.verdicts), ended.HasField("running")) == (wanted, False)
 
 
-@pytest.mark.parametrize("name", ["class-now-mean", "class-last"])
+@pytest.mark.parametrize("name", ["classifier-causal-mean", "classifier-last"])
 def test_a_flush_starts_afresh_and_a_text_with_no_words_has_no_verdict(local, name):
     got = finals(local.stream(name, [FLUSH, " ", FLUSH, "old d", "og", FLUSH, ["old", "dog"]]))
     (fresh,) = local.predict(name, "old dog").verdicts

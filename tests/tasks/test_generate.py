@@ -10,6 +10,10 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
+from fixtures.models import GENERATORS
+from fixtures.processes import recurra
+from fixtures.results import finals, join_passages
+from fixtures.text import TEXT, labelled_texts
 from recurra.api.jobs import Watcher
 from recurra.catalog.local import Local
 from recurra.client import FLUSH, AsyncClient, Boundary, Decoding, errors
@@ -19,7 +23,6 @@ from recurra.tasks.generate.training import GenerateTraining
 from recurra.text.subwords import END
 from recurra.training.group import Group
 from recurra.training.loop import fit
-from support import TEXT, WRITERS, finals, labelled_texts, recurra, whole
 
 SCORING = Decoding(score_only=True)
 CORPUS = "".join(f"{text}\n" for text, _ in labelled_texts(300))
@@ -66,7 +69,7 @@ def log_probabilities(trainable, ids):
     return decoder.head(y[:, 0]).log_softmax(-1)
 
 
-@pytest.mark.parametrize("name", WRITERS)
+@pytest.mark.parametrize("name", GENERATORS)
 def test_scores_are_pytorchs_and_run_on_from_line_to_line(local, trainables, name):
     parts = [line + "\n" for line in TEXT.split("\n")]
     ids = [i for line in parts for i in trainables[name].codec.encode(line)]
@@ -83,32 +86,32 @@ def test_scores_are_pytorchs_and_run_on_from_line_to_line(local, trainables, nam
 
 
 def test_greedy_text_is_pytorchs(local, trainables):
-    trainable = trainables["write-words"]
+    trainable = trainables["generator-words"]
     ids, total = trainable.codec.encode("the dog"), 0
     for _ in range(9):
         score, best = log_probabilities(trainable, ids)[-1].max(0)
         ids, total = [*ids, int(best)], total + score.item()
     for settings in ({"temperature": 0}, {"top_k": 1, "seed": 5}):
-        result = local.predict("write-words", "the dog", decoding=Decoding(**settings))
+        result = local.predict("generator-words", "the dog", decoding=Decoding(**settings))
         assert trainable.codec.encode(result.text.replace("\n", " <unk> ")) == [
             i * (i != END) for i in ids[2:]
         ]
         assert result.score == pytest.approx(total, abs=1e-3)
 
 
-@pytest.mark.parametrize("name", WRITERS)
+@pytest.mark.parametrize("name", GENERATORS)
 @given(seed=st.integers(0, 99), at=st.integers(0, 60), size=st.integers(1, 9))
 def test_text_ends_before_a_stop_string_and_streams_none_of_it(local, name, seed, at, size):
     free = Decoding(max_tokens=60, seed=seed)
     (full,) = local.predict(name, "a", decoding=free).passages
     stop = full.text[at : at + size] or "never"
     stopping = free._replace(stop=["☃☃", stop])
-    (got,) = whole(finals(local.stream(name, ["a"], decoding=stopping)))
+    (got,) = join_passages(finals(local.stream(name, ["a"], decoding=stopping)))
     assert (got.text, got.cut_short) == (full.text.partition(stop)[0], stop not in full.text)
     assert not full.cut_short
 
 
-@pytest.mark.parametrize("name", WRITERS)
+@pytest.mark.parametrize("name", GENERATORS)
 async def test_a_seed_gives_the_same_text_alone_and_under_load(server, name):
     mixed = [
         Decoding(max_tokens=20 + n, seed=n, top_p=1 - n % 3 / 9, top_k=n % 4 * 5) for n in range(40)
@@ -123,13 +126,15 @@ async def test_a_seed_gives_the_same_text_alone_and_under_load(server, name):
             *(streamed(TEXT[:n], one) for n, one in enumerate(mixed)), streamed(TEXT, SCORING)
         )
         assert scored == (await client.predict(name, TEXT, decoding=SCORING)).passages
-    assert list(map(whole, together)) == [result.passages for result in alone]
+    assert list(map(join_passages, together)) == [result.passages for result in alone]
     assert len({result.text for result in alone}) == len(mixed) and min(map(len, together)) > 1
 
 
-@pytest.mark.parametrize("name", WRITERS)
+@pytest.mark.parametrize("name", GENERATORS)
 def test_each_prompt_starts_afresh_and_a_last_space_ends_its_word(local, name):
-    first, second = whole(finals(local.stream(name, ["the ", FLUSH, FLUSH, ["the"], FLUSH])))
+    first, second = join_passages(
+        finals(local.stream(name, ["the ", FLUSH, FLUSH, ["the"], FLUSH]))
+    )
     assert (first.text, first[1:3], second[1:3]) == (second.text, (0, 4), (4, 8))
     assert local.predict(name, "").text
 
@@ -149,17 +154,17 @@ def test_each_prompt_starts_afresh_and_a_last_space_ends_its_word(local, name):
 )
 def test_bad_settings_are_named(local, settings, message):
     with pytest.raises(errors.RecurraError, match=message):
-        local.predict("write-words", "a", decoding=Decoding(**settings))
+        local.predict("generator-words", "a", decoding=Decoding(**settings))
 
 
 def test_a_long_line_is_scored_in_parts_and_flagged(local):
     text = "dog " * 600 + "x" * 2500
-    passages = local.predict("write-words", text, decoding=SCORING).passages
+    passages = local.predict("generator-words", text, decoding=SCORING).passages
     assert [(len(one.text), one.boundary) for one in passages] == [
         (1999, Boundary.SENTENCE), (400, Boundary.FORCED), (2000, Boundary.FORCED), (501, Boundary.FORCED),
     ]  # fmt: skip
     pieces = [text[at : at + 333] for at in range(0, len(text), 333)]
-    assert finals(local.stream("write-words", pieces, decoding=SCORING)) == passages
+    assert finals(local.stream("generator-words", pieces, decoding=SCORING)) == passages
 
 
 @pytest.fixture(scope="module", params=["subwords", "characters"])

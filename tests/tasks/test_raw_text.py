@@ -9,6 +9,11 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
+from fixtures.models import RAW_TEXT_TAGGERS
+from fixtures.processes import recurra
+from fixtures.results import finals
+from fixtures.stubs import connect
+from fixtures.text import TEXT, entity_text
 from recurra.catalog.catalog import Catalog
 from recurra.catalog.local import LIMITS, Local
 from recurra.client import FLUSH, Client, Span, Token, errors
@@ -18,8 +23,6 @@ from recurra.tasks.tag import character_features, data, scheme, scores
 from recurra.tasks.tag.constraints import Constraints
 from recurra.tasks.tag.segmenter import LONGEST_WORD
 from recurra.v1 import inference_pb2 as pb
-from support import SPLITTERS, TEXT, entity_text, finals, recurra
-from tests.inference.test_service import connect
 
 CONLLU = """\
 # newpar
@@ -72,7 +75,7 @@ def test_raw_scores_can_be_checked_on_paper(read):
     )
 
 
-@pytest.mark.parametrize("name", SPLITTERS)
+@pytest.mark.parametrize("name", RAW_TEXT_TAGGERS)
 @given(text=TEXTS, size=st.sampled_from([1, 2, 7, 400]))
 def test_words_cover_the_text_and_keep_graphemes_whole_in_any_pieces(local, name, text, size):
     tokens = local.predict(name, text).tokens
@@ -89,12 +92,15 @@ def test_words_cover_the_text_and_keep_graphemes_whole_in_any_pieces(local, name
 
 def test_a_word_that_never_ends_is_cut_at_the_same_places(local):
     text = "a" + "\u0301" * 1200
-    tokens = local.predict("raw-bi", text).tokens
+    tokens = local.predict("entities-bidirectional", text).tokens
     assert [len(token.text) for token in tokens] == [500, 500, 201]
-    assert finals(local.stream("raw-bi", [text[:500], text[500:505], text[505:]])) == tokens
+    assert (
+        finals(local.stream("entities-bidirectional", [text[:500], text[500:505], text[505:]]))
+        == tokens
+    )
 
 
-@pytest.mark.parametrize("name", SPLITTERS)
+@pytest.mark.parametrize("name", RAW_TEXT_TAGGERS)
 def test_the_served_segmenter_is_the_trained_one(local, trainables, name):
     segmenter, line = trainables[name]._segmenter, TEXT.split("\n")[0]
     ids = segmenter.codec.ids(character_features.code_points(line + " " * 9))
@@ -106,18 +112,18 @@ def test_the_served_segmenter_is_the_trained_one(local, trainables, name):
     assert len(line.split()) < len(starts) < len(at)
 
 
-@pytest.mark.parametrize("name", SPLITTERS)
+@pytest.mark.parametrize("name", RAW_TEXT_TAGGERS)
 def test_ready_words_and_flushes_end_the_open_word(local, name):
     tokens = finals(local.stream(name, ["do", "", "g", ["ready made"], "a ", FLUSH, [], "a"]))
     assert [token[:2] for token in tokens[-3:]] == [("ready made", 3), ("a", 14), ("a", 16)]
     assert (tokens[-4].end, tokens[-3].boundary, tokens[-1].boundary) == (3, 0, 1)
 
 
-@pytest.mark.parametrize("name", SPLITTERS)
+@pytest.mark.parametrize("name", RAW_TEXT_TAGGERS)
 @given(text=TEXTS)
 def test_labels_are_always_valid_and_each_update_has_whole_entities(local, name, text):
     updates = list(local.stream(name, [*TEXT, text]))
-    labels, prefixes = [t.label for t in finals(updates)], SPLITTERS[name]["prefixes"]
+    labels, prefixes = [t.label for t in finals(updates)], RAW_TEXT_TAGGERS[name]["prefixes"]
     renamed = dict(zip("BIESO", f"{prefixes}O", strict=True))
     assert labels == [renamed[one[0]] + one[1:] for one in scheme.as_bioes(labels)]
     spans = [span for update in updates for span in update.spans]
@@ -187,9 +193,9 @@ def test_entity_f1_can_be_checked_on_paper():
 
 
 def test_every_call_carries_the_spans(server, store):
-    stub, config = connect(server), {"model": "raw-ahead"}
+    stub, config = connect(server), {"model": "entities-lookahead"}
     with Client(server.address) as client:
-        wanted = client.predict("raw-ahead", TEXT).spans
+        wanted = client.predict("entities-lookahead", TEXT).spans
     many = pb.MultiplexRequest(
         open=[{"config": config, "streams": [1]}],
         streams=[1],
@@ -204,7 +210,10 @@ def test_every_call_carries_the_spans(server, store):
         [span for response in stub.Multiplex(iter([many])) for span in response.spans.spans],
     ):
         assert [Span(s.text, s.start, s.end, s.label, s.score) for s in spans] == wanted != []
-    assert Catalog(store, Device(), LIMITS).get("raw-ahead").info.labels[-2:] == ["U-WHAT", "U-WHO"]
+    assert Catalog(store, Device(), LIMITS).get("entities-lookahead").info.labels[-2:] == [
+        "U-WHAT",
+        "U-WHO",
+    ]
 
 
 def test_a_script_with_no_spaces_is_learned_from_the_command_line(tmp_path):

@@ -10,6 +10,11 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
+from fixtures.engines import PRECISIONS, load_twice, run_until_idle
+from fixtures.environment import ON_CUDA
+from fixtures.models import FORECASTERS, SERIES_MODELS, make_forecaster
+from fixtures.processes import recurra
+from fixtures.series import measurements
 from recurra.api.config import StreamConfig
 from recurra.catalog.local import LIMITS, Local, predict_all
 from recurra.client import FLUSH, Client, Tensors, errors
@@ -18,15 +23,6 @@ from recurra.engine.engine import Engine
 from recurra.series.scaling import Scaling
 from recurra.store.store import Store
 from recurra.tasks.forecast import data, training
-from support import (
-    FORECASTERS,
-    ON_CUDA,
-    SERIES_MODELS,
-    make_forecaster,
-    measurements,
-    recurra,
-)
-from tests.engine.test_promise import FORMS, load_twice, settle
 
 NAN = math.nan
 DAYS = [datetime(2021, 3, 11, 6) + timedelta(days) for days in range(4)]
@@ -148,15 +144,15 @@ def gappy(count, seed):
 
 
 @pytest.mark.skipif(ON_CUDA, reason="its sums are ordered by the batch's shape")
-@pytest.mark.parametrize("form", FORMS)
+@pytest.mark.parametrize("form", PRECISIONS)
 @pytest.mark.parametrize("name", SERIES_MODELS)
 def test_any_chunks_batch_mates_and_checkpoints_give_predicts_result(store, name, form):
     if form == "int8" and name in (
-        "cast-delay",
-        "cast-narx",
-        "cast-linear",
-        "cast-adapt",
-        "cast-window",
+        "forecaster-delay",
+        "forecaster-narx",
+        "forecaster-linear",
+        "forecaster-adapt",
+        "forecaster-window",
     ):
         pytest.skip("it has no product that can be int8")
     twins = load_twice(store, name, form)
@@ -180,13 +176,13 @@ def test_any_chunks_batch_mates_and_checkpoints_give_predicts_result(store, name
         ):
             engine.feed(streams[n], scripts[n].pop(0))
             if data.draw(st.integers(0, 3)) == 0:
-                settle(engine, call, results)
+                run_until_idle(engine, call, results)
                 saved = checkpointing.save([streams[n]])[0].data
                 engine.drop(streams[n])
                 streams[n] = engine.resume(
                     call, n, twins[n % 2], StreamConfig(), saved, len(results[n])
                 )
-        settle(engine, call, results)
+        run_until_idle(engine, call, results)
         engine.end_call(call)
         for got, one in zip(results, wholes, strict=True):
             wanted = predict_all(Engine(LIMITS), twins[0], [{"values": one}])[0].items
@@ -208,7 +204,7 @@ def test_what_is_served_is_what_training_computes_gaps_and_all(store, trainables
         len(fitted.targets),
     )
     state, estimates = torch.zeros(1, sum(network.sizes)), []
-    for part in x[:, None].split(1 if name == "cast-adapt" else 40):
+    for part in x[:, None].split(1 if name == "forecaster-adapt" else 40):
         answer, state = network(part, state)
         estimates.append(answer.estimate[:, 0].detach().numpy())
     items = local.predict(name, {"values": rows}).items
@@ -229,14 +225,15 @@ def test_what_is_served_is_what_training_computes_gaps_and_all(store, trainables
 
 
 def test_a_window_in_training_is_the_window_that_is_served(store, trainables):
-    trainable, rows = trainables["cast-window"], np.array([*measurements(20)])
+    trainable, rows = trainables["forecaster-window"], np.array([*measurements(20)])
     fitted, at = trainable._recipe.fitted, torch.arange(20)
     held = torch.tensor((rows - fitted.mean) / fitted.scale).float()
     wanted = (
         trainable._from_windows(held, at, at * 0, torch.device("cpu")).estimate[0].detach().numpy()
     )
     got = stacked(
-        Local(store.root, int8=False).predict("cast-window", {"values": rows}).items, "forecast"
+        Local(store.root, int8=False).predict("forecaster-window", {"values": rows}).items,
+        "forecast",
     )
     np.testing.assert_allclose((got - fitted.mean) / fitted.scale, wanted, atol=1e-4)
 
@@ -249,14 +246,15 @@ def test_a_bad_row_fails_its_own_stream(server, tmp_path):
             ({"rows": np.zeros(3)}, "`values`, `history` or both"),
             ({"values": np.array([1e300, 0, 0])}, "column a is 1e\\+09 deviations"),
         ]:
-            good, bad = client.open("cast-linear"), client.open("cast-linear")
+            good, bad = client.open("forecaster-linear"), client.open("forecaster-linear")
             with client._lock:
                 good.send({"values": np.zeros(3)})
                 bad.send(rows)
             with pytest.raises(errors.BadInput, match=message):
                 bad.receive()
             assert (
-                good.receive().final == client.predict("cast-linear", {"values": np.zeros(3)}).items
+                good.receive().final
+                == client.predict("forecaster-linear", {"values": np.zeros(3)}).items
             )
     Store(tmp_path).publish("m", make_forecaster(cell="linear", gaps="refuse", horizon=60)[1])
     with pytest.raises(errors.BadInput, match="column b is NaN or infinite"):

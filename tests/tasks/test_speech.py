@@ -9,15 +9,17 @@ import grpc
 import numpy as np
 import pytest
 
+from fixtures.audio import audio_file, raw_audio, tone_audio, write_tone_clips
+from fixtures.processes import CLI, Server, recurra
+from fixtures.results import finals
 from recurra.catalog.local import Local
 from recurra.client import Audio, AudioFormat, Client, Decoding, errors
 from recurra.tasks.transcribe import clips
 from recurra.v1 import inference_pb2 as pb
 from recurra.v1.inference_pb2_grpc import InferenceStub
-from support import CLI, Server, audio_file, finals, raw_audio, recurra, sung, write_songs
 
 PHONE = AudioFormat(8000)
-SONG = np.concatenate([sung(["do", "re"]), np.zeros(12_000), sung(["mi", "a", "mi"])])
+SONG = np.concatenate([tone_audio(["do", "re"]), np.zeros(12_000), tone_audio(["mi", "a", "mi"])])
 SMALL = [
     "--set",
     "hidden=48",
@@ -41,7 +43,7 @@ def folder(tmp_path_factory):
         "train",
         "transcribe",
         "--train",
-        write_songs(made, 150),
+        write_tone_clips(made, 150),
         "--name",
         "songs",
         "--models",
@@ -81,7 +83,9 @@ def test_both_recipes_learn(folder):
     )
     for name in ("songs", "whole"):
         scores = json.loads(
-            recurra("eval", name, write_songs(folder, 30, 1), "--models", folder, "--json").stdout
+            recurra(
+                "eval", name, write_tone_clips(folder, 30, 1), "--models", folder, "--json"
+            ).stdout
         )
         assert (scores["wer"] < 5, scores["cer"] < 5, scores["clips"]) == (True, True, 30)
 
@@ -124,7 +128,7 @@ def test_interim_text_grows_and_each_pause_brings_a_final(client):
     ids=str,
 )
 def test_speech_that_runs_to_the_last_sample_in_any_format(client, form):
-    wave = sung(["re", "do", "mi"], form.rate)[: int(-0.14 * form.rate)]
+    wave = tone_audio(["re", "do", "mi"], form.rate)[: int(-0.14 * form.rate)]
     assert [
         u.text for u in finals(client.stream("songs", [raw_audio(wave, form)], audio=form))
     ] == ["re do mi"]
@@ -132,10 +136,10 @@ def test_speech_that_runs_to_the_last_sample_in_any_format(client, form):
 
 def test_files_of_every_kind_and_size(client):
     files = [
-        audio_file(sung(["mi", "do"], 48_000), 48_000, *kind)
+        audio_file(tone_audio(["mi", "do"], 48_000), 48_000, *kind)
         for kind in [["WAV"], ["FLAC"], ["OGG"], ["OGG", "OPUS"], ["MP3"]]
     ]
-    large = audio_file(np.tile(sung(["mi", "do"], 48_000, 0.3), 40), 48_000)
+    large = audio_file(np.tile(tone_audio(["mi", "do"], 48_000, 0.3), 40), 48_000)
     assert len(large) > 4 * 2**20
     silent = [b"", audio_file(np.zeros(0)), audio_file(np.zeros(80_000))]
     texts = [
@@ -173,19 +177,24 @@ def test_bad_audio_fails_its_own_stream_alone(client):
 def test_a_model_takes_its_own_kind_of_input_and_settings(server):
     with Client(server.address) as client:
         for model, data, decoding, message in [
-            ("hear-lstm", "words", Decoding(), "takes audio"),
-            ("lstm-bi", Audio(audio_file(SONG)), Decoding(), "takes text"),
-            ("hear-lstm", audio_file(SONG), Decoding(), r"Audio\(data\)"),
-            ("hear-lstm", Audio(b""), Decoding(phrases="do"), "list of str"),
-            ("hear-lstm", Audio(b""), Decoding(phrases=["do"], boost=float("nan")), "from 0 to 10"),
-            ("hear-lstm", Audio(b""), Decoding(phrases=["do"] * 1001), "limit is 1,000"),
-            ("hear-lstm", Audio(b""), Decoding(max_tokens=3), "no max_tokens"),
-            ("to-lstm", "words", Decoding(phrases=["do"]), "no phrases"),
+            ("speech-lstm", "words", Decoding(), "takes audio"),
+            ("bilstm-tagger", Audio(audio_file(SONG)), Decoding(), "takes text"),
+            ("speech-lstm", audio_file(SONG), Decoding(), r"Audio\(data\)"),
+            ("speech-lstm", Audio(b""), Decoding(phrases="do"), "list of str"),
+            (
+                "speech-lstm",
+                Audio(b""),
+                Decoding(phrases=["do"], boost=float("nan")),
+                "from 0 to 10",
+            ),
+            ("speech-lstm", Audio(b""), Decoding(phrases=["do"] * 1001), "limit is 1,000"),
+            ("speech-lstm", Audio(b""), Decoding(max_tokens=3), "no max_tokens"),
+            ("translator-lstm", "words", Decoding(phrases=["do"]), "no phrases"),
         ]:
             with pytest.raises((errors.BadInput, errors.TooLarge), match=message):
                 client.predict(model, data, decoding=decoding)
         with pytest.raises(errors.BadInput, match="takes text"):
-            list(client.stream("lstm-bi", [b"\0\0"], audio=PHONE))
+            list(client.stream("bilstm-tagger", [b"\0\0"], audio=PHONE))
 
 
 def test_bare_stubs(served):

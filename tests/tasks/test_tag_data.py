@@ -5,6 +5,7 @@ from http.server import HTTPServer, SimpleHTTPRequestHandler
 
 import pytest
 
+from fixtures.text import CONLLU
 from recurra.core.errors import BadInput
 from recurra.io.files import read_as_it_comes
 from recurra.tasks.tag.data import read_examples
@@ -13,17 +14,6 @@ from recurra.tasks.tag.recipe import TagRecipe
 EXPECTED = [(["I", "said", '"', "#"], ["A", "B", "C", "D"]), (["né", ","], ["A", "C"])]
 CLEAN = 'I\tA\nsaid\tB\n"\tC\n#\tD\n\nné\tA\n,\tC\n'
 CSV = 'I,A\nsaid,B\n"""",C\n#,D\n,\nné,A\n",",C\n'
-CONLLU = """\
-# text = I can't
-1	I	I	PRON	PRP	_	2	nsubj	_	_
-2-3	can't	_	_	_	_	_	_	_	_
-2	ca	can	AUX	MD	_	0	root	_	_
-2.1	go	go	VERB	VB	_	_	_	_	_
-3	n't	not	PART	RB	_	2	advmod	_	_
-
-1	New York	_	PROPN	NNP	_	0	root	_	_
-
-"""
 
 
 @pytest.fixture

@@ -8,6 +8,9 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
+from fixtures.processes import recurra
+from fixtures.results import finals, join_passages
+from fixtures.text import TEXT, pairs
 from recurra.catalog.local import Local
 from recurra.client import FLUSH, AsyncClient, Client, Decoding, errors
 from recurra.nn.layers import Dropout
@@ -18,7 +21,6 @@ from recurra.text.subwords import UNKNOWN, Vocabulary
 from recurra.v1 import inference_pb2 as pb
 from recurra.v1.inference_pb2_grpc import InferenceStub
 from recurra.wire.results import read_passages
-from support import TEXT, finals, pairs, recurra, whole
 
 TSV = 'Hi.\t嗨。\tcredit\n"Go," I said.\t“走”\tcredit\n"Yes."\t是\tcredit\n'
 EXPECTED = [("Hi.", "嗨。"), ('"Go," I said.', "“走”"), ('"Yes."', "是")]
@@ -157,38 +159,40 @@ def test_a_small_file_trains_a_translator_that_eval_and_predict_use(tmp_path):
 
 async def test_every_interface_gives_the_same_translation(server, store):
     decoding = Decoding(beam=1, alternatives=1, max_tokens=15)
-    expected = Local(store.root).predict("to-lstm", TEXT, decoding=decoding)
+    expected = Local(store.root).predict("translator-lstm", TEXT, decoding=decoding)
     assert [TEXT[passage.start : passage.end][-5:] for passage in expected.passages] == [
         " cat.",
         "them!",
         " home",
     ]
     with Client(server.address) as client:
-        assert client.predict("to-lstm", TEXT, decoding=decoding) == expected
-        updates = list(client.stream("to-lstm", TEXT, decoding=decoding))
-    assert whole(finals(updates)) == expected.passages
+        assert client.predict("translator-lstm", TEXT, decoding=decoding) == expected
+        updates = list(client.stream("translator-lstm", TEXT, decoding=decoding))
+    assert join_passages(finals(updates)) == expected.passages
     assert len(finals(updates)) > len(expected.passages)  # text came before its sentence ended
     assert "".join(update.text for update in updates) == expected.text
     async with AsyncClient(server.address) as client:
-        stream = await client.open("to-lstm", decoding=decoding)
+        stream = await client.open("translator-lstm", decoding=decoding)
         await stream.send(TEXT + "\n")
         updates = []
         while stream.pending:
             updates.append(await stream.receive())
-        assert whole(finals(updates)) == expected.passages
-    config = pb.StreamConfig(model="to-lstm", decoding=decoding._asdict())
+        assert join_passages(finals(updates)) == expected.passages
+    config = pb.StreamConfig(model="translator-lstm", decoding=decoding._asdict())
     requests = [pb.StreamTextRequest(config=config), *(pb.StreamTextRequest(text=c) for c in TEXT)]
     responses = InferenceStub(grpc.insecure_channel(server.address)).StreamText(iter(requests))
-    assert whole(p for r in responses for p in read_passages(r.passages)) == expected.passages
+    assert (
+        join_passages(p for r in responses for p in read_passages(r.passages)) == expected.passages
+    )
 
 
 @pytest.mark.parametrize(
     "model, decoding, code, message",
     [
-        ("to-lstm", {"beam": 17}, "OUT_OF_RANGE", "beam is 17; the limit is 16"),
-        ("to-lstm", {"max_tokens": 1025}, "OUT_OF_RANGE", "the limit is 1024"),
-        ("to-lstm", {"beam": 2, "alternatives": 3}, "INVALID_ARGUMENT", "cannot give 3"),
-        ("lstm-bi", {"beam": 2}, "INVALID_ARGUMENT", "takes no beam"),
+        ("translator-lstm", {"beam": 17}, "OUT_OF_RANGE", "beam is 17; the limit is 16"),
+        ("translator-lstm", {"max_tokens": 1025}, "OUT_OF_RANGE", "the limit is 1024"),
+        ("translator-lstm", {"beam": 2, "alternatives": 3}, "INVALID_ARGUMENT", "cannot give 3"),
+        ("bilstm-tagger", {"beam": 2}, "INVALID_ARGUMENT", "takes no beam"),
     ],
 )
 def test_bad_settings_are_refused(server, model, decoding, code, message):
@@ -202,7 +206,7 @@ def test_bad_settings_are_refused(server, model, decoding, code, message):
 def test_the_command_line_keeps_lines_in_step_and_flags_cuts(server):
     text, options = (
         "a dog\n\n" + "dog " * 100 + "\nthe end\n",
-        ["to-lstm", "--server", server.address],
+        ["translator-lstm", "--server", server.address],
     )
     options += ["--max-tokens", 1]
     done = recurra("predict", *options, stdin=text)

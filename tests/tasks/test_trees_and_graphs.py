@@ -11,6 +11,10 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
+from fixtures.models import GRAPHS, TREES, make_graph, make_tree
+from fixtures.processes import Server, recurra
+from fixtures.results import finals
+from fixtures.structures import graph_lines, random_graph, random_tree
 from recurra.catalog.local import Local
 from recurra.client import FLUSH, Client, errors
 from recurra.core import limits
@@ -22,8 +26,6 @@ from recurra.tasks.graph.node_link import graph_of
 from recurra.tasks.graph.union import union_of
 from recurra.tasks.tree import data as tree_data
 from recurra.tasks.tree.brackets import parse
-from structures import GRAPHS, TREES, graph_lines, make_graph, make_tree, random_graph, random_tree
-from support import Server, finals, recurra
 
 CPU, RANDOM = torch.device("cpu"), st.integers(0, 999).map(random.Random)
 DEEP = "(+ (- not) " * 5000 + "(+ good)" + ")" * 5000

@@ -15,6 +15,10 @@ from contextlib import closing
 import grpc
 import pytest
 
+from fixtures.audio import write_tone_clips
+from fixtures.environment import ROOT
+from fixtures.processes import CLI, Server, eventually, free_address, recurra, scrape
+from fixtures.text import column_text, pairs
 from recurra.api.jobs import JobState
 from recurra.catalog.local import Local
 from recurra.client import JobSpec, Trainer, errors
@@ -23,18 +27,6 @@ from recurra.tasks.transcribe import data as speech
 from recurra.training.service.queue import FORMAT, Plan, Queue
 from recurra.v1 import training_pb2 as pb
 from recurra.v1.training_pb2_grpc import TrainingStub
-from support import (
-    CLI,
-    ROOT,
-    Server,
-    column_text,
-    eventually,
-    free_address,
-    pairs,
-    recurra,
-    scrape,
-    write_songs,
-)
 
 SMALL = ["hidden=16", "embedding=16", "layers=1", "epochs=4"]
 SET = [part for one in SMALL for part in ("--set", one)]
@@ -144,17 +136,17 @@ def test_upload_train_watch_list_and_fine_tune(service, folder, tmp_path):
 
 
 def test_aligned_files_and_audio_are_uploaded_and_can_fine_tune(service, folder, store, tmp_path):
-    for name in ("to-gru", "hear-lstm"):
+    for name in ("translator-gru", "speech-lstm"):
         Store(folder / "models").publish(name, store.read(name, 1))
     for name, lines in zip(("a.en", "a.xx"), zip(*pairs(12), strict=True), strict=True):
         (tmp_path / name).write_text("\n".join(lines))
-    manifest = write_songs(tmp_path, 12)
+    manifest = write_tone_clips(tmp_path, 12)
     manifest.write_text(
         manifest.read_text().replace("\n0-", f"\n{tmp_path}/0-").replace("text", "said")
     )
     for task, name, source, more in [
-        ("translate", "to-gru", f"{tmp_path}/a.en,{tmp_path}/a.xx", []),
-        ("transcribe", "hear-lstm", manifest, ["--set", "text_column=said"]),
+        ("translate", "translator-gru", f"{tmp_path}/a.en,{tmp_path}/a.xx", []),
+        ("transcribe", "speech-lstm", manifest, ["--set", "text_column=said"]),
     ]:
         files = ["--train", source, "--dev", source, "--set", "epochs=1", *more]
         done = recurra(
@@ -167,7 +159,7 @@ def test_aligned_files_and_audio_are_uploaded_and_can_fine_tune(service, folder,
 
 
 def test_parts_of_a_file_survive_packing(tmp_path):
-    write_songs(tmp_path, 1)
+    write_tone_clips(tmp_path, 1)
     (tmp_path / "list").write_text(
         "path,text,offset,duration\n0-0.wav,do,0.0371,0.2\n0-0.wav,re,0.3,\n"
     )
@@ -231,7 +223,7 @@ def test_a_bad_job_is_refused_at_once(trainer, folder, changes, message):
 
 
 def test_a_manifest_leads_nowhere_outside_its_upload(trainer, service, tmp_path):
-    write_songs(tmp_path, 1)
+    write_tone_clips(tmp_path, 1)
     for path in (tmp_path / "0-0.wav", f"http://{service.metrics}/metrics"):
         upload = trainer.upload([("list.csv", f"path,text\n{path},do\n".encode())])
         job, _ = ending(
@@ -327,7 +319,7 @@ def test_a_job_that_keeps_dying_fails(tmp_path):
 
 def test_writes_that_fail_are_clear_errors_and_harm_nothing(tmp_path, store):
     mine = Store(tmp_path / "models")
-    mine.publish("m", store.read("gru-bi", 1))
+    mine.publish("m", store.read("bigru-tagger", 1))
     with start(tmp_path) as service, Trainer(service.address) as trainer:
         # Past this a write fails, as on a full disk. Its jobs inherit it.
         service.process.rlimit(resource.RLIMIT_FSIZE, (500_000, 500_000))
@@ -341,7 +333,7 @@ def test_writes_that_fail_are_clear_errors_and_harm_nothing(tmp_path, store):
             True,
         )
         assert trainer.upload([("a", b"small")])
-    assert (mine.versions("m"), mine.read("m", 1)) == ([1], store.read("gru-bi", 1))
+    assert (mine.versions("m"), mine.read("m", 1)) == ([1], store.read("bigru-tagger", 1))
 
 
 def fail_to_publish(trainer, spec, store):

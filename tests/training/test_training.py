@@ -5,6 +5,7 @@ from pathlib import Path
 import pytest
 import torch
 
+from fixtures.text import column_text, sentences
 from recurra.api.jobs import Watcher
 from recurra.catalog.local import Local
 from recurra.core.errors import BadInput, SetupError, TrainingFailed
@@ -15,7 +16,6 @@ from recurra.tasks.tag.recipe import TagRecipe
 from recurra.tasks.tag.training import TagTraining
 from recurra.training import loop, run
 from recurra.training.group import Group
-from support import column_text, sentences
 
 SMALL = {"hidden": 24, "embedding": 16, "epochs": 3}
 
@@ -166,8 +166,8 @@ def test_int8_is_allowed_only_if_the_score_holds(trainables, store, monkeypatch)
     from recurra.runtime import builder
     from recurra.training.bundle import score_bundle
 
-    bundle, words = store.read("lstm-now", 1), [words for words, _ in sentences(40)]
-    results = Local(store.root, int8=False).predict_many("lstm-now", words)
+    bundle, words = store.read("lstm-tagger", 1), [words for words, _ in sentences(40)]
+    results = Local(store.root, int8=False).predict_many("lstm-tagger", words)
     dev = [Sentence(w, [t.label for t in r.tokens]) for w, r in zip(words, results, strict=True)]
     recipe = TagRecipe(int8_max_loss=3)
     assert score_bundle(bundle, recipe, dev, Listener()).manifest.int8
