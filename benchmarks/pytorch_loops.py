@@ -76,4 +76,4 @@ class Sampling(_Loop):
             ids = torch.searchsorted(totals, torch.rand(len(prompts), 1) * totals[:, -1:]).T
             chosen.append(ids)
         rows = torch.cat(chosen).T.tolist()
-        return [b"".join([self.codec.written[i] for i in row]).decode() for row in rows]
+        return [b"".join([self.codec.token_bytes[i] for i in row]).decode() for row in rows]

@@ -413,7 +413,7 @@ class Rig:
 
     def vectors(self, width):
         (path := self.folder / "vectors").write_text("a" + " 0.5" * width)
-        text_recipe.TextRecipe(vectors=str(path)).settled()
+        text_recipe.TextRecipe(vectors=str(path)).resolved()
 
     def upload(self, size):
         draft, folder = uploads.Draft(self.folder, 100), random.random()

@@ -175,7 +175,7 @@ def pieces(request):
 @given(st.text(st.characters(exclude_categories=["Cs"], exclude_characters="▁\n\r")))
 def test_any_line_survives_the_codec(pieces, text):
     ids = pieces.encode(text + "\n")
-    assert b"".join(pieces.written[i] for i in ids).decode() == text + "\n"
+    assert b"".join(pieces.token_bytes[i] for i in ids).decode() == text + "\n"
     assert "".join((text + "\n")[a:b] for a, b in pieces.spans(text + "\n", ids)) == text + "\n"
 
 

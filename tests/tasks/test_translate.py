@@ -100,12 +100,12 @@ def test_any_text_survives_the_vocabulary_and_decodes_in_order(vocabulary, text)
 def test_a_script_with_more_characters_than_pieces_still_fits():
     lines = ["".join(map(chr, range(start, start + 20))) for start in range(0x4E00, 0x5000, 10)]
     chinese = Vocabulary.fit(lines, 300, normalise=False)
-    assert (chinese.spaced, len(chinese.encode(lines[3][::2]))) == (False, 10)
+    assert (chinese.uses_spaces, len(chinese.encode(lines[3][::2]))) == (False, 10)
 
 
 def test_sentences_keep_their_place_and_line_breaks():
     reading, found = sentences.read(
-        sentences.Reading(), ["\n Hi  there. B", "ye\n\n", ["a", "b"], FLUSH]
+        sentences.SplitterState(), ["\n Hi  there. B", "ye\n\n", ["a", "b"], FLUSH]
     )
     assert [one[:4] for one in found] == [
         ("Hi there.", 2, 12, 1),

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor, nn
 
 
-class Carried(nn.Module):
+class CarriedState(nn.Module):
     """A row for each place in the batch. It belongs in the network, so that a checkpoint holds it.
     A step reads one copy and writes the other, so it can be taken again."""
 

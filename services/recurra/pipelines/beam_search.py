@@ -55,7 +55,7 @@ class Encoded(NamedTuple):
     effort: float  # the share of a turn that it takes, or those who are decoding would wait long
 
 
-class Searching(WritesText):
+class BeamSearchPipeline(WritesText):
     def __init__(self, loader: Loader, beam: int, length_penalty: float, reading: Any) -> None:
         self._beam, self._length_penalty, self._reading = beam, length_penalty, reading
         self._target = Vocabulary(loader.files[TARGET_FILE])

@@ -18,7 +18,7 @@ from recurra.kinds.columns import Columns
 from recurra.runtime.arena import Arena
 from recurra.text.sentences import Offset
 
-_CHARS_A_TURN = 65_536  # or one document, however long
+_CHARS_PER_STEP = 65_536  # or one document, however long
 _POSITION = TypeAdapter(Offset)
 
 
@@ -28,14 +28,14 @@ class Document(NamedTuple):
     end: int
 
 
-class Gathered(NamedTuple):
+class BufferState(NamedTuple):
     start: int = 0  # of the open document
     end: int = 0
     pieces: tuple[Any, ...] = ()  # of it
     whole: tuple[Document, ...] = ()  # and not yet answered
 
 
-class Gatherer:
+class DocumentBuffer:
     """Joins chunks into documents, within the limits on each and on all that a model holds."""
 
     def __init__(self, what: str, longest: int, unit: str) -> None:
@@ -43,7 +43,7 @@ class Gatherer:
         self._what, self._longest, self._total = what, longest, 0
         self._held: dict[int, int] = {}  # by a stream's row
 
-    def add(self, row: int, gathered: Gathered, chunks: Sequence[Chunk]) -> Gathered:
+    def add(self, row: int, gathered: BufferState, chunks: Sequence[Chunk]) -> BufferState:
         start, end, pieces, whole = gathered
         for chunk in chunks:
             if isinstance(chunk, str | bytes):
@@ -61,9 +61,9 @@ class Gatherer:
                 start, pieces = end, ()
             elif chunk:
                 raise BadInput(f"give {self._what} as one text, not as words")
-        return self.hold(row, tuple.__new__(Gathered, (start, end, pieces, whole)))
+        return self.hold(row, tuple.__new__(BufferState, (start, end, pieces, whole)))
 
-    def hold(self, row: int, gathered: Gathered) -> Gathered:
+    def hold(self, row: int, gathered: BufferState) -> BufferState:
         """Count it as all that the stream now has."""
         start, end, _, whole = gathered
         size = end - (whole[0].start if whole else start)
@@ -77,14 +77,14 @@ class Gatherer:
         self._total -= self._held.pop(row, 0)
 
 
-class Documents(Pipeline):
+class DocumentPipeline(Pipeline):
     """For documents of text, each answered at once."""
 
-    start = Gathered()
+    start = BufferState()
     answer_kind: type[Any]
 
     def __init__(self, what: str, longest: int) -> None:
-        self._gatherer = Gatherer(what, longest, "characters")
+        self._gatherer = DocumentBuffer(what, longest, "characters")
 
     @abstractmethod
     def answer(self, documents: list[Document]) -> Columns:
@@ -93,22 +93,22 @@ class Documents(Pipeline):
     def release(self, row: int) -> None:
         self._gatherer.release(row)
 
-    def can_save(self, codec_state: Gathered) -> bool:
+    def can_save(self, codec_state: BufferState) -> bool:
         return codec_state.start == codec_state.end
 
-    def dump_codec_state(self, codec_state: Gathered) -> bytes:
+    def dump_codec_state(self, codec_state: BufferState) -> bytes:
         return super().dump_codec_state(codec_state.end)
 
-    def parse_codec_state(self, data: bytes, fresh: Any) -> Gathered:
+    def parse_codec_state(self, data: bytes, fresh: Any) -> BufferState:
         position = _POSITION.validate_json(data)
-        return Gathered(position, position)
+        return BufferState(position, position)
 
     def advance(
         self, arena: Arena, rows: list[int], codec_states: list[Any], inputs: list[list[Chunk]]
     ) -> StepOutput:
         after = list(map(self._gatherer.add, rows, codec_states, inputs))
         documents: list[Document] = []
-        room, taken = _CHARS_A_TURN * self.budget_multiplier, []
+        room, taken = _CHARS_PER_STEP * self.budget_multiplier, []
         for index, (start, end, pieces, whole) in enumerate(after):
             count = 0
             while count < len(whole) and room > 0:
@@ -117,7 +117,7 @@ class Documents(Pipeline):
             taken.append(count)
             if count:
                 documents += whole[:count]
-                left = Gathered(start, end, pieces, whole[count:])
+                left = BufferState(start, end, pieces, whole[count:])
                 after[index] = self._gatherer.hold(rows[index], left)
         final = self.answer(documents) if documents else Columns.of(self.answer_kind, [])
         counts = iter(final.counts)

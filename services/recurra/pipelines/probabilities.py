@@ -8,7 +8,7 @@ import numpy as np
 from recurra.runtime.session import Array
 
 
-def shares_of(logits: Array) -> Array:
+def probabilities_of(logits: Array) -> Array:
     """Each row's probabilities."""
     if not np.isfinite(logits).all():
         raise FloatingPointError("the logits are not finite")
@@ -17,7 +17,7 @@ def shares_of(logits: Array) -> Array:
     return shares
 
 
-def best_of(shares: Array, labels: Sequence[str]) -> tuple[list[str], list[float]]:
+def top_labels(shares: Array, labels: Sequence[str]) -> tuple[list[str], list[float]]:
     """Each row's label and its probability."""
     return list(map(labels.__getitem__, shares.argmax(1).tolist())), shares.max(1).tolist()
 
@@ -27,4 +27,4 @@ def verdict_fields(
 ) -> list[Sequence[Any]]:
     """A list for each field of `Verdict`."""
     every = [dict(zip(labels, row, strict=True)) for row in shares.tolist()]
-    return [*best_of(shares, labels), starts, ends, every, [()] * len(every)]
+    return [*top_labels(shares, labels), starts, ends, every, [()] * len(every)]

@@ -51,7 +51,7 @@ class Recipe(BaseModel):
         """The files that the recipe names, by key. Only training from nothing reads them."""
         return {}
 
-    def settled(self) -> Self:
+    def resolved(self) -> Self:
         """With the values that those files decide."""
         return self
 

@@ -15,7 +15,7 @@ _WIDEST = 4096
 class TextRecipe(Recipe):
     """`docs/training.md` explains each."""
 
-    usual_embedding: ClassVar[int] = 64
+    default_embedding: ClassVar[int] = 64
 
     embedding: int = Field(0, ge=0, le=_WIDEST)  # 0 until the vectors' file has been read
     one_hot: bool = False
@@ -27,7 +27,7 @@ class TextRecipe(Recipe):
     def _usual_width(cls, values: dict[str, Any]) -> dict[str, Any]:
         if _vector_files(values) or values.get("embedding", 0) not in (0, "0"):
             return values
-        return values | {"embedding": cls.usual_embedding}
+        return values | {"embedding": cls.default_embedding}
 
     @model_validator(mode="after")
     def _one_kind(self) -> Self:
@@ -41,7 +41,7 @@ class TextRecipe(Recipe):
     def files(self) -> dict[str, str]:
         return _vector_files(dict(self))
 
-    def settled(self) -> Self:
+    def resolved(self) -> Self:
         embedding = self.embedding
         for source in self.files.values():
             width = width_of(source)
@@ -68,7 +68,7 @@ class WordRecipe(TextRecipe):
 class DecoderRecipe(TextRecipe):
     """For a task that writes text under search. `docs/translation.md` explains each."""
 
-    usual_embedding: ClassVar[int] = 256
+    default_embedding: ClassVar[int] = 256
 
     target_pieces: int = Field(4000, ge=300, le=200_000)
     target_characters: bool = False

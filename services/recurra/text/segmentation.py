@@ -53,7 +53,7 @@ def words_of(text: str) -> list[str]:
     return list(chain.from_iterable(map(_words_between_spaces, text.split())))
 
 
-def settled_words(text: str) -> tuple[list[str], str]:
+def complete_words(text: str) -> tuple[list[str], str]:
     """Those of a text that may go on, and what to hold back."""
     last = text.rsplit(maxsplit=1)[-1] if text[-1:].strip() else ""
     words = words_of(text[: len(text) - len(last)])

@@ -22,7 +22,7 @@ class Sentence(NamedTuple):
     boundary: Boundary = Boundary.SENTENCE
 
 
-class Reading(NamedTuple):
+class SplitterState(NamedTuple):
     """How far a stream has been read."""
 
     position: Offset = 0
@@ -30,7 +30,7 @@ class Reading(NamedTuple):
     sentence: Sentence = Sentence()  # the open one
 
 
-def read(reading: Reading, chunks: list[Chunk]) -> tuple[Reading, list[Sentence]]:
+def read(reading: SplitterState, chunks: list[Chunk]) -> tuple[SplitterState, list[Sentence]]:
     """The sentences that `chunks` complete. Ready words count as text with a space after each."""
     position, held, sentence = reading
     done: list[Sentence] = []
@@ -68,7 +68,7 @@ def read(reading: Reading, chunks: list[Chunk]) -> tuple[Reading, list[Sentence]
             first = last or 0
         if not sentence.text:
             sentence = _after(sentence, text[counted : len(text) - len(held)])
-    return Reading(position, held, sentence), done
+    return SplitterState(position, held, sentence), done
 
 
 def _after(sentence: Sentence, gap: str) -> Sentence:

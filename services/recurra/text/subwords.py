@@ -22,13 +22,13 @@ class Vocabulary:
         self.data = data
         self._model = model = sentencepiece.SentencePieceProcessor(model_proto=data)
         self.size: int = model.get_piece_size()
-        self.pieces: list[str] = model.id_to_piece(list(range(self.size)))
-        self.written = [
+        self.subwords: list[str] = model.id_to_piece(list(range(self.size)))
+        self.token_bytes = [
             bytes.fromhex(piece[3:5]) if model.is_byte(i) else piece.replace(_SPACE, " ").encode()
-            for i, piece in enumerate(self.pieces)
+            for i, piece in enumerate(self.subwords)
         ]
-        self.written[UNKNOWN] = self.written[END] = b""
-        self.spaced: bool = model.encode("a", out_type=str)[0].startswith(_SPACE)
+        self.token_bytes[UNKNOWN] = self.token_bytes[END] = b""
+        self.uses_spaces: bool = model.encode("a", out_type=str)[0].startswith(_SPACE)
         """Whether the language puts spaces between words, and so between sentences."""
 
     @classmethod
@@ -80,15 +80,15 @@ class Vocabulary:
 
     def words(self) -> dict[str, int]:
         """The pieces that may be whole words."""
-        mark = _SPACE if any(len(p) > 1 and p[0] == _SPACE for p in self.pieces) else ""
-        return {p[len(mark) :]: i for i, p in enumerate(self.pieces) if p.startswith(mark)}
+        mark = _SPACE if any(len(p) > 1 and p[0] == _SPACE for p in self.subwords) else ""
+        return {p[len(mark) :]: i for i, p in enumerate(self.subwords) if p.startswith(mark)}
 
     def starts_word(self, piece: int) -> bool:
-        return self.pieces[piece].startswith(_SPACE)
+        return self.subwords[piece].startswith(_SPACE)
 
     def decode(self, ids: Iterable[int], *, whole: bool = True) -> str:
         """One line of text. What the first ids give, unless `whole`, starts what they all give."""
         text, _ = codecs.utf_8_decode(
-            b"".join(map(self.written.__getitem__, ids)), "replace", whole
+            b"".join(map(self.token_bytes.__getitem__, ids)), "replace", whole
         )
         return " ".join(text.split())

@@ -31,7 +31,7 @@ _PLAIN_QUOTES = str.maketrans("‘’“”", "''\"\"")
 _SHAPE_OF = {"Lu": "X", "Lt": "X", "Ll": "x", "Lo": "o", "Lm": "o", "Nd": "0", "So": "*"}
 
 
-def own_feature(word: str) -> str:
+def identity_feature(word: str) -> str:
     return _features(word, False)[0]
 
 
@@ -65,8 +65,10 @@ class WordCodec:
         self.features, self.labels, self.subwords = features, labels, subwords
         self.prefixes = prefixes
         renamed = dict(zip("BIES", prefixes, strict=False))
-        self.answers = [(renamed.get(one[0], one[0]) + one[1:]).removesuffix("-") for one in labels]
-        self.answers = self.answers if prefixes else labels
+        self.output_labels = [
+            (renamed.get(one[0], one[0]) + one[1:]).removesuffix("-") for one in labels
+        ]
+        self.output_labels = self.output_labels if prefixes else labels
         self.width = _SUBWORD_WIDTH if subwords else 1
         self.size = self.width + 1 + len(features)
         self.ids = {feature: i for i, feature in enumerate(features, self.width + 1)}
@@ -111,7 +113,7 @@ class WordCodec:
         return np.frombuffer(packed, np.int32).reshape(-1, self.width)
 
     def decode(self, ids: NDArray[np.int64]) -> list[str]:
-        return list(map(self.answers.__getitem__, ids.tolist()))
+        return list(map(self.output_labels.__getitem__, ids.tolist()))
 
     def _encode_one(self, word: str | None) -> bytes:
         if word is None:

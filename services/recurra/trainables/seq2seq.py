@@ -45,7 +45,7 @@ def padded(rows: Sequence[Any], device: torch.device) -> tuple[Tensor, Tensor]:
     return ids, (ids != PAD).sum(0)
 
 
-def hide_some(ids: Tensor, share: float) -> Tensor:
+def token_dropout(ids: Tensor, share: float) -> Tensor:
     hidden = torch.rand(ids.shape, device=ids.device) < share
     return torch.where((hidden & (ids != END)) | (ids == PAD), UNKNOWN, ids)
 
@@ -55,7 +55,7 @@ def target_loss(
 ) -> Tensor:
     """`targets` are padded, and each has END last."""
     before = torch.cat([torch.full_like(targets[:1], END), targets[:-1]])
-    y, _ = decoder(hide_some(before, recipe.piece_dropout), state, memory)
+    y, _ = decoder(token_dropout(before, recipe.piece_dropout), state, memory)
     real = (targets.flatten() != PAD).nonzero().squeeze(1)
     y, targets = y.flatten(0, 1).index_select(0, real), targets.flatten()[real]
     return head_loss(y, decoder.head.weight, decoder.head.bias, targets, recipe.label_smoothing)

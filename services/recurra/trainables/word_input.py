@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from recurra.core.errors import BadInput
 from recurra.nn.embedding import OneHot, SummedEmbedding
 from recurra.recipes.text import WordRecipe
-from recurra.text.word_features import FILE, WordCodec, own_feature
+from recurra.text.word_features import FILE, WordCodec, identity_feature
 from recurra.trainables import pretrained
 
 _MAX_ONE_HOT = 2000
@@ -38,8 +38,8 @@ class WordInput:
                 min_count=recipe.min_count,
             )
             if recipe.vectors:  # a word with a vector is known, even if training never shows it
-                room, own = most - len(codec.features), set(map(own_feature, set(words)))
-                vectors = pretrained.find(recipe.vectors, own, own_feature, room)
+                room, own = most - len(codec.features), set(map(identity_feature, set(words)))
+                vectors = pretrained.find(recipe.vectors, own, identity_feature, room)
                 new = sorted((f for f in vectors if f not in codec.ids), key=lambda f: f not in own)
                 codec = WordCodec(
                     codec.features + new[:room], codec.labels, codec.subwords, prefixes
@@ -61,7 +61,7 @@ class WordInput:
         self._rarity = recipe.rare_count / (recipe.rare_count + counts.clamp(min=1))
         self._rarity[list(by_row)] = 0
 
-    def hide_some(self, features: Tensor) -> Tensor:
+    def token_dropout(self, features: Tensor) -> Tensor:
         """Make features unknown at random. A word loses its rare ones together, as a new word
         would."""
         device = features.device

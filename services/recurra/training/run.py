@@ -60,7 +60,7 @@ def train(
             store.check_writable(name)
         else:
             watcher = Watcher()
-        recipe = recipe if base else recipe.settled()
+        recipe = recipe if base else recipe.resolved()
         examples, dev = _read(task, recipe, train_source, dev_source)
         if not base and (fit := getattr(tasks.training_side(task), "fit_preprocessing", None)):
             recipe, examples, dev = fit(recipe, examples, dev)

@@ -14,8 +14,8 @@ from recurra.kinds.chunks import Chunk
 from recurra.kinds.image import Image
 from recurra.kinds.passages import Passage
 from recurra.kinds.tokens import Boundary
-from recurra.pipelines.beam_search import CodecState, Encoded, Job, Searching
-from recurra.pipelines.documents import Gathered, Gatherer
+from recurra.pipelines.beam_search import BeamSearchPipeline, CodecState, Encoded, Job
+from recurra.pipelines.documents import BufferState, DocumentBuffer
 from recurra.runtime.loader import Loader
 from recurra.tasks.caption.pixels import opened, pixels
 from recurra.tasks.caption.recipe import CaptionRecipe
@@ -26,14 +26,14 @@ _POLL_S = 0.001
 _PLACE = TypeAdapter(tuple[Offset, Offset])
 
 
-class Captioner(Searching):
+class Captioner(BeamSearchPipeline):
     takes = Takes.IMAGE
 
     def __init__(self, loader: Loader) -> None:
         self._recipe = recipe = CaptionRecipe.model_validate(loader.recipe)
-        super().__init__(loader, recipe.beam, recipe.length_penalty, Gathered())
+        super().__init__(loader, recipe.beam, recipe.length_penalty, BufferState())
         self.vision = loader.graph("vision", one_step=False)
-        self._gatherer = Gatherer("an image", MAX_IMAGE_BYTES, "bytes")
+        self._gatherer = DocumentBuffer("an image", MAX_IMAGE_BYTES, "bytes")
         self._thread = ThreadPoolExecutor(1)
         self._decoding: dict[int, tuple[bytes, Future[Any]]] = {}  # by a stream's row
         PIL.Image.new("RGB", (8, 8)).save(file := io.BytesIO(), "PNG")
@@ -53,7 +53,7 @@ class Captioner(Searching):
 
     def parse_codec_state(self, data: bytes, fresh: CodecState) -> CodecState:
         position, done = _PLACE.validate_json(data)
-        return fresh._replace(reading=Gathered(position, position), done=done)
+        return fresh._replace(reading=BufferState(position, position), done=done)
 
     def _read(self, row: int, codec_state: CodecState, chunks: list[Chunk]) -> CodecState:
         gathered = self._gatherer.add(row, codec_state.reading, chunks)

@@ -19,7 +19,7 @@ from recurra.engine.runners.whole import WholeRunner
 from recurra.kinds.chunks import FLUSH, Chunk
 from recurra.kinds.columns import Columns
 from recurra.kinds.verdicts import Verdict
-from recurra.pipelines.probabilities import shares_of, verdict_fields
+from recurra.pipelines.probabilities import probabilities_of, verdict_fields
 from recurra.runtime.arena import START_ROW, Arena
 from recurra.runtime.loader import Loader
 from recurra.runtime.session import Array
@@ -105,7 +105,7 @@ class _Classifier(Pipeline):
             text.held += chunk
             text.end += len(chunk)
             if not last:
-                words, text.held = segmentation.settled_words(text.held)
+                words, text.held = segmentation.complete_words(text.held)
                 text.words += words
             return
         if text.held and chunk:
@@ -148,7 +148,7 @@ class _Classifier(Pipeline):
         if not texts:
             return Columns.of(Verdict, by_stream)
         starts, ends = [text.start for text in texts], [text.end for text in texts]
-        fields = verdict_fields(shares_of(self._logits(texts)), labels, starts, ends)
+        fields = verdict_fields(probabilities_of(self._logits(texts)), labels, starts, ends)
         return Columns(list(map(len, by_stream)), fields, Verdict)
 
 

@@ -147,7 +147,7 @@ class ClassifyTraining(Classifying):
         return Encoded(sequences, [label for _, label in texts], self.codec.labels, self._recipe)
 
     def _hide_some(self, features: Tensor) -> Tensor:
-        return self._words.hide_some(features)
+        return self._words.token_dropout(features)
 
     def codec_files(self) -> dict[str, bytes]:
         return {word_features.FILE: self.codec.to_bytes()}

@@ -18,7 +18,7 @@ from recurra.core.errors import BadInput
 from recurra.export.spec import GraphSpec
 from recurra.metrics.direction import HIGHER_IS_BETTER
 from recurra.nn.batching import FEWEST_BATCHES
-from recurra.nn.carried import Carried
+from recurra.nn.carried import CarriedState
 from recurra.series.scaling import Doubles, Scaling, fit_scale
 from recurra.tasks.forecast import backbones, baselines, scoring
 from recurra.tasks.forecast.data import Series
@@ -88,7 +88,7 @@ class ForecastTraining:
         longest = int((self._ends - self._starts).max())
         self._stretch = min(recipe.stretch_rows or longest, longest)
         self._span = self._stretch if recipe.method == "full" else min(recipe.bptt, self._stretch)
-        self._carried = Carried(
+        self._carried = CarriedState(
             0 if recipe.lookback else recipe.batch_size, sum(self._learner.sizes)
         )
         self.network = nn.ModuleList([self.forecaster, self._carried])

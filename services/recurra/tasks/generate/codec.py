@@ -18,7 +18,7 @@ _WORD = re.compile(r"\S+")
 class Codec(ABC):
     files: dict[str, bytes]
     names: list[str]  # of each id
-    written: list[bytes]  # what each id adds to the text
+    token_bytes: list[bytes]  # what each id adds to the text
     adds_spaces: bool  # whether each word is written with a space, which a line's first must drop
 
     def encode(self, line: str) -> list[int]:
@@ -47,8 +47,8 @@ class _Words(Codec):
 
     def __init__(self, data: bytes) -> None:
         self.files, self.names = {_WORDS_FILE: data}, [_UNKNOWN_WORD, _LINE_END, *json.loads(data)]
-        self.written = [f" {name}".encode() for name in self.names]
-        self.written[END] = b"\n"
+        self.token_bytes = [f" {name}".encode() for name in self.names]
+        self.token_bytes[END] = b"\n"
         self._ids = {word: i for i, word in enumerate(self.names) if i > END}
 
     def words(self) -> Mapping[str, int]:
@@ -66,11 +66,11 @@ class _Pieces(Codec):
 
     def __init__(self, data: bytes) -> None:
         self._vocabulary = vocabulary = Vocabulary(data)
-        self.files, self.names = {_PIECES_FILE: data}, vocabulary.pieces
-        self.written = list(vocabulary.written)
-        self.written[END] = b"\n"
+        self.files, self.names = {_PIECES_FILE: data}, vocabulary.subwords
+        self.token_bytes = list(vocabulary.token_bytes)
+        self.token_bytes[END] = b"\n"
         # A character that is spelled in bytes belongs to the first of them.
-        self._lengths = [sum(byte & 0xC0 != 0x80 for byte in one) for one in self.written]
+        self._lengths = [sum(byte & 0xC0 != 0x80 for byte in one) for one in self.token_bytes]
 
     def words(self) -> Mapping[str, int]:
         return self._vocabulary.words()

@@ -7,7 +7,7 @@ from typing import NamedTuple
 _LONGEST_TOKEN = 256  # in characters, of those that `forced_token` finds
 
 
-class Draft(NamedTuple):
+class GeneratedText(NamedTuple):
     tokens: int = 0  # how many have been chosen
     score: float = 0.0  # their log-probability
     unsent: str = ""
@@ -17,7 +17,9 @@ class Draft(NamedTuple):
     stopped: bool = False
     forced: str = ""  # what it must write next, since its client had that before it resumed
 
-    def grown(self, written: bytes, score: float, stops: Sequence[str], spaces: bool) -> "Draft":
+    def grown(
+        self, written: bytes, score: float, stops: Sequence[str], spaces: bool
+    ) -> "GeneratedText":
         """With one more token. With `spaces`, the first word of a line drops its space."""
         data = self.partial + (written.removeprefix(b" ") if self.drops_space else written)
         text, used = codecs.utf_8_decode(data, "replace", False)
@@ -28,7 +30,7 @@ class Draft(NamedTuple):
                 unsent, stopped = unsent[: min(found)], True
         line_starts = spaces and written == b"\n"
         fields = self.tokens + 1, self.score + score, unsent, data[used:], line_starts
-        return tuple.__new__(Draft, (*fields, self.sent, stopped, self.forced[len(text) :]))
+        return tuple.__new__(GeneratedText, (*fields, self.sent, stopped, self.forced[len(text) :]))
 
     def follows(self, written: bytes, spaces: bool) -> bool:
         """Whether a token agrees with the forced text, and leaves a rest that can be written."""

@@ -27,7 +27,7 @@ from recurra.runtime.cuda.device_view import concatenate
 from recurra.runtime.loader import Loader
 from recurra.runtime.session import Array
 from recurra.tasks.generate import codec, lines
-from recurra.tasks.generate.generated_text import Draft
+from recurra.tasks.generate.generated_text import GeneratedText
 from recurra.tasks.generate.recipe import GenerateRecipe
 from recurra.text.sentences import Offset
 from recurra.text.subwords import END
@@ -66,7 +66,7 @@ class CodecState(NamedTuple):
     lines: tuple[Line, ...] = ()  # complete, and not yet answered
     read: int = 0  # of the first one's ids
     scores: tuple[float, ...] = ()  # of those, if it is scored
-    draft: Draft | None = None
+    draft: GeneratedText | None = None
     prefix: Prefix | None = None  # of a resumed stream, until that text's draft begins
 
 
@@ -112,7 +112,7 @@ class Generator(WritesText):
         self._codec = codec.load(loader.files)
         self._runner = StepRunner(loader.graph("step", one_step=True), ["y"])
         self._head, self.state_size = loader.graph("head", one_step=True), self._runner.state_size
-        self._joins = np.array([not one[:1].isspace() for one in self._codec.written])
+        self._joins = np.array([not one[:1].isspace() for one in self._codec.token_bytes])
         self._head_rows = max(1, _HEAD_SCORES // len(self._joins))
 
     def begin(self, config: StreamConfig) -> CodecState:
@@ -220,7 +220,7 @@ class Generator(WritesText):
             )
         if flushed and not work.codec_state.decoding.score_only:
             line_starts = self._codec.adds_spaces and work.last == END
-            work.draft = Draft(drops_space=line_starts or text.endswith(" "))
+            work.draft = GeneratedText(drops_space=line_starts or text.endswith(" "))
             if (prefix := work.prefix) and prefix.sentences_before:
                 work.prefix = Prefix(prefix.sentences_before - 1, prefix.text)
             elif prefix:
@@ -231,7 +231,7 @@ class Generator(WritesText):
     def _write(self, busy: list[_Work], state: Any) -> Any:
         """Choose the next few tokens of each draft."""
         everyone = places = [place for place, work in enumerate(busy) if work.draft]
-        written, spaces = self._codec.written, self._codec.adds_spaces
+        written, spaces = self._codec.token_bytes, self._codec.adds_spaces
         for _ in range(_WRITTEN_A_TURN):
             if not places:
                 break
@@ -272,10 +272,10 @@ class Generator(WritesText):
             chosen += zip(ids.tolist(), scores[np.arange(len(ids)), ids].tolist(), strict=True)
         return chosen
 
-    def _forced_choice(self, draft: Draft, sampled: int) -> int:
+    def _forced_choice(self, draft: GeneratedText, sampled: int) -> int:
         """Keep a resumed text on what was delivered. At the same precision, `sampled` is on it."""
         spaces = self._codec.adds_spaces
-        if draft.follows(self._codec.written[sampled], spaces):
+        if draft.follows(self._codec.token_bytes[sampled], spaces):
             return sampled
         if (token := draft.forced_token(self._ids_by_bytes, spaces)) is None:
             raise diverged()
@@ -283,7 +283,7 @@ class Generator(WritesText):
 
     @cached_property
     def _ids_by_bytes(self) -> dict[bytes, int]:
-        return {written: token for token, written in enumerate(self._codec.written)}
+        return {written: token for token, written in enumerate(self._codec.token_bytes)}
 
     def _scores(self, y: Array, ids: Array) -> list[float]:
         found: list[float] = []

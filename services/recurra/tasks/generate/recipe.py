@@ -10,7 +10,7 @@ from recurra.recipes.text import TextRecipe
 
 
 class GenerateRecipe(TextRecipe):
-    usual_embedding: ClassVar[int] = 256
+    default_embedding: ClassVar[int] = 256
 
     units: Literal["words", "subwords", "characters"] = "subwords"
     pieces: int = Field(2000, ge=300, le=200_000)

@@ -17,7 +17,7 @@ from recurra.core.errors import BadInput
 from recurra.export.spec import GraphSpec
 from recurra.metrics.direction import HIGHER_IS_BETTER
 from recurra.nn.batching import FEWEST_BATCHES
-from recurra.nn.carried import Carried
+from recurra.nn.carried import CarriedState
 from recurra.nn.losses import head_loss
 from recurra.tasks.generate import codec, lines, network
 from recurra.tasks.generate.recipe import GenerateRecipe
@@ -57,7 +57,7 @@ class GenerateTraining:
         most = min(recipe.batch_tokens, tokens // FEWEST_BATCHES)
         self._places = max(1, most // recipe.bptt)
         self.decoder = network.make_network(recipe, size)
-        self._carried = Carried(self._places, self.decoder.state_size)
+        self._carried = CarriedState(self._places, self.decoder.state_size)
         self.network = nn.ModuleList([self.decoder, self._carried])
         self.summary = f"{tokens:,} tokens of {size:,} {recipe.units}, {unknown:.1%} unknown"
         self.summary += start_words(

@@ -14,8 +14,8 @@ from recurra.kinds.objects import json_line
 from recurra.kinds.tensors import Spec, Tensors
 from recurra.kinds.tokens import Token
 from recurra.kinds.verdicts import Verdict
-from recurra.pipelines.documents import Document, Documents
-from recurra.pipelines.probabilities import best_of, shares_of, verdict_fields
+from recurra.pipelines.documents import Document, DocumentPipeline
+from recurra.pipelines.probabilities import probabilities_of, top_labels, verdict_fields
 from recurra.runtime.loader import Loader
 from recurra.runtime.session import Array
 from recurra.tasks.graph.data import category
@@ -26,7 +26,7 @@ from recurra.tasks.graph.union import Union, union_of
 _Y = ["y"]
 
 
-class GraphReader(Documents):
+class GraphReader(DocumentPipeline):
     budget_multiplier = 6  # most of JSON is punctuation and keys
 
     def __init__(self, loader: Loader) -> None:
@@ -59,11 +59,13 @@ class GraphReader(Documents):
             return Columns(ones, [[layout] * len(ones), list(map(bytes, rows))], Tensors)
         if self.answer_kind is Verdict:
             _, starts, ends = zip(*documents, strict=True)
-            return Columns(ones, verdict_fields(shares_of(y), self.labels, starts, ends), Verdict)
+            return Columns(
+                ones, verdict_fields(probabilities_of(y), self.labels, starts, ends), Verdict
+            )
         sizes = union.sizes.tolist()
         ids = [category(node["id"]) for graph in graphs for node in graph.nodes]
         places = list(chain.from_iterable(map(range, sizes)))
-        labelled = best_of(shares_of(y), self.labels)
+        labelled = top_labels(probabilities_of(y), self.labels)
         boundaries = [int(not place) for place in places]
         return Columns(sizes, [ids, places, [at + 1 for at in places], *labelled, boundaries])
 

@@ -64,7 +64,7 @@ class _Grams:
         return found
 
 
-class Letters:
+class CharacterCodec:
     def __init__(self, alphabet: str, lookahead: int, pairs: list[str], words: list[str]) -> None:
         self._fields = {
             "alphabet": alphabet,
@@ -102,11 +102,11 @@ class Letters:
             _commonest(Counter(map(_plain, short)), _MAX_WORDS, 1),
         )
 
-    def knowing(self, words: Iterable[str]) -> "Letters":
+    def knowing(self, words: Iterable[str]) -> "CharacterCodec":
         """The same codec with other words."""
         short = [_plain(word) for word in words if len(word) in _WORD_LENGTHS]
         fields = self._fields | {"words": [*short, ""] if self.sees_words else []}
-        return Letters(**fields)  # type: ignore[arg-type]
+        return CharacterCodec(**fields)  # type: ignore[arg-type]
 
     @classmethod
     def from_bytes(cls, data: bytes) -> Self:

@@ -20,8 +20,8 @@ from recurra.runtime.arena import START_ROW, Arena, State
 from recurra.runtime.loader import Loader
 from recurra.runtime.session import Array
 from recurra.tasks.tag import character_features
+from recurra.tasks.tag.codec_state import FORCED, NONE, SENTENCE, CodecState, Edge, Text, Words
 from recurra.tasks.tag.constraints import Constraints
-from recurra.tasks.tag.reading import FORCED, NONE, SENTENCE, CodecState, Edge, Text, Words
 from recurra.tasks.tag.recipe import TagRecipe
 from recurra.tasks.tag.segmenter import Held, Segmenter
 from recurra.text.sentences import Offset
@@ -41,12 +41,14 @@ class _Tagger(Pipeline):
     _max_waiting: int
 
     def __init__(self, loader: Loader, codec: WordCodec) -> None:
-        self._codec, self.labels = codec, list(dict.fromkeys(codec.answers))
+        self._codec, self.labels = codec, list(dict.fromkeys(codec.output_labels))
         self.marks_spans = bool(codec.prefixes)
         self._outputs = ["label", "score", *["logits"] * self.marks_spans]
         self._segmenter = None
         if character_features.FILE in loader.files:
-            alphabet = character_features.Letters.from_bytes(loader.files[character_features.FILE])
+            alphabet = character_features.CharacterCodec.from_bytes(
+                loader.files[character_features.FILE]
+            )
             self._segmenter = Segmenter(alphabet, loader.graph("segmenter", one_step=False))
 
     def parse_codec_state(self, data: bytes, fresh: Any) -> Any:
@@ -175,7 +177,7 @@ class OneWayEntityTagger(OneWayTagger):
             arena, rows, [c for c, _ in codec_states], inputs
         )
         best, scores = [y.tolist() for y in ys[:2]] or ([], [])
-        rules, names, at = self._constraints, self._codec.answers, 0
+        rules, names, at = self._constraints, self._codec.output_labels, 0
         finals, after = [], []
         for codec_state, (_, entity), count in zip(inner, codec_states, words.counts, strict=True):
             done: list[_Open] = []

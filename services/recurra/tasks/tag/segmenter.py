@@ -17,8 +17,8 @@ from recurra.tasks.tag.character_features import (
     LINE_END,
     SENTENCE,
     SPACES,
+    CharacterCodec,
     Ints,
-    Letters,
     code_points,
 )
 
@@ -49,7 +49,7 @@ class Found:
 
 
 class Segmenter:
-    def __init__(self, letters: Letters, graph: Graph) -> None:
+    def __init__(self, letters: CharacterCodec, graph: Graph) -> None:
         self._letters = letters
         self._runner = WholeRunner(graph, ["label"], ["next_memory"], _RUN_SCALE)
         self._size: int = graph.input_shapes["memory"][1]

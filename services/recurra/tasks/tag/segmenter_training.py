@@ -18,7 +18,7 @@ from recurra.export.spec import GraphSpec, sample_lengths
 from recurra.nn.layers import Dropout
 from recurra.nn.stack import RecurrentStack
 from recurra.tasks.tag import character_features
-from recurra.tasks.tag.character_features import GAP, INSIDE, SENTENCE, WORD, Letters
+from recurra.tasks.tag.character_features import GAP, INSIDE, SENTENCE, WORD, CharacterCodec
 from recurra.tasks.tag.recipe import TagRecipe
 from recurra.tasks.tag.sentence import Opens, Raw, Sentence, is_spaced
 
@@ -29,7 +29,7 @@ _FOLDS = 10
 
 
 class SegmenterNetwork(nn.Module):
-    def __init__(self, codec: Letters, hidden: int) -> None:
+    def __init__(self, codec: CharacterCodec, hidden: int) -> None:
         super().__init__()
         self.width, width = codec.width, 32 if codec.sees_words else 12
         self.embedding = nn.Embedding(codec.size, width)
@@ -55,7 +55,7 @@ class SegmenterNetwork(nn.Module):
 
 
 class SegmenterTraining:
-    def __init__(self, codec: Letters, recipe: TagRecipe, train: Sequence[Sentence]) -> None:
+    def __init__(self, codec: CharacterCodec, recipe: TagRecipe, train: Sequence[Sentence]) -> None:
         self.codec, self.network = codec, SegmenterNetwork(codec, recipe.segmenter_hidden)
         self._next_head = nn.Linear(recipe.segmenter_hidden, 2)
         self.modules = nn.ModuleList([self.network, self._next_head])
@@ -86,9 +86,9 @@ class SegmenterTraining:
         ):
             return None
         if base:
-            return cls(Letters.from_bytes(base[character_features.FILE]), recipe, train)
+            return cls(CharacterCodec.from_bytes(base[character_features.FILE]), recipe, train)
         words = [] if is_spaced(raws) else [word for sentence in train for word in sentence.words]
-        codec = Letters.fit([raw.text for raw in raws], words, recipe.segmenter_lookahead)
+        codec = CharacterCodec.fit([raw.text for raw in raws], words, recipe.segmenter_lookahead)
         return cls(codec, recipe, train)
 
     def loss(self, rows: NDArray[np.int64], device: torch.device) -> Tensor | float:
@@ -125,7 +125,9 @@ def _padded(examples: Sequence[tuple[Tensor, Tensor]]) -> tuple[Tensor, Tensor]:
     return pad_sequence(x, padding_value=GAP), pad_sequence(labels, padding_value=_NO_LABEL)
 
 
-def _examples(sentences: Sequence[Sentence], codec: Letters) -> list[tuple[Tensor, Tensor] | None]:
+def _examples(
+    sentences: Sequence[Sentence], codec: CharacterCodec
+) -> list[tuple[Tensor, Tensor] | None]:
     """Each sentence's features and labels, if it has raw text."""
     raws = [None, *(sentence.raw for sentence in sentences), None]
     return [
@@ -136,7 +138,7 @@ def _examples(sentences: Sequence[Sentence], codec: Letters) -> list[tuple[Tenso
 
 
 def _example(
-    before: Raw | None, raw: Raw, after: Raw | None, joiner: str, codec: Letters
+    before: Raw | None, raw: Raw, after: Raw | None, joiner: str, codec: CharacterCodec
 ) -> tuple[Tensor, Tensor] | None:
     parts = [raw]
     if before and raw.opens == Opens.SENTENCE:

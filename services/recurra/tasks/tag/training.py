@@ -140,7 +140,7 @@ class TagTraining:
     def loss(self, batch: NDArray[np.int64], device: torch.device) -> Tensor:
         recipe, tagger = self._recipe, self.tagger
         features, lengths, labels = self._train.batch(batch, device)
-        layers = tagger.stack.each_layer(tagger.embed(self._words.hide_some(features)), lengths)
+        layers = tagger.stack.each_layer(tagger.embed(self._words.token_dropout(features)), lengths)
         top, labels = tagger.dropout(layers[-1]).flatten(0, 1), labels.flatten(0, 1)
         logits, weights = tagger.head(top).float(), self._weights.to(device)
         loss = cross_entropy(logits, labels[:, 0], weights, label_smoothing=recipe.label_smoothing)

@@ -7,24 +7,24 @@ from pydantic import Field, TypeAdapter
 
 from recurra.kinds.chunks import Chunk
 from recurra.kinds.tokens import Boundary
-from recurra.pipelines.beam_search import CodecState, Encoded, Job, Searching
+from recurra.pipelines.beam_search import BeamSearchPipeline, CodecState, Encoded, Job
 from recurra.runtime.loader import Loader
 from recurra.tasks.translate.recipe import SOURCE_FILE, TranslateRecipe
 from recurra.text import sentences
-from recurra.text.sentences import Offset, Reading
+from recurra.text.sentences import Offset, SplitterState
 from recurra.text.subwords import END, Vocabulary
 
 _PIECES_A_TURN = 1024
 _Ids = list[Annotated[int, Field(ge=0)]]
 _Separator = Annotated[str, Field(pattern=r"^(\n*| )$")]
 _Jobs = Annotated[list[tuple[_Ids, _Separator, Offset, Offset, Boundary]], Field(max_length=8192)]
-_CODEC_STATE = TypeAdapter(tuple[Any, Any, Reading, _Jobs, Offset, Offset])
+_CODEC_STATE = TypeAdapter(tuple[Any, Any, SplitterState, _Jobs, Offset, Offset])
 
 
-class Translator(Searching):
+class Translator(BeamSearchPipeline):
     def __init__(self, loader: Loader) -> None:
         self._recipe = recipe = TranslateRecipe.model_validate(loader.recipe)
-        super().__init__(loader, recipe.beam, recipe.length_penalty, Reading())
+        super().__init__(loader, recipe.beam, recipe.length_penalty, SplitterState())
         self._source = Vocabulary(loader.files[SOURCE_FILE])
 
     def dump_codec_state(self, codec_state: CodecState) -> bytes:
@@ -47,7 +47,7 @@ class Translator(Searching):
         jobs = list(codec_state.jobs)
         for text, start, end, line_breaks, boundary in complete:
             for ids in self._parts(self._source.encode(text)):
-                space = " " if self._target.spaced and (jobs or codec_state.done) else ""
+                space = " " if self._target.uses_spaces and (jobs or codec_state.done) else ""
                 jobs.append(Job(ids, "\n" * line_breaks or space, start, end, boundary))
                 line_breaks, boundary = 0, Boundary.FORCED
         return codec_state._replace(reading=reading, jobs=tuple(jobs))

@@ -17,7 +17,7 @@ from recurra.tasks.translate.network import TranslateNetwork
 from recurra.tasks.translate.recipe import SOURCE_FILE, TranslateRecipe
 from recurra.text.subwords import END, TARGET_FILE, Vocabulary
 from recurra.trainables.pretrained import start_words
-from recurra.trainables.seq2seq import PAD, greedy, hide_some, padded, target_loss
+from recurra.trainables.seq2seq import PAD, greedy, padded, target_loss, token_dropout
 
 _MAX_DEV_PAIRS = 1000  # for choosing the epoch; the published score takes them all
 
@@ -30,7 +30,7 @@ class _Side:
 
     def __init__(self, sentences: Sequence[list[int]], vocabulary: Vocabulary) -> None:
         self._ids = np.fromiter(chain.from_iterable([*ids, END] for ids in sentences), np.int64)
-        known = {piece: i for i, piece in enumerate(vocabulary.pieces)}
+        known = {piece: i for i, piece in enumerate(vocabulary.subwords)}
         self._halves = np.full((vocabulary.size, 2), PAD)
         for piece, i in known.items():
             parts = [(piece[:at], piece[at:]) for at in range(1, len(piece))]
@@ -98,7 +98,9 @@ class TranslateTraining:
         (sources, lengths), (targets, _) = (
             padded(side, device) for side in zip(*batch, strict=True)
         )
-        state, memory = self.network.encode(hide_some(sources, self._recipe.piece_dropout), lengths)
+        state, memory = self.network.encode(
+            token_dropout(sources, self._recipe.piece_dropout), lengths
+        )
         return target_loss(self.network.decoder, state, memory, targets, self._recipe)
 
     def dev_score(self, device: torch.device) -> float:

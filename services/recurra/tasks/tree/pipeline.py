@@ -8,8 +8,8 @@ from recurra.core.limits import MAX_TREE_CHARS
 from recurra.kinds.columns import Columns, make_all
 from recurra.kinds.tokens import Token
 from recurra.kinds.verdicts import Verdict
-from recurra.pipelines.documents import Document, Documents
-from recurra.pipelines.probabilities import best_of, shares_of, verdict_fields
+from recurra.pipelines.documents import Document, DocumentPipeline
+from recurra.pipelines.probabilities import probabilities_of, top_labels, verdict_fields
 from recurra.runtime.loader import Loader
 from recurra.runtime.session import Array, Graph
 from recurra.tasks.tree.brackets import Tree, parse
@@ -26,7 +26,7 @@ def _run(graph: Graph, **inputs: Array) -> Array:
     return np.concatenate(parts, 1) if parts[1:] else parts[0]
 
 
-class TreeLabeller(Documents):
+class TreeLabeller(DocumentPipeline):
     answer_kind, sample = Verdict, "((A) ((first) (try)))"
 
     def __init__(self, loader: Loader) -> None:
@@ -40,11 +40,11 @@ class TreeLabeller(Documents):
     def answer(self, documents: list[Document]) -> Columns:
         trees = [parse(document.data) for document in documents]
         forest = Forest(trees)
-        shares = shares_of(self._logits(trees, forest)[forest.number])
+        shares = probabilities_of(self._logits(trees, forest)[forest.number])
         offsets = np.repeat([one.start for one in documents], [len(one.words) for one in trees])
         words, _, _, _, *places = map(chain.from_iterable, zip(*trees, strict=True))
         starts, ends = ((np.fromiter(one, np.int64) + offsets).tolist() for one in places)
-        labelled = zip(words, starts, ends, *best_of(shares, self.labels), repeat(0))
+        labelled = zip(words, starts, ends, *top_labels(shares, self.labels), repeat(0))
         nodes, roots = make_all(Token, labelled), forest.roots.tolist()
         _, firsts, lasts = zip(*documents, strict=True)
         fields = verdict_fields(shares[roots], self.labels, firsts, lasts)

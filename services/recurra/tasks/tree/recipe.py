@@ -8,7 +8,7 @@ from recurra.recipes.text import WordRecipe
 
 
 class TreeRecipe(WordRecipe):
-    usual_embedding: ClassVar[int] = 128
+    default_embedding: ClassVar[int] = 128
 
     cell: Literal["lstm", "plain"] = "lstm"
     hidden: int = Field(64, ge=1, le=1024)

@@ -57,7 +57,7 @@ class TreeTraining:
         """With each node's label, and whether it is a root. Nodes are as they are written."""
         forest = Forest(trees)
         leaves = torch.tensor(self.codec.encode(leaves_of(trees, forest)), device=device)[None]
-        leaves = self._words.hide_some(leaves) if self.network.training else leaves
+        leaves = self._words.token_dropout(leaves) if self.network.training else leaves
         labels = [self._ids.get(label, _UNKNOWN) for tree in trees for label in tree.labels]
         roots = torch.zeros(len(labels), dtype=torch.bool)
         roots[forest.roots] = True
