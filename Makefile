@@ -6,7 +6,7 @@ PEERS ?= build/peers
 EWT ?= ../shared/data/ud-english-ewt
 # Tatoeba's English-Chinese pairs, as ManyThings publishes them.
 TATOEBA ?= ../shared/data/tatoeba-en-zh/cmn.txt.gz
-# AN4 and the Free Spoken Digit Dataset, laid out as benchmarks/speech_data.py says.
+# AN4 and the Free Spoken Digit Dataset, laid out as benchmarks/data/speech.py says.
 AN4 ?= ../shared/data/an4
 FSDD ?= ../shared/data/fsdd
 # The sets for entities, classes and language models, laid out as benchmarks/text.py says.
@@ -116,7 +116,7 @@ soak-proxy: deploy-tools
 ROOTS := PYTHONPATH=$(CURDIR)/services:$(CURDIR)/export:$(CURDIR)/proto$${PYTHONPATH:+:$$PYTHONPATH}
 test-gpu:
 	TEST_DEVICE=cuda $(ROOTS) $(PYTHON) -m pytest -q tests/on_gpu.py tests/runtime/test_io_binding.py \
-		tests/engine/test_promise.py tests/engine/test_decode.py
+		tests/engine/test_stream_invariance.py tests/engine/test_search.py
 
 bench-gpu:
 	$(ROOTS) $(PYTHON) -m benchmarks.gpu $(BENCH)
@@ -161,10 +161,10 @@ left-out-speaker: build/speech/train.csv
 	$(BIN)/recurra eval left-out build/speech/left-out.csv --models build/models
 
 build/speech/train.csv: $(VENV)/installed
-	$(BIN)/python -m benchmarks.speech_data $(AN4) $(FSDD) build/speech
+	$(BIN)/python -m benchmarks.data.speech $(AN4) $(FSDD) build/speech
 
 build/tatoeba/train.tsv: $(VENV)/bench-installed
-	$(BIN)/python -m benchmarks.tatoeba $(TATOEBA) build/tatoeba
+	$(BIN)/python -m benchmarks.data.tatoeba $(TATOEBA) build/tatoeba
 
 $(VENV)/bench-installed: $(VENV)/installed
 	$(BIN)/pip install -q -c constraints.txt -e '.[bench]'
@@ -175,5 +175,5 @@ bench: $(VENV)/bench-installed $(PEERS)/installed build/speech/train.csv build/s
 	$(BIN)/python -m benchmarks --peers $(PEERS) --ewt $(call ewt,test) --an4 $(AN4) \
 		--corpora $(CORPORA) $(BENCH)
 
-$(PEERS)/installed: benchmarks/install_peers.sh
+$(PEERS)/installed: benchmarks/peers/install_peers.sh
 	$< $(PEERS)

@@ -60,7 +60,7 @@ def absolute(path):
 parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
 parser.add_argument("--only", nargs="+", choices=PARTS, default=list(PARTS))
 parser.add_argument(
-    "--peers", type=absolute, default="build/peers", help="made by install_peers.sh"
+    "--peers", type=absolute, default="build/peers", help="made by peers/install_peers.sh"
 )
 parser.add_argument("--models", nargs="+", help="of `paths`, only these")
 parser.add_argument("--ewt", help="UD English EWT's test file")
@@ -70,7 +70,9 @@ parser.add_argument(
 parser.add_argument(
     "--corpora", type=absolute, help="the folder of the sets that text.py and series.py name"
 )
-parser.add_argument("--speech", type=absolute, default="build/speech", help="made by speech_data")
+parser.add_argument(
+    "--speech", type=absolute, default="build/speech", help="made by data/speech.py"
+)
 parser.add_argument("--work", type=absolute, default="build/bench", help="for models and results")
 parser.add_argument("--seconds", type=float, default=3, help="of each timing of streams")
 parser.add_argument("--rounds", type=int, default=3, help="each figure is the median of these")

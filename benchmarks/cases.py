@@ -16,7 +16,8 @@ import numpy as np
 import PIL.Image
 import soundfile
 
-from benchmarks import imported, series, silero_wrapper, structures, structures_speed, text
+from benchmarks import imported, series, structures, structures_speed, text
+from benchmarks.peers import silero_wrapper
 from benchmarks.trained import trained
 from recurra.client import Audio, Decoding, Image, Tensors
 from recurra.store.store import Store

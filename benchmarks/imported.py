@@ -18,7 +18,8 @@ import soundfile
 import soxr
 from onnx import helper, numpy_helper
 
-from benchmarks import silero_streams, silero_wrapper, triton
+from benchmarks import silero_streams
+from benchmarks.peers import silero_wrapper, triton
 from benchmarks.processes import CLIENT_CORE, SERVER_CORE, pin, recurra_server
 from benchmarks.rounds import medians, run_async
 from benchmarks.streams import measure
@@ -134,7 +135,7 @@ def protocol(options):
     repository = options.work / "triton-plain"
     (version := repository / _NAME / "1").mkdir(parents=True, exist_ok=True)
     onnx.save(_plain_model(), version / "model.onnx")
-    shutil.copy(Path(__file__).with_name("triton_onnx_model.py"), version / "model.py")
+    shutil.copy(Path(__file__).parent / "peers/triton_onnx_model.py", version / "model.py")
     output = f'name: "logits" data_type: TYPE_FP32 dims: [-1, {_LABELS}]'
     config = triton.CONFIG.replace('name: "labels" data_type: TYPE_INT64 dims: -1', output)
     (version.parent / "config.pbtxt").write_text(config)

@@ -15,7 +15,8 @@ import numpy as np
 import psutil
 import torch
 
-from benchmarks import reference, triton
+from benchmarks import reference
+from benchmarks.peers import triton
 from benchmarks.processes import cpu_seconds, recurra_server
 from benchmarks.rounds import medians, run_async
 from benchmarks.streams import measure

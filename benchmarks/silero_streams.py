@@ -4,8 +4,8 @@ import asyncio
 
 import numpy as np
 
-from benchmarks import silero_wrapper
-from benchmarks.silero_wrapper import CHUNK
+from benchmarks.peers import silero_wrapper
+from benchmarks.peers.silero_wrapper import CHUNK
 from recurra.client import AsyncClient
 
 

@@ -4,7 +4,8 @@ from array import array
 from contextlib import AsyncExitStack, ExitStack
 from functools import partial
 
-from benchmarks import reference, triton
+from benchmarks import reference
+from benchmarks.peers import triton
 from benchmarks.processes import cpu_seconds, recurra_server
 from benchmarks.rounds import medians, run_async
 from recurra.client import Client, load

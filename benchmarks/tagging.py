@@ -46,7 +46,7 @@ def speed(options):
     text.write_text("\n".join(lines), "utf-8")
 
     def spacy():
-        script = Path(__file__).with_name("spacy_tagger.py")
+        script = Path(__file__).parent / "peers/spacy_tagger.py"
         command = on_core(SERVER_CORE, options.peers / "spacy/bin/python", script, text)
         # Settings that hold OpenBLAS to an older CPU would slow it down.
         environment = {key: value for key, value in os.environ.items() if "OPENBLAS" not in key}

@@ -15,7 +15,8 @@ from contextlib import AsyncExitStack
 from functools import cache, partial
 from itertools import count
 
-from benchmarks import crfsuite_tagger, pytorch_loops, text_data
+from benchmarks.data import text as text_data
+from benchmarks.peers import crfsuite_tagger, pytorch_loops
 from benchmarks.processes import CLIENT_CORE, SERVER_CORE, pin, recurra_server
 from benchmarks.rounds import medians, run_async
 from recurra import tasks

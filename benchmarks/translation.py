@@ -53,7 +53,7 @@ def sized_translator():
 
 
 def _joey(options, job, batch):
-    script = Path(__file__).with_name("joey_translator.py")
+    script = Path(__file__).parent / "peers/joey_translator.py"
     command = [options.peers / "joey/bin/python", script, job, PIECES, LENGTH, BEAM, batch]
     return json.loads(subprocess.check_output(on_core(SERVER_CORE, *command)))
 

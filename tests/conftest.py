@@ -1,3 +1,5 @@
+"""The test session's settings, and the store of test models and the server that all tests share."""
+
 import fcntl
 import os
 import time

@@ -1,3 +1,5 @@
+"""The command line, run as a process: training, predicting, streaming and its errors."""
+
 import json
 import select
 import signal

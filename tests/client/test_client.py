@@ -1,3 +1,5 @@
+"""The blocking and asyncio clients against a real server."""
+
 import asyncio
 import socket
 from concurrent.futures import ThreadPoolExecutor

@@ -4,7 +4,8 @@ from contextlib import ExitStack
 
 import soundfile
 
-from benchmarks import silero_streams, silero_wrapper
+from benchmarks import silero_streams
+from benchmarks.peers import silero_wrapper
 from fixtures.environment import ROOT
 from fixtures.processes import Server, free_address, recurra
 from recurra.catalog.local import Local

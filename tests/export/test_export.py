@@ -1,4 +1,4 @@
-"""PyTorch, the portable graph and its tuned forms all compute the same thing."""
+"""PyTorch, the portable graph and its optimised forms all compute the same thing."""
 
 import copy
 import dataclasses
@@ -16,7 +16,7 @@ from recurra.export.spec import GraphSpec
 from recurra.export.verify import SHAPES, verify
 from recurra.nn.stack import RecurrentStack
 from recurra.runtime.builder import Builder
-from recurra.runtime.device import Device, usable_cpus
+from recurra.runtime.device import Device
 from recurra.runtime.optimize import fused_lstm
 from recurra.runtime.optimize.recurrent import optimize
 from recurra.runtime.session import Graph
@@ -156,20 +156,3 @@ def test_int8_has_7_bit_weights_and_holds_at_saturated_states(store, trainables,
     np.testing.assert_allclose(
         run(small, spec, inputs)[-1], run(model, spec, inputs)[-1], atol=0.06
     )
-
-
-@pytest.mark.parametrize(
-    "files",
-    [
-        {"cpu.max": "150000 100000"},
-        {"cpu/cpu.cfs_quota_us": "50000", "cpu/cpu.cfs_period_us": "100000"},
-    ],
-)
-def test_threads_follow_the_cpu_quota(tmp_path, files):
-    unlimited = usable_cpus(tmp_path)
-    (tmp_path / "cpu").mkdir()
-    for name, text in files.items():
-        (tmp_path / name).write_text(text)
-    assert usable_cpus(tmp_path) == 1
-    (tmp_path / "cpu.max").write_text("max 100000")
-    assert usable_cpus(tmp_path) == unlimited

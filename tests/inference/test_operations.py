@@ -1,8 +1,7 @@
-"""Running a server: following its store, tokens, TLS, deadlines, metrics and logs."""
+"""Running a server: following its store, tokens, TLS, deadlines and metrics."""
 
 import gc
 import json
-import logging
 import os
 import shutil
 import weakref
@@ -17,7 +16,6 @@ from fixtures.text import TEXT
 from recurra.catalog.catalog import Catalog
 from recurra.catalog.local import LIMITS, Local
 from recurra.client import Client, Decoding, Trainer, errors
-from recurra.hosting.logs import _Json
 from recurra.runtime.device import Device
 from recurra.store.manifest import Bundle, checksum
 from recurra.store.store import Store
@@ -224,30 +222,3 @@ def test_metrics_count_and_a_deadline_frees_its_work(store):
         )
         assert "secret" not in server.log() + str(scrape(metrics))
         assert {json.loads(line)["level"] for line in server.log().splitlines()} == {"info"}
-
-
-def test_a_log_holds_nothing_that_an_exception_or_a_library_says():
-    private = "private words"
-    try:
-        raise KeyError(private)
-    except KeyError as error:
-        details = KeyError, error, error.__traceback__
-    ours = logging.makeLogRecord(
-        {
-            "name": "recurra.x",
-            "msg": "it failed",
-            "model": "m@1",
-            "exc_info": details,
-            "levelname": "ERROR",
-        }
-    )
-    theirs = logging.makeLogRecord(
-        {"name": "asyncio", "msg": private, "exc_info": details, "levelname": "ERROR"}
-    )
-    first, second = (_Json().format(record) for record in (ours, theirs))
-    assert private not in first + second
-    assert (
-        json.loads(first).items()
-        >= {"message": "it failed", "model": "m@1", "exception": "KeyError"}.items()
-    )
-    assert "test_operations.py" in json.loads(first)["traceback"][0]

@@ -1,32 +1,28 @@
 """State that stays on a device. The CPU provider stands in for CUDA, but under `make test-gpu`."""
 
-import ctypes
-import dataclasses
-
 import numpy as np
-import onnxruntime
 import pytest
 
 from fixtures.audio import noise_audio
 from fixtures.engines import config_for, predict_alone, run_until_idle
-from fixtures.environment import ON_CUDA, ROOT, bound_device
+from fixtures.environment import ROOT, bound_device
 from fixtures.models import EVERY_MODEL, TAGGERS
 from fixtures.results import Near, join_passages
 from fixtures.text import TEXT
 from recurra.api.config import StreamConfig
 from recurra.catalog.catalog import Catalog
 from recurra.catalog.local import LIMITS, predict_all
-from recurra.core.errors import BadInput, ServerFull, SetupError
+from recurra.core.errors import ServerFull
 from recurra.core.limits import Limits
 from recurra.engine import checkpointing
 from recurra.engine.engine import Engine
 from recurra.kinds.audio import AudioFormat
 from recurra.kinds.chunks import FLUSH
 from recurra.kinds.columns import output_size
-from recurra.runtime import arena, device
+from recurra.runtime import arena
 from recurra.runtime.cuda import gather_scatter
 from recurra.runtime.cuda.device_view import on_host
-from recurra.runtime.device import Device, choose_device
+from recurra.runtime.device import Device
 from recurra.store.store import Store
 
 
@@ -151,61 +147,3 @@ def test_a_full_device_refuses_new_streams_and_keeps_the_old(store, monkeypatch)
         assert results[0] == expected
         engine.open(call, 3, model, StreamConfig())  # in the row that has come free
     engine.open(call, 4, model, StreamConfig())
-
-
-@pytest.fixture
-def driver(monkeypatch, tmp_path):
-    """Sets what the NVIDIA driver would say: its error code and count, or None if it is missing."""
-
-    def install(answer, node):
-        class Driver:
-            def __init__(self, _):
-                if answer is None:
-                    raise OSError("libcuda.so.1: no such file")
-
-            def cuInit(self, _):
-                return answer[0]
-
-            def cuDeviceGetCount(self, count):
-                count._obj.value = answer[1]
-                return 0
-
-        monkeypatch.setattr(ctypes, "CDLL", Driver)
-        monkeypatch.setattr(device, "_DEVICE_NODE", tmp_path if node else tmp_path / "none")
-
-    monkeypatch.setattr(onnxruntime, "get_available_providers", lambda: [device.CUDA_PROVIDER])
-    return install
-
-
-def test_choosing_a_device(driver):
-    driver((0, 3), node=True)
-    assert [choose_device("auto").for_worker(n).name for n in range(4)] == [
-        "cuda:0",
-        "cuda:1",
-        "cuda:2",
-        "cuda:0",
-    ]
-    assert {choose_device("cuda:2").for_worker(n).name for n in range(4)} == {"cuda:2"}
-    with pytest.raises(SetupError, match="no cuda:3"):
-        choose_device("cuda:3")
-    with pytest.raises(BadInput, match="cuda:N"):
-        choose_device("gpu")
-    for answer, node in (None, False), ((100, 0), True):
-        driver(answer, node)
-        assert (choose_device("auto").name, "no NVIDIA device" in choose_device("auto").reason) == (
-            "cpu",
-            True,
-        )
-        with pytest.raises(SetupError, match="CUDA was asked for"):
-            choose_device("cuda")
-    for answer in None, (804, 0):
-        driver(answer, node=True)
-        with pytest.raises(SetupError, match="--device cpu"):
-            choose_device("auto")
-        assert choose_device("cpu").name == "cpu"
-
-
-@pytest.mark.skipif(ON_CUDA, reason="it needs a CUDA that cannot start")
-def test_a_cuda_that_cannot_start_is_an_error_and_never_the_cpu(store):
-    with pytest.warns(UserWarning), pytest.raises(SetupError, match="cuda:0 cannot be used"):
-        Catalog(store, dataclasses.replace(bound_device(), kind="cuda"), LIMITS)

@@ -1,3 +1,5 @@
+"""The tag task's training data: column files and CoNLL-U."""
+
 import gzip
 import threading
 from functools import partial

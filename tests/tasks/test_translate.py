@@ -1,23 +1,17 @@
-"""The translate task: its files, vocabulary and loss, and each way of calling it."""
+"""The translate task: its files and scores, and each way of calling it."""
 
 import json
 
 import grpc
 import pytest
-import torch
-from hypothesis import given
-from hypothesis import strategies as st
 
 from fixtures.processes import recurra
 from fixtures.results import finals, join_passages
 from fixtures.text import TEXT, pairs
 from recurra.catalog.local import Local
 from recurra.client import FLUSH, AsyncClient, Client, Decoding, errors
-from recurra.nn.layers import Dropout
-from recurra.nn.losses import head_loss
 from recurra.tasks.translate import data
 from recurra.text import sentences
-from recurra.text.subwords import UNKNOWN, Vocabulary
 from recurra.v1 import inference_pb2 as pb
 from recurra.v1.inference_pb2_grpc import InferenceStub
 from recurra.wire.results import read_passages
@@ -83,26 +77,6 @@ def test_scores_use_the_tokeniser_of_the_language():
     assert "case:mixed" in german["bleu_signature"]
 
 
-@pytest.fixture(scope="module")
-def vocabulary():
-    return Vocabulary.fit([target for _, target in pairs(50)], 330, normalise=False)
-
-
-@given(st.text(st.characters(exclude_categories=["Cs"], exclude_characters="▁")))
-def test_any_text_survives_the_vocabulary_and_decodes_in_order(vocabulary, text):
-    ids = vocabulary.encode(text)
-    assert UNKNOWN not in ids
-    assert vocabulary.decode(ids) == " ".join(text.split())
-    for count in range(len(ids)):
-        assert vocabulary.decode(ids).startswith(vocabulary.decode(ids[:count], whole=False))
-
-
-def test_a_script_with_more_characters_than_pieces_still_fits():
-    lines = ["".join(map(chr, range(start, start + 20))) for start in range(0x4E00, 0x5000, 10)]
-    chinese = Vocabulary.fit(lines, 300, normalise=False)
-    assert (chinese.uses_spaces, len(chinese.encode(lines[3][::2]))) == (False, 10)
-
-
 def test_sentences_keep_their_place_and_line_breaks():
     reading, found = sentences.read(
         sentences.SplitterState(), ["\n Hi  there. B", "ye\n\n", ["a", "b"], FLUSH]
@@ -113,25 +87,6 @@ def test_sentences_keep_their_place_and_line_breaks():
         ("a b", 18, 21, 2),
     ]
     assert reading.position == 22
-
-
-def test_the_fused_loss_and_its_gradients_equal_pytorchs():
-    torch.manual_seed(0)
-    head, x = torch.nn.Linear(5, 9).double(), torch.randn(600, 5).double().requires_grad_()
-    targets, inputs = torch.randint(9, (600,)), [x, *head.parameters()]
-    ours = 3 * head_loss(x, head.weight, head.bias, targets, 0.1)
-    plain = 3 * torch.nn.functional.cross_entropy(head(x), targets, label_smoothing=0.1)
-    torch.testing.assert_close(ours, plain)
-    torch.testing.assert_close(
-        torch.autograd.grad(ours, inputs), torch.autograd.grad(plain, inputs)
-    )
-
-
-def test_fast_dropout_drops_its_share_and_keeps_the_mean():
-    torch.manual_seed(0)
-    y = Dropout(0.25)(torch.ones(20_001, 8))
-    torch.testing.assert_close((y == 0).float().mean(0), torch.full([8], 0.25), atol=0.01, rtol=0)
-    assert y.mean().item() == pytest.approx(1, abs=0.01)
 
 
 def test_a_small_file_trains_a_translator_that_eval_and_predict_use(tmp_path):

@@ -1,3 +1,5 @@
+"""Splitting text into words and sentences by rule, however it is cut into chunks."""
+
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st

@@ -1,3 +1,5 @@
+"""The training loop: resuming, early stopping, publishing, and the checks on recipes and data."""
+
 import math
 import shutil
 from pathlib import Path

@@ -1,6 +1,6 @@
 """Splits Tatoeba's English-Chinese pairs for the `en-zh` starter, in simplified script.
 
-    python -m benchmarks.tatoeba cmn.txt FOLDER
+    python -m benchmarks.data.tatoeba cmn.txt FOLDER
 
 The split is by the English side, since a sentence may have several translations.
 """

@@ -1,4 +1,4 @@
-"""A stream's result depends on its own input alone. Every task's models join these tests."""
+"""A stream's result depends on its input alone, whatever its chunks, its batch or its engine."""
 
 import contextlib
 import struct

@@ -35,7 +35,7 @@ sequence_batching {
   oldest { max_candidate_sequences: 4096 max_queue_delay_microseconds: 0 }
 }
 """
-_SOURCE = Path(__file__).parents[1] / "services"
+_SOURCE = Path(__file__).parents[2] / "services"
 _sequence_ids = itertools.count(random.SystemRandom().randrange(1 << 40, 1 << 41))
 
 

@@ -1,6 +1,6 @@
 """Unpacks AN4 and the Free Spoken Digit Dataset, and writes their manifests.
 
-    python -m benchmarks.speech_data AN4_FOLDER FSDD_FOLDER FOLDER
+    python -m benchmarks.data.speech AN4_FOLDER FSDD_FOLDER FOLDER
 
 Each folder holds gzipped tar files of FLAC clips, and AN4's holds its gzipped lists too.
 """

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import torch
 
-PACKAGE = Path(__file__).parents[1] / "build/silero"
+PACKAGE = Path(__file__).parents[2] / "build/silero"
 MODEL = PACKAGE / "silero_vad/data/silero_vad.onnx"
 FLAGS = "--state", "auto", "--constant", "sr=16000", "--context", "input=64", "--shape", "input=512"
 RATE, CHUNK = 16_000, 512

@@ -1,0 +1,1 @@
+"""Preparing public corpora for the benchmarks and for training the starters."""

@@ -1,0 +1,1 @@
+"""The systems that Recurra is compared with, and the scripts that run in their environments."""
