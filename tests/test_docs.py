@@ -19,23 +19,21 @@ STARTERS = ROOT / "models"
 PAGES = [ROOT / "README.md", *ROOT.glob("docs/*.md"), STARTERS / "README.md"]
 
 
-def test_the_python_examples_in_the_docs_run():
-    pages = "".join(page.read_text("utf-8") for page in PAGES)
-    examples = re.findall(r"```python\n(.*?)```", pages, re.DOTALL)
-    assert len(examples) >= 4
+def python_examples(*pages):
+    text = "".join(page.read_text("utf-8") for page in pages)
+    return re.findall(r"```python\n(.*?)```", text, re.DOTALL)
+
+
+def test_the_python_examples_of_these_docs_and_of_the_released_docs_run():
+    current = python_examples(*PAGES)
+    released = python_examples(ROOT / "tests/formats/released-examples.md")
+    assert len(current) >= 4 and len(released) == 7
     with Server(STARTERS) as server:
-        for example in examples:
+        for example in dict.fromkeys(current + released):  # one that is in both runs once
             command = [sys.executable, "-c", example.replace("127.0.0.1:50051", server.address)]
             done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
-            assert (
-                done.returncode,
-                done.stderr,
-                bool(re.search("NOUN|我|four one two", done.stdout)),
-            ) == (
-                0,
-                "",
-                True,
-            ), example
+            assert (done.returncode, done.stderr) == (0, ""), example
+            assert re.search("NOUN|我|four one two", done.stdout), example
 
 
 @pytest.mark.parametrize(

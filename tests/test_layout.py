@@ -23,3 +23,10 @@ def test_no_test_module_imports_another():
     assert [
         (path, name) for path in TESTS for name in imported_packages(path) if name in names
     ] == []
+
+
+def test_every_module_says_what_it_is_for():
+    paths = [*TESTS, *(ROOT / "benchmarks").rglob("*.py")]
+    assert [
+        path for path in paths if not ast.get_docstring(ast.parse(path.read_text("utf-8")))
+    ] == []

@@ -30,4 +30,4 @@ def test_a_log_holds_nothing_that_an_exception_or_a_library_says():
         json.loads(first).items()
         >= {"message": "it failed", "model": "m@1", "exception": "KeyError"}.items()
     )
-    assert "test_operations.py" in json.loads(first)["traceback"][0]
+    assert "test_logs.py" in json.loads(first)["traceback"][0]
