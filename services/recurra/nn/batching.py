@@ -1,4 +1,4 @@
-"""An epoch's batches."""
+"""Splits an epoch's examples into batches."""
 
 from collections.abc import Sequence
 from typing import TypeVar
@@ -13,8 +13,10 @@ FEWEST_BATCHES = 24  # a small file gets smaller batches, or it would barely tra
 def length_buckets(
     lengths: NDArray[np.int64], batch_items: int, rng: np.random.Generator
 ) -> list[NDArray[np.int64]]:
-    """Indexes of each batch, in random order. Its rows are about equally long, so little
-    is padding, and with that it holds about `batch_items` items."""
+    """Group examples of similar length into batches, and return their indices in random order.
+
+    A batch holds about `batch_items` items, padding included.
+    """
     batch_items = min(batch_items, int(lengths.sum()) // FEWEST_BATCHES)
     # The jitter gives an example other batch mates in each epoch.
     order = np.argsort(lengths * rng.uniform(0.9, 1.1, len(lengths)))
@@ -31,7 +33,7 @@ def length_buckets(
 def shuffled_batches(
     examples: Sequence[T], sizes: Sequence[int], batch_items: int, rng: np.random.Generator
 ) -> list[list[T]]:
-    """For examples that need no padding."""
+    """Shuffle examples that need no padding into batches of about `batch_items` items."""
     order = rng.permutation(len(examples))
     count = min(max(FEWEST_BATCHES, round(sum(sizes) / batch_items)), len(examples))
     return [[examples[row] for row in rows] for rows in np.array_split(order, count)]

@@ -9,9 +9,9 @@ from recurra.nn.stack import RecurrentStack
 
 
 class ScaledEmbedding(nn.Module):
-    """A table whose rows suit an output layer, brought to the size and width of an input.
+    """An embedding table initialised for use as an output layer, scaled and projected for input.
 
-    That size is about a recurrent layer's output, so that neither drowns the other in their sum.
+    The scale is that of a recurrent layer's output, so neither dominates their sum.
     A one-hot input times a matrix is a row of that matrix, so it is a table of the full width.
     """
 
@@ -27,6 +27,8 @@ class ScaledEmbedding(nn.Module):
 
 
 class _Head(nn.Module):
+    """The output layer over the vocabulary. Its weights are an embedding table, maybe tied."""
+
     def __init__(self, table: nn.Embedding) -> None:
         super().__init__()
         self.table, self.bias = table, nn.Parameter(torch.zeros(table.num_embeddings))
@@ -41,7 +43,7 @@ class _Head(nn.Module):
 
 
 class _Block(nn.Module):
-    """A recurrent layer and then attention, each added to what came in.
+    """A recurrent layer and then attention, each with a residual connection.
 
     Attention is not fed back into the recurrence, so training can use the fused kernels.
     """
@@ -63,7 +65,10 @@ class _Block(nn.Module):
 
 
 class Decoder(nn.Module):
-    """With no `heads` it has no attention, and knows its source only by its starting state."""
+    """A stack of recurrent blocks that predicts the next token.
+
+    With no `heads` it has no attention, and sees its source only through its initial state.
+    """
 
     def __init__(
         self,
@@ -86,7 +91,7 @@ class Decoder(nn.Module):
         self.blocks = nn.ModuleList(blocks)
         self.state_size = sum(block.stack.state_size for block in blocks)
         # The last input's embedding is still in what the blocks give. Without a layer between, a
-        # tied head would see it, and favour writing that piece again.
+        # tied head would see it, and favour repeating that token.
         self.finish = nn.Sequential(
             BoundedNorm(width), Hidden(width, embedding), BoundedNorm(embedding)
         )
@@ -96,15 +101,18 @@ class Decoder(nn.Module):
         )
 
     def forward(self, ids: Tensor, state: Tensor, memory: Memory | None) -> tuple[Tensor, Tensor]:
-        """What `head` turns into the next ids' logits. ids: [time, batch]; state: [batch, size]"""
+        """Return the features that `head` turns into next-token logits, and the next state.
+
+        ids: [time, batch]; state: [batch, state_size]
+        """
         x, state = self.read(ids, state, memory)
         return self.finish(x), state
 
     def read(self, ids: Tensor, state: Tensor, memory: Memory | None) -> tuple[Tensor, Tensor]:
-        """`forward`, short of `finish`."""
-        x, after = self.dropout(self.embedding(ids)), []
+        """Run the embedding and the blocks: `forward` without the final projection, `finish`."""
+        x, next_states = self.dropout(self.embedding(ids)), []
         parts = torch.split(state, self.state_size // len(self.blocks), 1)
         for block, part in zip(self.blocks, parts, strict=True):
             x, part = block(x, part, memory)
-            after.append(part)
-        return x, torch.cat(after, 1)
+            next_states.append(part)
+        return x, torch.cat(next_states, 1)

@@ -1,4 +1,4 @@
-"""Embeddings for items that are each a fixed number of features, and starting from vectors."""
+"""Embeddings of items that have a fixed number of features, and pretrained initialisation."""
 
 import torch
 from torch import Tensor, nn
@@ -8,6 +8,8 @@ from recurra.nn.stack import OPSET
 
 
 class SummedEmbedding(nn.Embedding):
+    """Embeds an item as the sum of its features' embeddings."""
+
     def forward(self, input: Tensor) -> Tensor:
         # [time, batch, features] -> [time, batch, embedding]
         if input.shape[2] == 1:
@@ -24,7 +26,7 @@ class SummedEmbedding(nn.Embedding):
 
 
 class OneHot(nn.Module):
-    """1 for each feature of the item, and 0 for the others."""
+    """Encodes an item as a vector with 1 for each of its features, and 0 elsewhere."""
 
     zero: Tensor
 
@@ -38,8 +40,11 @@ class OneHot(nn.Module):
         return zeros.scatter(2, input.long(), 1.0)
 
 
-class _Given(nn.Module):
-    """What is learned is added to the given vectors, so weight decay pulls towards them."""
+class _PretrainedOffset(nn.Module):
+    """Parametrises a table as fixed `given` vectors plus a learned offset in the `free` rows.
+
+    Weight decay then pulls towards the pretrained vectors, and not towards zero.
+    """
 
     def __init__(self, given: Tensor, free: Tensor) -> None:
         super().__init__()
@@ -49,11 +54,13 @@ class _Given(nn.Module):
         return self.given + learned * self.free
 
 
-def start_from(table: nn.Embedding, rows: list[int], vectors: Tensor, frozen: bool) -> None:
-    """Give some rows their vectors, all scaled by one factor to the table's size. The other rows
-    are learned, frozen or not."""
+def init_from_vectors(table: nn.Embedding, rows: list[int], vectors: Tensor, frozen: bool) -> None:
+    """Set `rows` of `table` to pretrained vectors, all scaled by one factor to the table's scale.
+
+    `frozen` fixes those rows. The other rows are always trained.
+    """
     given, free = torch.zeros_like(table.weight), torch.ones(table.num_embeddings, 1)
     if rows:
         given[rows] = vectors * (table.weight.detach().std() / vectors.std().clamp(min=1e-12))
         table.weight.data[rows], free[rows] = 0, float(not frozen)
-    parametrize.register_parametrization(table, "weight", _Given(given, free))
+    parametrize.register_parametrization(table, "weight", _PretrainedOffset(given, free))

@@ -5,11 +5,11 @@ from torch import Tensor, nn
 
 
 class Hidden(nn.Linear):
-    """A linear layer inside a network, as against a head. Muon trains these."""
+    """A linear layer that is not an output head. The Muon optimiser trains layers of this type."""
 
 
 class BoundedNorm(nn.LayerNorm):
-    """Its outputs lie in [-1, 1], so the products after it can be int8."""
+    """Layer normalisation and then tanh, so that the products after it can be fixed-scale int8."""
 
     def __init__(self, width: int) -> None:
         super().__init__(width)
@@ -20,7 +20,7 @@ class BoundedNorm(nn.LayerNorm):
 
 
 class Dropout(nn.Dropout):
-    """Four times as fast on a CPU, by taking eight decisions from each random number."""
+    """Dropout that is four times as fast on a CPU, by using each byte of a random number."""
 
     def forward(self, input: Tensor) -> Tensor:
         if not self.training or input.device.type != "cpu":

@@ -21,10 +21,12 @@ OPSET = 18
 
 @dataclass(frozen=True)
 class _Cell:
+    """How to build a kind of cell in PyTorch, and the ONNX node that it exports as."""
+
     module: Callable[[int, int], nn.Module]
     operator: str
     gate_order: tuple[int, ...]  # PyTorch's gates, in the order that ONNX wants them
-    state_parts: int
+    state_parts: int  # 2 for an LSTM's hidden and cell states
     attributes: dict[str, int]
     activation: str = ""  # unless it is the operator's usual one
 
@@ -63,24 +65,30 @@ class _Layer(nn.Module):
     def step(
         self, x: Tensor, state: list[Tensor], lengths: Tensor | None
     ) -> tuple[Tensor, list[Tensor]]:
+        """Run forwards from `state`, and return the outputs and the next state."""
         # x: [time, batch, inputs]; each part of the state: [1, batch, hidden]
         if self.is_node and torch.onnx.is_in_onnx_export():
             y, *state = self._node(x, lengths, state)
             return y.squeeze(1), state
         parts = [part.contiguous() for part in state]
-        given = x if lengths is None else pack_padded_sequence(x, lengths, enforce_sorted=False)
-        y, last = self.directions[0](given, tuple(parts) if len(parts) > 1 else parts[0])
+        packed = x if lengths is None else pack_padded_sequence(x, lengths, enforce_sorted=False)
+        y, last = self.directions[0](packed, tuple(parts) if len(parts) > 1 else parts[0])
         y = y if lengths is None else pad_packed_sequence(y, total_length=len(x))[0]
         return y, list(last) if isinstance(last, tuple) else [last]
 
     def whole(self, x: Tensor, lengths: Tensor) -> Tensor:
+        """Run padded sequences from a zero state, and concatenate the directions' outputs."""
         if self.is_node and torch.onnx.is_in_onnx_export():
             return self._node(x, lengths, [])[0].transpose(1, 2).flatten(2)
         outputs = [self.directions[0](x)[0]]
         if len(self.directions) == 2:
-            # Each row is mirrored within its own length, so that padding stays at the end and
+            # Each row is reversed within its own length, so that padding stays at the end and
             # never reaches the state. This is twice as fast as packed sequences.
-            outputs.append(_mirror(self.directions[1](_mirror(x, lengths))[0], lengths))
+            outputs.append(
+                _reverse_within_lengths(
+                    self.directions[1](_reverse_within_lengths(x, lengths))[0], lengths
+                )
+            )
         return torch.cat(outputs, -1)
 
     def _node(self, x: Tensor, lengths: Tensor | None, state: list[Tensor]) -> list[Tensor]:
@@ -95,8 +103,10 @@ def recurrent_node(
     lengths: Tensor | None,
     state: Sequence[Tensor],
 ) -> list[Tensor]:
-    """The ONNX node of one layer, under export. A direction is a module, with the suffix of its
-    weights there."""
+    """Emit the ONNX node of one recurrent layer during export, and return its outputs.
+
+    Each direction is a module, with the suffix of that direction's parameter names, such as "l0".
+    """
     cell, first = _CELLS[cell_name], directions[0][0]
     time, batch, hidden = x.shape[0], x.shape[1], first.hidden_size
 
@@ -128,7 +138,7 @@ def recurrent_node(
     return list(outputs)
 
 
-def _mirror(x: Tensor, lengths: Tensor) -> Tensor:
+def _reverse_within_lengths(x: Tensor, lengths: Tensor) -> Tensor:
     time, batch, width = x.shape
     steps = torch.arange(time, device=x.device)[:, None]
     source = torch.where(steps < lengths, lengths - 1 - steps, steps)
@@ -157,29 +167,30 @@ class RecurrentStack(nn.Module):
         directions = 2 if bidirectional else 1
         self.outputs = hidden * directions
         self.dropout = nn.Dropout(dropout)
-        self.layers: Any = nn.ModuleList(
+        stack = [
             _Layer(cell, self.outputs if depth else inputs, hidden, directions, forget_bias, taps)
             for depth in range(layers)
-        )
-        made: Any = self.layers
-        self._state_sizes = [size for layer in made for size in layer.state_sizes]
+        ]
+        self.layers: Any = nn.ModuleList(stack)
+        self._state_sizes = [size for layer in stack for size in layer.state_sizes]
         self.state_size: int = sum(self._state_sizes)
 
     def step(
         self, x: Tensor, state: Tensor, lengths: Tensor | None = None
     ) -> tuple[Tensor, Tensor]:
-        """Carry a one-way stack on from `state`: [batch, state_size], zeros at the start. With
-        `lengths`, each row stops at its own."""
-        parts, count = (
-            list(torch.split(state[None], self._state_sizes, -1)),
-            len(self.layers[0].state_sizes),
-        )
-        after: list[Tensor] = []
+        """Run a unidirectional stack from `state`, and return the outputs and the next state.
+
+        `state` is [batch, state_size], and zeros at the start. With `lengths`, each row stops at
+        its own.
+        """
+        parts = list(torch.split(state[None], self._state_sizes, -1))
+        count = len(self.layers[0].state_sizes)
+        next_state: list[Tensor] = []
         for depth, layer in enumerate(self.layers):
-            own = parts[depth * count : (depth + 1) * count]
-            x, own = layer.step(self.dropout(x) if depth else x, own, lengths)
-            after += own
-        return x, torch.cat(after, -1).squeeze(0)
+            layer_state = parts[depth * count : (depth + 1) * count]
+            x, layer_state = layer.step(self.dropout(x) if depth else x, layer_state, lengths)
+            next_state += layer_state
+        return x, torch.cat(next_state, -1).squeeze(0)
 
     def whole(self, x: Tensor, lengths: Tensor) -> Tensor:
         """Run padded sequences from their start. Outputs past a row's length are zero."""
@@ -189,7 +200,10 @@ class RecurrentStack(nn.Module):
         return y * (torch.arange(y.shape[0], device=y.device)[:, None] < lengths)[..., None]
 
     def each_layer(self, x: Tensor, lengths: Tensor) -> list[Tensor]:
-        """Every layer's outputs, forward direction first. Past a row's length they mean nothing."""
+        """Return every layer's outputs for padded sequences, with the forward direction first.
+
+        Outputs past a row's length are undefined.
+        """
         outputs: list[Tensor] = []
         for layer in self.layers:
             outputs.append(layer.whole(self.dropout(outputs[-1]) if outputs else x, lengths))

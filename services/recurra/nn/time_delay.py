@@ -22,19 +22,21 @@ class TimeDelay(nn.Module):
         self.weights.weight.data /= taps**0.5
 
     def start_as_delay(self) -> None:
-        """Make it give its oldest input unchanged."""
+        """Initialise the layer as a pure delay, which outputs its oldest input unchanged."""
         self.weights.weight.data.zero_()[-self._outputs :].fill_diagonal_(1)
         self.weights.bias.data.zero_()
 
     def whole(self, x: Tensor) -> Tensor:
+        """Run whole sequences, with zeros before their start."""
         # [time, batch, inputs] -> [time, batch, outputs]
-        shares = torch.split(self.weights(x), self._outputs, -1)
-        y = shares[0]
-        for delay, share in enumerate(shares[1:], 1):
-            y = y + pad(share, (0, 0, 0, 0, delay, 0))[:-delay]
+        contributions = torch.split(self.weights(x), self._outputs, -1)
+        y = contributions[0]
+        for delay, contribution in enumerate(contributions[1:], 1):
+            y = y + pad(contribution, (0, 0, 0, 0, delay, 0))[:-delay]
         return y
 
     def step(self, x: Tensor, state: Tensor) -> tuple[Tensor, Tensor]:
+        """Take one step, and return the output and the next state."""
         # x: [1, batch, inputs]; state: [batch, state_size]
         sums = self.weights(x) + pad(state, (0, self._outputs))
         y, later = torch.split(sums, [self._outputs, self.state_size], -1)

@@ -166,7 +166,7 @@ class BeamSearchPipeline(WritesText):
                 passages.append(Passage(text, job.start, job.end, boundary, *verdict))
             else:
                 agreed = search.beam.agreed() if search and not codec_state.finals_only else ()
-                text = job.separator + self._target.decode(agreed, whole=False) if agreed else ""
+                text = job.separator + self._target.decode(agreed, complete=False) if agreed else ""
                 if len(text) > sent:
                     passages.append(Passage(text[sent:], job.start, job.end, boundary))
                     sent = len(text)
@@ -199,5 +199,5 @@ class BeamSearchPipeline(WritesText):
         )
 
     def _fits_prefix(self, prefix: str, separator: str, ids: Ids, ends: bool) -> bool:
-        text = separator + self._target.decode(ids, whole=ends)
+        text = separator + self._target.decode(ids, complete=ends)
         return text.startswith(prefix) or (not ends and prefix.startswith(text))

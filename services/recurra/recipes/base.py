@@ -1,4 +1,4 @@
-"""What every task's recipe holds, and reading one from a name, a file and overrides."""
+"""The settings that every task's recipe has, and loading one from a name, a file and overrides."""
 
 from collections.abc import Mapping, Sequence
 from importlib import resources
@@ -13,6 +13,7 @@ from recurra.core.errors import BadInput
 from recurra.io.downloads import file_name
 from recurra.io.files import UTF_8, read_lines
 
+# Cells whose outputs lie in [-1, 1], which fixed-scale int8 relies on.
 BoundedCell = Literal["lstm", "gru", "gru_before", "residual", "rnn", "logistic"]
 Cell = Literal[BoundedCell, "relu", "delay"]
 
@@ -48,15 +49,18 @@ class Recipe(BaseModel):
 
     @property
     def files(self) -> dict[str, str]:
-        """The files that the recipe names, by key. Only training from nothing reads them."""
+        """The files that the recipe names, by key. Fine-tuning does not read them."""
         return {}
 
     def resolved(self) -> Self:
-        """With the values that those files decide."""
+        """Return the recipe with the values that its `files` decide, such as embedding width."""
         return self
 
     def stored(self) -> dict[str, Any]:
-        """As a model keeps it. The encoding and the folders were those of one run's files."""
+        """Return the values to store with a model.
+
+        The encoding and folder names are left out, since they describe only one run's files.
+        """
         values = self.model_dump(exclude={"credit", "license", "encoding"})
         return values | {key: file_name(source) for key, source in self.files.items()}
 
@@ -65,6 +69,8 @@ R = TypeVar("R", bound=Recipe)
 
 
 def check_recipe(kind: type[R], values: Mapping[str, Any], overrides: Sequence[str] = ()) -> R:
+    """Apply `KEY=VALUE` overrides and validate the recipe. Raises `BadInput` for a bad key or
+    value."""
     values = dict(values)
     for override in overrides:
         key, equals, value = override.partition("=")
@@ -85,26 +91,28 @@ def check_recipe(kind: type[R], values: Mapping[str, Any], overrides: Sequence[s
 
 
 def read_values(task: str, name: str) -> dict[str, Any]:
-    """Those of the recipe shipped under `name`, or in that YAML file."""
+    """Return the unvalidated values of the shipped recipe `name`, or of the YAML file at `name`."""
     if name not in _shipped(task) and ("://" in name or Path(name).exists()):
-        return _parsed("\n".join(line for _, line in read_lines(name)), name)
+        return _parse_yaml("\n".join(line for _, line in read_lines(name)), name)
     return shipped_values(task, name)
 
 
 def shipped_values(task: str, name: str) -> dict[str, Any]:
+    """Return the unvalidated values of one of a task's shipped recipes."""
     shipped = _shipped(task)
     if name not in shipped:
         names = ", ".join(sorted(shipped))
         raise BadInput(f"unknown recipe {name!r:.110}; give a YAML file or one of: {names}")
-    return _parsed(shipped[name].read_text("utf-8"), name)
+    return _parse_yaml(shipped[name].read_text("utf-8"), name)
 
 
 def _shipped(task: str) -> dict[str, Traversable]:
+    """Return a task's shipped recipe files, by name."""
     folder = resources.files(f"recurra.tasks.{task}") / "recipes"
     return {file.name.removesuffix(".yaml"): file for file in folder.iterdir()}
 
 
-def _parsed(text: str, name: str) -> dict[str, Any]:
+def _parse_yaml(text: str, name: str) -> dict[str, Any]:
     try:
         # Every value stays a string, for the recipe's own types to read.
         values = yaml.load(text, yaml.BaseLoader) or {}

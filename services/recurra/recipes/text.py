@@ -1,4 +1,4 @@
-"""The settings that every text task shares: how its words become numbers."""
+"""The recipe settings that the text tasks share: embeddings, word features and decoders."""
 
 from typing import Any, ClassVar, Self
 
@@ -9,28 +9,28 @@ from recurra.core.limits import MAX_BEAM
 from recurra.io.vectors import width_of
 from recurra.recipes.base import BoundedCell, Recipe
 
-_WIDEST = 4096
+_MAX_EMBEDDING = 4096
 
 
 class TextRecipe(Recipe):
-    """`docs/training.md` explains each."""
+    """The embedding settings of a text model. `docs/training.md` explains each."""
 
     default_embedding: ClassVar[int] = 64
 
-    embedding: int = Field(0, ge=0, le=_WIDEST)  # 0 until the vectors' file has been read
+    embedding: int = Field(0, ge=0, le=_MAX_EMBEDDING)  # 0 until the vectors' file has been read
     one_hot: bool = False
     vectors: str = ""
     freeze_vectors: bool = False
 
     @model_validator(mode="before")
     @classmethod
-    def _usual_width(cls, values: dict[str, Any]) -> dict[str, Any]:
+    def _fill_default_embedding(cls, values: dict[str, Any]) -> dict[str, Any]:
         if _vector_files(values) or values.get("embedding", 0) not in (0, "0"):
             return values
         return values | {"embedding": cls.default_embedding}
 
     @model_validator(mode="after")
-    def _one_kind(self) -> Self:
+    def _check_vector_settings(self) -> Self:
         if self.files and self.one_hot:
             raise ValueError("give one_hot or vectors, not both")
         if self.freeze_vectors and not self.files:
@@ -45,8 +45,10 @@ class TextRecipe(Recipe):
         embedding = self.embedding
         for source in self.files.values():
             width = width_of(source)
-            if width > _WIDEST:
-                raise BadInput(f"{source} has vectors {width:,} wide; the limit is {_WIDEST:,}")
+            if width > _MAX_EMBEDDING:
+                raise BadInput(
+                    f"{source} has vectors {width:,} wide; the limit is {_MAX_EMBEDDING:,}"
+                )
             if width != (embedding := embedding or width):
                 raise BadInput(
                     f"{source} has vectors {width} wide, and the embedding is {embedding} wide; "
@@ -56,7 +58,7 @@ class TextRecipe(Recipe):
 
 
 class WordRecipe(TextRecipe):
-    """For a task that reads words as their features."""
+    """The settings of a model that embeds each word as the sum of its features."""
 
     max_features: int = Field(50_000, ge=1)
     min_count: int = Field(2, ge=1)
@@ -66,7 +68,7 @@ class WordRecipe(TextRecipe):
 
 
 class DecoderRecipe(TextRecipe):
-    """For a task that writes text under search. `docs/translation.md` explains each."""
+    """The settings of a model that uses beam search. `docs/translation.md` explains each."""
 
     default_embedding: ClassVar[int] = 256
 
@@ -90,11 +92,12 @@ class DecoderRecipe(TextRecipe):
     int8_max_loss: float = Field(0.3, ge=0)
 
     @model_validator(mode="after")
-    def _hidden_divides(self) -> Self:
+    def _check_hidden_size(self) -> Self:
         if self.hidden % 2 or self.hidden % self.heads:
             raise ValueError("hidden must be even, and a multiple of heads")
         return self
 
 
 def _vector_files(values: dict[str, Any]) -> dict[str, str]:
+    """Return the pretrained word vector files that a recipe names, by key."""
     return {key: values[key] for key in ("vectors", "target_vectors") if values.get(key)}

@@ -1,4 +1,4 @@
-"""Whole sentences from a stream's chunks, for tasks that take a sentence at a time."""
+"""Splits a stream's chunks into whole sentences, for tasks that process a sentence at a time."""
 
 from typing import Annotated, NamedTuple
 
@@ -11,10 +11,12 @@ from recurra.text import segmentation
 MAX_SENTENCE_CHARS = 2000
 MAX_LINE_BREAKS = 10_000
 
-Offset = Annotated[int, Field(ge=0, lt=2**62)]
+Offset = Annotated[int, Field(ge=0, lt=2**62)]  # a position in a stream, as a checkpoint holds it
 
 
 class Sentence(NamedTuple):
+    """A sentence, and its span in the stream. Checkpoints store the fields in this order."""
+
     text: Annotated[str, Field(max_length=MAX_SENTENCE_CHARS)] = ""  # with single spaces
     start: Offset = 0
     end: Offset = 0
@@ -23,20 +25,25 @@ class Sentence(NamedTuple):
 
 
 class SplitterState(NamedTuple):
-    """How far a stream has been read."""
+    """What the splitter keeps between chunks. Checkpoints store the fields in this order."""
 
-    position: Offset = 0
-    held: Annotated[str, Field(max_length=segmentation.WINDOW)] = ""  # not yet a settled word
-    sentence: Sentence = Sentence()  # the open one
+    position: Offset = 0  # how many characters have arrived
+    held: Annotated[str, Field(max_length=segmentation.WINDOW)] = ""  # not yet a final word
+    sentence: Sentence = Sentence()  # the unfinished one
 
 
-def read(reading: SplitterState, chunks: list[Chunk]) -> tuple[SplitterState, list[Sentence]]:
-    """The sentences that `chunks` complete. Ready words count as text with a space after each."""
-    position, held, sentence = reading
+def chunk_text(chunk: Chunk) -> str:
+    """Return a chunk as raw text. Each pre-tokenised word is followed by a space."""
+    assert not isinstance(chunk, bytes)
+    return "" if chunk is FLUSH else chunk if isinstance(chunk, str) else " ".join([*chunk, ""])
+
+
+def read(state: SplitterState, chunks: list[Chunk]) -> tuple[SplitterState, list[Sentence]]:
+    """Consume `chunks`, and return the next state and the sentences that they complete."""
+    position, held, sentence = state
     done: list[Sentence] = []
     for chunk in chunks:
-        assert not isinstance(chunk, bytes)
-        new = "" if chunk is FLUSH else chunk if isinstance(chunk, str) else " ".join([*chunk, ""])
+        new = chunk_text(chunk)
         text, offset = held + new, position - len(held)
         position += len(new)
         words: list[str] = []
@@ -53,25 +60,23 @@ def read(reading: SplitterState, chunks: list[Chunk]) -> tuple[SplitterState, li
                     done.append(sentence)
                     sentence = Sentence(boundary=Boundary.FORCED)
                 if not sentence.text:
-                    sentence = _after(sentence, text[counted : start - offset])._replace(
-                        start=start
-                    )
-                    gap = ""
+                    sentence = _count_line_breaks(sentence, text[counted : start - offset])
+                    sentence, gap = sentence._replace(start=start), ""
                 grown, end = sentence.text + gap + word, start + len(word)
-                sentence, counted = (
-                    Sentence(grown, sentence.start, end, *sentence[3:]),
-                    end - offset,
+                sentence = Sentence(
+                    grown, sentence.start, end, sentence.line_breaks, sentence.boundary
                 )
+                counted = end - offset
             if last is not None and sentence.text:
                 done.append(sentence)
                 sentence = Sentence()
             first = last or 0
         if not sentence.text:
-            sentence = _after(sentence, text[counted : len(text) - len(held)])
+            sentence = _count_line_breaks(sentence, text[counted : len(text) - len(held)])
     return SplitterState(position, held, sentence), done
 
 
-def _after(sentence: Sentence, gap: str) -> Sentence:
-    return sentence._replace(
-        line_breaks=min(sentence.line_breaks + gap.count("\n"), MAX_LINE_BREAKS)
-    )
+def _count_line_breaks(sentence: Sentence, gap: str) -> Sentence:
+    """Add the line breaks in `gap` to those that precede a sentence."""
+    line_breaks = min(sentence.line_breaks + gap.count("\n"), MAX_LINE_BREAKS)
+    return sentence._replace(line_breaks=line_breaks)

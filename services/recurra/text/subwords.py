@@ -1,4 +1,4 @@
-"""Text to SentencePiece ids and back, for training and serving alike.
+"""Converts text to SentencePiece subword ids and back, for training and serving alike.
 
 A character that training never saw is spelled in bytes, so nothing is ever unknown.
 """
@@ -12,20 +12,24 @@ import sentencepiece
 
 from recurra.core.errors import BadInput
 
-UNKNOWN, END = 0, 1  # END also starts a target
+UNKNOWN, END = 0, 1  # END is also the decoder's first input
 TARGET_FILE = "target.spm"  # the vocabulary that a decoder writes
 _SPACE = "▁"
 
 
 class Vocabulary:
+    """A SentencePiece model. `token_bytes` holds the UTF-8 that each id adds to decoded text."""
+
     def __init__(self, data: bytes) -> None:
         self.data = data
         self._model = model = sentencepiece.SentencePieceProcessor(model_proto=data)
         self.size: int = model.get_piece_size()
         self.subwords: list[str] = model.id_to_piece(list(range(self.size)))
         self.token_bytes = [
-            bytes.fromhex(piece[3:5]) if model.is_byte(i) else piece.replace(_SPACE, " ").encode()
-            for i, piece in enumerate(self.subwords)
+            bytes.fromhex(subword[3:5])
+            if model.is_byte(i)
+            else subword.replace(_SPACE, " ").encode()
+            for i, subword in enumerate(self.subwords)
         ]
         self.token_bytes[UNKNOWN] = self.token_bytes[END] = b""
         self.uses_spaces: bool = model.encode("a", out_type=str)[0].startswith(_SPACE)
@@ -41,10 +45,13 @@ class Vocabulary:
         characters: bool = False,
         exact: bool = False,
     ) -> Self:
-        """About `size` pieces. Normalising loses full-width marks, so it is only for text that
-        is read. An `exact` vocabulary neither adds nor drops a space."""
+        """Train a BPE vocabulary of about `size` subwords, or one of single `characters`.
+
+        NFKC normalisation loses full-width punctuation, so use `normalise` only for a model's
+        input. An `exact` vocabulary neither adds nor drops a space.
+        """
         data = io.BytesIO()
-        # Every character needs a piece, beside the bytes, and some scripts have thousands.
+        # Every character needs an id, beside the bytes, and some scripts have thousands.
         needed = 300 + len(set("".join(lines)))
         size = size if needed <= size else needed * 5 // 4
         sample = "".join(lines[:: 1 + len(lines) // 1000])
@@ -70,25 +77,31 @@ class Vocabulary:
         except RuntimeError as error:
             cause = str(error).rpartition("] ")[2]
             raise BadInput(
-                f"no vocabulary of {size} pieces fits the training text: {cause}"
+                f"no vocabulary of {size} subwords fits the training text: {cause}"
             ) from error
         return cls(data.getvalue())
 
     def encode(self, text: str) -> list[int]:
+        """Return the subword ids of `text`."""
         ids: list[int] = self._model.encode(text)
         return ids
 
     def words(self) -> dict[str, int]:
-        """The pieces that may be whole words."""
+        """Return the ids of the subwords that may be whole words, by their text."""
         mark = _SPACE if any(len(p) > 1 and p[0] == _SPACE for p in self.subwords) else ""
         return {p[len(mark) :]: i for i, p in enumerate(self.subwords) if p.startswith(mark)}
 
-    def starts_word(self, piece: int) -> bool:
-        return self.subwords[piece].startswith(_SPACE)
+    def starts_word(self, subword: int) -> bool:
+        """Return whether a subword begins with a space."""
+        return self.subwords[subword].startswith(_SPACE)
 
-    def decode(self, ids: Iterable[int], *, whole: bool = True) -> str:
-        """One line of text. What the first ids give, unless `whole`, starts what they all give."""
+    def decode(self, ids: Iterable[int], *, complete: bool = True) -> str:
+        """Return the text of `ids` as one line with single spaces.
+
+        Unless `complete`, a last unfinished character is left out, so that the result is a prefix
+        of what any longer sequence decodes to.
+        """
         text, _ = codecs.utf_8_decode(
-            b"".join(map(self.token_bytes.__getitem__, ids)), "replace", whole
+            b"".join(map(self.token_bytes.__getitem__, ids)), "replace", complete
         )
         return " ".join(text.split())

@@ -1,4 +1,4 @@
-"""Words to feature ids, and label ids to labels, for training and serving alike.
+"""Converts words to feature ids, and label ids to labels, for training and serving alike.
 
 A word is the sum of its features' embeddings, so one never seen still has its affixes and shape:
 
@@ -24,18 +24,20 @@ FILE = "codec.json"
 
 # Ids 0 to width - 1 stand for an unknown feature in that slot. Then come the id that follows
 # the end of a sentence, and the known features.
-_SUBWORD_WIDTH = 10
+_FEATURES_PER_WORD = 10
 _DIGIT = re.compile(r"\d")
-_RUN = re.compile(r"(.)\1{2,}", re.DOTALL)
+_REPEATS = re.compile(r"(.)\1{2,}", re.DOTALL)
 _PLAIN_QUOTES = str.maketrans("‘’“”", "''\"\"")
 _SHAPE_OF = {"Lu": "X", "Lt": "X", "Ll": "x", "Lo": "o", "Lm": "o", "Nd": "0", "So": "*"}
 
 
 def identity_feature(word: str) -> str:
+    """Return the feature that stands for the word itself, as against its shape and affixes."""
     return _features(word, False)[0]
 
 
 def _features(word: str, subwords: bool) -> list[str]:
+    """Return a word's normalised form and, with `subwords`, its shape, prefixes and suffixes."""
     word = unicodedata.normalize("NFC", word).translate(_PLAIN_QUOTES)
     plain = _DIGIT.sub("0", word.lower())
     if not subwords:
@@ -43,7 +45,7 @@ def _features(word: str, subwords: bool) -> list[str]:
     shape = "".join([_SHAPE_OF.get(unicodedata.category(c), c) for c in word[:32]])
     return [
         f"w:{plain}",
-        "x:" + _RUN.sub(r"\1\1", shape)[:6],
+        "x:" + _REPEATS.sub(r"\1\1", shape)[:6],
         f"p1:{plain[:1]}",
         f"p2:{plain[:2]}",
         f"p3:{plain[:3]}",
@@ -56,8 +58,11 @@ def _features(word: str, subwords: bool) -> list[str]:
 
 
 class WordCodec:
-    """For entities, the network's labels are BIOES. `prefixes` are those that it answers with in
-    place of B, I, E and S."""
+    """The feature and label vocabularies of a model that reads words.
+
+    An entity tagger's network always predicts BIOES `labels`. `prefixes` are the letters that the
+    training file uses for B, I, E and S, and `output_labels` are the labels in that scheme.
+    """
 
     def __init__(
         self, features: list[str], labels: list[str], subwords: bool, prefixes: str = ""
@@ -65,11 +70,9 @@ class WordCodec:
         self.features, self.labels, self.subwords = features, labels, subwords
         self.prefixes = prefixes
         renamed = dict(zip("BIES", prefixes, strict=False))
-        self.output_labels = [
-            (renamed.get(one[0], one[0]) + one[1:]).removesuffix("-") for one in labels
-        ]
-        self.output_labels = self.output_labels if prefixes else labels
-        self.width = _SUBWORD_WIDTH if subwords else 1
+        in_scheme = [(renamed.get(one[0], one[0]) + one[1:]).removesuffix("-") for one in labels]
+        self.output_labels = in_scheme if prefixes else labels
+        self.width = _FEATURES_PER_WORD if subwords else 1
         self.size = self.width + 1 + len(features)
         self.ids = {feature: i for i, feature in enumerate(features, self.width + 1)}
         self._pack = struct.Struct(f"{self.width}i").pack
@@ -86,7 +89,10 @@ class WordCodec:
         max_features: int,
         min_count: int,
     ) -> Self:
-        """Keep the commonest features. An affix counts once for each distinct word that has it."""
+        """Build a codec from the commonest features of `words`.
+
+        An affix counts once for each distinct word that has it.
+        """
         counts: Counter[str] = Counter()
         affixes: set[tuple[str, str]] = set()
         for word, count in Counter(words).items():
@@ -100,22 +106,26 @@ class WordCodec:
 
     @classmethod
     def from_bytes(cls, data: bytes) -> Self:
+        """Load a codec from the contents of its `FILE`."""
         return cls(**json.loads(data))
 
     def to_bytes(self) -> bytes:
+        """Serialise the codec as the contents of its `FILE`."""
         fields = {"features": self.features, "labels": self.labels, "subwords": self.subwords}
         fields |= {"prefixes": self.prefixes}
         return json.dumps(fields, ensure_ascii=False, separators=(",", ":")).encode()
 
     def encode(self, words: Sequence[str | None]) -> NDArray[np.int32]:
-        """Ids of shape [words, width]. `None` is a step past the end of a sentence."""
+        """Return feature ids, [words, width]. `None` is a step past the end of a sentence."""
         packed = b"".join(map(self._packed, words))
         return np.frombuffer(packed, np.int32).reshape(-1, self.width)
 
     def decode(self, ids: NDArray[np.int64]) -> list[str]:
+        """Return the output label of each label id."""
         return list(map(self.output_labels.__getitem__, ids.tolist()))
 
     def _encode_one(self, word: str | None) -> bytes:
+        """Return one word's feature ids as packed int32, which join faster than arrays do."""
         if word is None:
             return self._pack(*[self.width] * self.width)
         return self._pack(*map(self.ids.get, _features(word, self.subwords), range(self.width)))

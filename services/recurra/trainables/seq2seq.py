@@ -1,4 +1,4 @@
-"""What translators and captioners share in training: a decoder, its loss, and greedy search."""
+"""Training code that translators and captioners share: the decoder, its loss and greedy search."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -17,6 +17,7 @@ PAD = -1
 
 
 def make_decoder(recipe: DecoderRecipe, size: int) -> Decoder:
+    """Build the recipe's decoder, for a vocabulary of `size` subwords."""
     return Decoder(
         size,
         cell=recipe.cell,
@@ -30,42 +31,49 @@ def make_decoder(recipe: DecoderRecipe, size: int) -> Decoder:
     )
 
 
-def memory_of(seen: Sequence[Tensor], lengths: Tensor) -> Memory | None:
-    """From any keys and values that an encoder gave: [time, batch, heads, head_width]."""
-    if not seen:
+def memory_of(keys_and_values: Sequence[Tensor], lengths: Tensor) -> Memory | None:
+    """Build attention memory from an encoder's keys and values, [time, batch, heads, head_width].
+
+    Returns None for a model without attention, whose encoder gives neither.
+    """
+    if not keys_and_values:
         return None
-    padding = (torch.arange(len(seen[0]), device=lengths.device) >= lengths[:, None]) * PADDING
-    keys, values = seen[0].permute(1, 2, 3, 0), seen[1].permute(1, 2, 0, 3)
+    padding = (
+        torch.arange(len(keys_and_values[0]), device=lengths.device) >= lengths[:, None]
+    ) * PADDING
+    keys, values = keys_and_values[0].permute(1, 2, 3, 0), keys_and_values[1].permute(1, 2, 0, 3)
     return Memory(keys.contiguous(), values.contiguous(), padding[:, None, None])
 
 
 def padded(rows: Sequence[Any], device: torch.device) -> tuple[Tensor, Tensor]:
-    """Ids [time, batch], and their lengths."""
+    """Pad sequences of ids with `PAD`. Returns the ids, [time, batch], and their lengths."""
     ids = pad_sequence([torch.as_tensor(row) for row in rows], padding_value=PAD).to(device)
     return ids, (ids != PAD).sum(0)
 
 
-def token_dropout(ids: Tensor, share: float) -> Tensor:
-    hidden = torch.rand(ids.shape, device=ids.device) < share
-    return torch.where((hidden & (ids != END)) | (ids == PAD), UNKNOWN, ids)
+def token_dropout(ids: Tensor, rate: float) -> Tensor:
+    """Replace each id but `END` with `UNKNOWN` with probability `rate`, and all padding too."""
+    dropped = torch.rand(ids.shape, device=ids.device) < rate
+    return torch.where((dropped & (ids != END)) | (ids == PAD), UNKNOWN, ids)
 
 
 def target_loss(
     decoder: Decoder, state: Tensor, memory: Memory | None, targets: Tensor, recipe: DecoderRecipe
 ) -> Tensor:
-    """`targets` are padded, and each has END last."""
-    before = torch.cat([torch.full_like(targets[:1], END), targets[:-1]])
-    y, _ = decoder(token_dropout(before, recipe.piece_dropout), state, memory)
-    real = (targets.flatten() != PAD).nonzero().squeeze(1)
-    y, targets = y.flatten(0, 1).index_select(0, real), targets.flatten()[real]
+    """Return the decoder's loss under teacher forcing. Each padded target ends with `END`."""
+    previous = torch.cat([torch.full_like(targets[:1], END), targets[:-1]])
+    y, _ = decoder(token_dropout(previous, recipe.piece_dropout), state, memory)
+    unpadded = (targets.flatten() != PAD).nonzero().squeeze(1)
+    y, targets = y.flatten(0, 1).index_select(0, unpadded), targets.flatten()[unpadded]
     return head_loss(y, decoder.head.weight, decoder.head.bias, targets, recipe.label_smoothing)
 
 
 def greedy(decoder: Decoder, state: Tensor, memory: Memory | None, limit: int) -> list[list[int]]:
+    """Decode a batch greedily. Each result starts with `END`, and has at most `limit` ids."""
     steps = [torch.full((len(state),), END, device=state.device)]
-    going = torch.ones_like(steps[0], dtype=torch.bool)
-    while going.any() and len(steps) < limit:
+    unfinished = torch.ones_like(steps[0], dtype=torch.bool)
+    while unfinished.any() and len(steps) < limit:
         y, state = decoder(steps[-1][None], state, memory)
-        steps.append(torch.where(going, decoder.head(y[0]).argmax(-1), END))
-        going = steps[-1] != END
+        steps.append(torch.where(unfinished, decoder.head(y[0]).argmax(-1), END))
+        unfinished = steps[-1] != END
     return torch.stack(steps, 1).tolist()

@@ -1,4 +1,4 @@
-"""The training side of `words`: fitting the codec, its embedding, and hiding features at random."""
+"""The training side of word features: fitting the codec, its embedding, and token dropout."""
 
 from collections.abc import Iterable, Mapping, Sequence
 
@@ -15,6 +15,12 @@ _MAX_ONE_HOT = 2000
 
 
 class WordInput:
+    """A model's word codec and embedding, fitted to the training words or taken from `base`.
+
+    `base` holds the codec files of a model to fine-tune. `summary` is a clause for the run's
+    summary.
+    """
+
     def __init__(
         self,
         recipe: WordRecipe,
@@ -23,28 +29,37 @@ class WordInput:
         base: Mapping[str, bytes] | None,
         prefixes: str = "",
     ) -> None:
-        self._dropout, given = recipe.feature_dropout, set(labels)
-        vectors: pretrained.Found = {}
+        self._dropout, label_set = recipe.feature_dropout, set(labels)
+        vectors: pretrained.Vectors = {}
         if base:
             codec = WordCodec.from_bytes(base[FILE])
         else:
-            most = min(recipe.max_features, _MAX_ONE_HOT) if recipe.one_hot else recipe.max_features
+            limit = (
+                min(recipe.max_features, _MAX_ONE_HOT) if recipe.one_hot else recipe.max_features
+            )
             codec = WordCodec.fit(
                 words,
-                given,
+                label_set,
                 prefixes=prefixes,
                 subwords=recipe.subwords,
-                max_features=most,
+                max_features=limit,
                 min_count=recipe.min_count,
             )
             if recipe.vectors:  # a word with a vector is known, even if training never shows it
-                room, own = most - len(codec.features), set(map(identity_feature, set(words)))
-                vectors = pretrained.find(recipe.vectors, own, identity_feature, room)
-                new = sorted((f for f in vectors if f not in codec.ids), key=lambda f: f not in own)
+                room, in_training = (
+                    limit - len(codec.features),
+                    set(map(identity_feature, set(words))),
+                )
+                vectors = pretrained.load_vectors(
+                    recipe.vectors, in_training, identity_feature, room
+                )
+                new = sorted(
+                    (f for f in vectors if f not in codec.ids), key=lambda f: f not in in_training
+                )
                 codec = WordCodec(
                     codec.features + new[:room], codec.labels, codec.subwords, prefixes
                 )
-        if unknown := sorted(given.difference(codec.labels)):
+        if unknown := sorted(label_set.difference(codec.labels)):
             raise BadInput(
                 f"fine-tuning keeps the model's labels, and {unknown[0]!r} is not among them"
             )
@@ -56,16 +71,20 @@ class WordInput:
             self.embedding = SummedEmbedding(codec.size, recipe.embedding)
             nn.init.normal_(self.embedding.weight, std=0.2)
             if recipe.vectors:
-                self.summary = pretrained.start(self.embedding, by_row, recipe.freeze_vectors)
+                self.summary = pretrained.init_embedding(
+                    self.embedding, by_row, recipe.freeze_vectors
+                )
         counts = torch.bincount(torch.tensor(codec.encode(words)).flatten(), minlength=codec.size)
-        self._rarity = recipe.rare_count / (recipe.rare_count + counts.clamp(min=1))
-        self._rarity[list(by_row)] = 0
+        self._rare_dropout = recipe.rare_count / (recipe.rare_count + counts.clamp(min=1))
+        self._rare_dropout[list(by_row)] = 0
 
     def token_dropout(self, features: Tensor) -> Tensor:
-        """Make features unknown at random. A word loses its rare ones together, as a new word
-        would."""
+        """Replace feature ids, [time, batch, width], with their unknown ids at random.
+
+        A word loses its rare features together, as an unseen word would.
+        """
         device = features.device
-        hidden = torch.rand(features.shape, device=device) < self._dropout
-        chance = torch.rand(*features.shape[:2], 1, device=device)
-        hidden |= chance < self._rarity.to(device)[features]
-        return torch.where(hidden, torch.arange(self.codec.width, device=device).int(), features)
+        dropped = torch.rand(features.shape, device=device) < self._dropout
+        draws = torch.rand(*features.shape[:2], 1, device=device)
+        dropped |= draws < self._rare_dropout.to(device)[features]
+        return torch.where(dropped, torch.arange(self.codec.width, device=device).int(), features)

@@ -21,7 +21,7 @@ from recurra.tasks.caption.network import CaptionNetwork
 from recurra.tasks.caption.pixels import opened, pixels
 from recurra.tasks.caption.recipe import VISION_FILE, CaptionRecipe
 from recurra.text.subwords import END, TARGET_FILE, Vocabulary
-from recurra.trainables.pretrained import start_words
+from recurra.trainables.pretrained import init_word_embedding
 from recurra.trainables.seq2seq import greedy, padded, target_loss
 
 _MAX_DEV_IMAGES = 1000  # for choosing the epoch; the published score takes them all
@@ -63,7 +63,7 @@ class CaptionTraining:
         self.summary = (
             f"{len(captions):,} captions in {self.target.size:,} pieces, {long:,} left out as "
             f"longer than max_sentence_pieces; {places} vectors of {width} for each image"
-        ) + start_words(
+        ) + init_word_embedding(
             self.network.decoder.embedding.table,
             self.target.words(),
             recipe.vectors,

@@ -22,7 +22,7 @@ from recurra.nn.losses import head_loss
 from recurra.tasks.generate import codec, lines, network
 from recurra.tasks.generate.recipe import GenerateRecipe
 from recurra.text.subwords import END, UNKNOWN
-from recurra.trainables.pretrained import start_words
+from recurra.trainables.pretrained import init_word_embedding
 
 _MAX_DEV_TOKENS = 100_000  # for choosing the epoch; the published score takes them all
 _DEV_ROW_TOKENS, _DEV_STEPS = 2000, 50
@@ -60,7 +60,7 @@ class GenerateTraining:
         self._carried = CarriedState(self._places, self.decoder.state_size)
         self.network = nn.ModuleList([self.decoder, self._carried])
         self.summary = f"{tokens:,} tokens of {size:,} {recipe.units}, {unknown:.1%} unknown"
-        self.summary += start_words(
+        self.summary += init_word_embedding(
             self.decoder.embedding.table, self.codec.words(), recipe.vectors, recipe, bool(base)
         )
 

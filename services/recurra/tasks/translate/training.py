@@ -16,7 +16,7 @@ from recurra.tasks.translate import data
 from recurra.tasks.translate.network import TranslateNetwork
 from recurra.tasks.translate.recipe import SOURCE_FILE, TranslateRecipe
 from recurra.text.subwords import END, TARGET_FILE, Vocabulary
-from recurra.trainables.pretrained import start_words
+from recurra.trainables.pretrained import init_word_embedding
 from recurra.trainables.seq2seq import PAD, greedy, padded, target_loss, token_dropout
 
 _MAX_DEV_PAIRS = 1000  # for choosing the epoch; the published score takes them all
@@ -83,7 +83,9 @@ class TranslateTraining:
             (recipe.target_vectors, self.network.decoder, self.target),
         ):
             table = side.embedding.table
-            self.summary += start_words(table, vocabulary.words(), source, recipe, bool(base))
+            self.summary += init_word_embedding(
+                table, vocabulary.words(), source, recipe, bool(base)
+            )
 
     def batches(self, rng: np.random.Generator) -> list[Batch]:
         sources = self._sources.sample(self._recipe.piece_splitting, rng)
