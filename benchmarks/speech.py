@@ -15,7 +15,9 @@ from benchmarks.processes import CLIENT_CORE, SERVER_CORE, cpu_seconds, pin, rec
 from benchmarks.rounds import medians, run_async
 from benchmarks.tagging import STARTERS
 from recurra.client import AsyncClient, AudioFormat, Client, Decoding, Result, errors
+from recurra.metrics.wer import transcript_scores
 from recurra.tasks.transcribe import data
+from recurra.tasks.transcribe.recipe import TranscribeRecipe
 from recurra.text.spacing import words_of
 
 NAME, RATE, CHUNK_S = "en-speech", 8000, 0.1
@@ -24,7 +26,7 @@ CARRIED = 750  # live streams, by one core of the machine that the docs describe
 
 
 def clips(options, name):
-    examples = data.read_examples(str(options.speech / f"{name}.csv"), data.RECIPE())
+    examples = data.read_examples(str(options.speech / f"{name}.csv"), TranscribeRecipe())
     return [soundfile.read(clip.path)[0] for clip in examples], [clip.text for clip in examples]
 
 
@@ -74,7 +76,7 @@ def accuracy(options):
     }
     with recurra_server(STARTERS) as (address, _), Client(address) as client:
         errors = {
-            f"AN4, {name}": data.score(streamed(client, map(change, waves), form), texts)
+            f"AN4, {name}": transcript_scores(streamed(client, map(change, waves), form), texts)
             for name, (form, change) in changes.items()
         }
         for name, (some, wanted) in {
@@ -82,10 +84,10 @@ def accuracy(options):
             "FSDD": clips(options, "fsdd-test"),
         }.items():
             if name == "FSDD":
-                errors[name] = data.score(streamed(client, some), wanted)
+                errors[name] = transcript_scores(streamed(client, some), wanted)
             together = streamed(client, [np.concatenate([padded(w, -70) for w in some] * 3)])
             errors[f"{name}, thrice as one stream"] = {
-                "wer": data.score(together, [" ".join(wanted * 3)])["wer"]
+                "wer": transcript_scores(together, [" ".join(wanted * 3)])["wer"]
             }
         noisy = [wave + noise(len(wave), -45) for wave in waves]
         return {
@@ -103,7 +105,7 @@ def boosting(client, waves, texts):
         got = streamed(client, waves, **decoding)
         hits = [f" {b} " in f" {a} " for a, b in zip(got, wanted, strict=True) if b in phrases]
         others = [pair for pair in zip(got, wanted, strict=True) if pair[1] not in phrases]
-        rest = data.score(*zip(*others, strict=True))["wer"]
+        rest = transcript_scores(*zip(*others, strict=True))["wer"]
         return {f"recall of {len(hits)}": 100 * np.mean(hits), "wer of the rest": rest}
 
     return {"no phrases": figures(), f"{len(phrases)} phrases": figures(phrases=sorted(phrases))}
@@ -172,20 +174,22 @@ class Sphinx:
         spent = time.thread_time() - started
         pin(CLIENT_CORE)
         cost = 1000 * spent / (sum(map(len, waves)) / RATE)
-        return {"cpu ms a second of audio": cost, "wer": data.score(got, texts)["wer"]}
+        return {"cpu ms a second of audio": cost, "wer": transcript_scores(got, texts)["wer"]}
 
 
 def speed(options):
     waves, texts = clips(options, "an4-test")
     chunks, sphinx = chunked(pcm(np.concatenate(waves)), PHONE)[:-1], Sphinx(options)
     with recurra_server(STARTERS) as (address, pid), Client(address) as client:
-        wer = {"wer": data.score(streamed(client, waves), texts)["wer"]}
+        wer = {"wer": transcript_scores(streamed(client, waves), texts)["wer"]}
 
         def live(count):
             return run_async(real_time(address, pid, chunks, count, 2 * options.seconds)) | wer
 
         def bulk():
-            examples = data.read_examples(str(options.speech / "an4-test.csv"), data.RECIPE()) * 10
+            examples = (
+                data.read_examples(str(options.speech / "an4-test.csv"), TranscribeRecipe()) * 10
+            )
             cpu = cpu_seconds(pid)
             scores = data.evaluate(examples, partial(client.predict_many, NAME))
             cost = 1000 * (cpu_seconds(pid) - cpu) / sum(clip.seconds for clip in examples)

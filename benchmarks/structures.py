@@ -22,6 +22,7 @@ from benchmarks.trained import scores, trained
 from recurra import tasks
 from recurra.catalog.local import Local
 from recurra.kinds.image import Image
+from recurra.metrics.bleu import caption_scores
 from recurra.runtime.device import Device
 from recurra.runtime.session import Graph
 from recurra.tasks.caption.pixels import opened, pixels
@@ -36,11 +37,13 @@ def tree_model(options, cell="lstm"):
 
 
 def trees(options):
-    data, rows = tasks.data_side("tree"), {}
+    data, rows = tasks.get("tree"), {}
     for cell in ("lstm", "plain"):
         store, test = tree_model(options, cell), options.corpora / "sst/test.txt.gz"
         found = scores(store, f"sst-{cell}", test)
-        polar = [e for e in data.read_examples(str(test), data.RECIPE()) if e.tree.labels[0] != "2"]
+        polar = [
+            e for e in data.read_examples(str(test), data.recipe_class()) if e.tree.labels[0] != "2"
+        ]
         results = Local(store.root).predict_many(f"sst-{cell}", [one.text for one in polar])
         shares = [list(result.verdicts[0].probabilities.values()) for result in results]
         right = [
@@ -93,11 +96,13 @@ def caption_model(options):
 
 
 def captions(options):
-    (store, file), data = caption_model(options), tasks.data_side("caption")
+    (store, file), data = caption_model(options), tasks.get("caption")
     train = [
-        e for e in data.read_examples(str(file), data.RECIPE(), training=True) if e.split == "train"
+        e
+        for e in data.read_examples(str(file), data.recipe_class(), training=True)
+        if e.split == "train"
     ]
-    test = data.read_examples(str(file), data.RECIPE())
+    test = data.read_examples(str(file), data.recipe_class())
     texts = [
         r.text for r in Local(store.root).predict_many("ucm", [Image.read(e.path) for e in test])
     ]
@@ -119,5 +124,5 @@ def captions(options):
         axes.set_title(textwrap.fill(texts[row], 38), fontsize=9)
         axes.axis("off")
     figure.savefig(options.work / "captions.png")
-    bleu = partial(data.score, captions=[one.captions for one in test])
+    bleu = partial(caption_scores, captions=[one.captions for one in test])
     return {"UCM test": {"Recurra": bleu(texts), "Nearest training image": bleu(nearest)}}

@@ -41,8 +41,8 @@ def _rate(answer, inputs, seconds):
 
 def _recursive(bundle, examples):
     """A function from an example's number to its nodes' probabilities."""
-    recipe = tasks.data_side("tree").RECIPE(**bundle.manifest.recipe)
-    trainable = tasks.training_side("tree").prepare(recipe, examples, examples, bundle.files)
+    recipe = tasks.get("tree").recipe_class(**bundle.manifest.recipe)
+    trainable = tasks.get("tree").make_trainable(recipe, examples, examples, bundle.files)
     network = trainable.network.eval()
     network.load_state_dict(safetensors.torch.load(bundle.files[WEIGHTS_FILE]))
 
@@ -67,7 +67,7 @@ def _recursive(bundle, examples):
 
 
 def _one_at_a_time(bundle, examples):
-    recipe = tasks.data_side("graph").RECIPE(**bundle.manifest.recipe)
+    recipe = tasks.get("graph").recipe_class(**bundle.manifest.recipe)
     network = GraphNetwork(recipe).eval()
     network.load_state_dict(safetensors.torch.load(bundle.files[WEIGHTS_FILE]))
     unions = [union_of([one.graph], recipe.fitted) for one in examples]
@@ -102,8 +102,8 @@ def run(options):
     cases += [("graph", f"{name}-0", *graph_model(options, name)) for name in ("mutag", "proteins")]
     rows = {}
     for task, name, store, file in cases:
-        data, is_tree = tasks.data_side(task), task == "tree"
-        examples = data.read_examples(str(file), data.RECIPE())
+        data, is_tree = tasks.get(task), task == "tree"
+        examples = data.read_examples(str(file), data.recipe_class())
         texts = [one.text if is_tree else one.graph.text() for one in examples]
         texts = random.Random(0).sample(texts * 200, 2000)
         join = joined_trees if is_tree else joined_graphs

@@ -15,12 +15,13 @@ from recurra.catalog.local import Local
 from recurra.client import Client
 from recurra.io.files import read_lines
 from recurra.tasks.tag import data
+from recurra.tasks.tag.recipe import TagRecipe
 
 STARTERS = Path(__file__).parents[1] / "models"
 
 
 def accuracy(options):
-    sentences, report = data.read_examples(options.ewt, data.RECIPE()), {}
+    sentences, report = data.read_examples(options.ewt, TagRecipe()), {}
     for name in ("en-pos", "en-pos-live"):
         served, full = (
             partial(Local(STARTERS, int8=on).predict_many, name) for on in (True, False)
@@ -41,7 +42,7 @@ def accuracy(options):
 def speed(options):
     """Words a second, counting the treebank's words for both."""
     lines = [line[9:] for _, line in read_lines(options.ewt) if line.startswith("# text = ")]
-    words = sum(len(sentence.words) for sentence in data.read_examples(options.ewt, data.RECIPE()))
+    words = sum(len(sentence.words) for sentence in data.read_examples(options.ewt, TagRecipe()))
     text = options.work / "sentences.txt"
     text.write_text("\n".join(lines), "utf-8")
 

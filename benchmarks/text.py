@@ -49,14 +49,14 @@ def _runs(corpora, work):
 def trained(options, name):
     """Gives the task's data side, and a reader for each of the model's files."""
     task, recipe, *files = _runs(options.corpora, options.work)[name]
-    store, data = options.work / "text-models", tasks.data_side(task)
+    store, data = options.work / "text-models", tasks.get(task)
     if not (store / name / "live").exists():
         command = ["train", task, "--recipe", recipe, "--name", name, "--models", store]
         command += ["--train", files[0], *["--dev", files[1]] * bool(files[1])]
         subprocess.run(
             [sys.executable, "-m", "recurra.cli", *command], check=True, stdout=sys.stderr
         )
-    return data, [partial(data.read_examples, str(file), data.RECIPE()) for file in files]
+    return data, [partial(data.read_examples, str(file), data.recipe_class()) for file in files]
 
 
 def _scores(options, name):

@@ -17,7 +17,7 @@ def trained(options, task, name, overrides, train, dev=None, recipe="default"):
     store = Store(options.work / f"{task}-models")
     if not store.versions(name):
         torch.set_num_threads(1)
-        recipe = check_recipe(tasks.data_side(task).RECIPE, shipped_values(task, recipe), overrides)
+        recipe = check_recipe(tasks.get(task).recipe_class, shipped_values(task, recipe), overrides)
         run.train(task, name, recipe, str(train), dev and str(dev), store=store, watcher=Watcher())
     return store
 
@@ -25,6 +25,8 @@ def trained(options, task, name, overrides, train, dev=None, recipe="default"):
 def scores(store, name, file, *overrides):
     local = Local(store.root, device="cpu")
     info = local.model(name)
-    data = tasks.data_side(info.task)
-    examples = data.read_examples(str(file), check_recipe(data.RECIPE, info.recipe, overrides))
+    data = tasks.get(info.task)
+    examples = data.read_examples(
+        str(file), check_recipe(data.recipe_class, info.recipe, overrides)
+    )
     return data.evaluate(examples, partial(local.predict_many, name))

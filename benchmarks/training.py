@@ -26,9 +26,9 @@ def _sources(options):
     def shared(name):
         return lines(options.corpora / name)
 
-    data = tasks.data_side("caption")
+    data = tasks.get("caption")
     photos = data.read_examples(
-        str(structures.caption_model(options)[1]), data.RECIPE(), training=True
+        str(structures.caption_model(options)[1]), data.recipe_class(), training=True
     )
     pairs = zip(*(shared(f"multi30k/train.{side}.gz") for side in ("en", "de")), strict=True)
     graphs = lines(next(structures.write_folds(options, "proteins"))[0])
@@ -51,15 +51,14 @@ def _sources(options):
 
 
 def _times(task, file):
-    data, side, marks = tasks.data_side(task), tasks.training_side(task), [time.perf_counter()]
-    recipe = data.RECIPE(epochs=1)
+    data, marks = tasks.get(task), [time.perf_counter()]
+    recipe = data.recipe_class(epochs=1)
     examples = data.read_examples(str(file), recipe, training=True)
     train, dev = (
         data.hold_out(examples, None, recipe) if task == "forecast" else (examples, examples[:8])
     )
-    if hasattr(side, "fit_preprocessing"):
-        recipe, train, dev = side.fit_preprocessing(recipe, train, dev)
-    trainable = side.prepare(recipe, train, dev, None)
+    recipe, train, dev = data.fit_preprocessing(recipe, train, dev)
+    trainable = data.make_trainable(recipe, train, dev, None)
     marks.append(time.perf_counter())
     fit(trainable, recipe, Group(torch.device("cpu")), None, Watcher())
     marks.append(time.perf_counter())

@@ -239,12 +239,12 @@ def test_data_readers(tmp_path):
 
     def take(task, data):
         path.write_bytes(data)
-        side = tasks.data_side(task)
-        examples = side.read_examples(str(path), side.RECIPE(), training=True)
+        side = tasks.get(task)
+        examples = side.read_examples(str(path), side.recipe_class(), training=True)
         if task in ("tag", "tree", "graph"):
-            list(side.read_inputs(str(path), side.RECIPE()))
+            list(side.read_inputs(str(path), side.recipe_class()))
         if task in ("graph", "forecast", "classify_series"):
-            tasks.training_side(task).fit_preprocessing(side.RECIPE(), examples, examples)
+            tasks.get(task).fit_preprocessing(side.recipe_class(), examples, examples)
 
     def take_vectors(data):
         path.write_bytes(data)

@@ -53,7 +53,7 @@ def test_the_python_examples_of_these_docs_and_of_the_released_docs_run():
 def test_every_recipe_key_is_documented(task, page):
     pages = "".join((ROOT / "docs" / name).read_text("utf-8") for name in ("training.md", page))
     assert [
-        key for key in tasks.data_side(task).RECIPE.model_fields if f"`{key}`" not in pages
+        key for key in tasks.get(task).recipe_class.model_fields if f"`{key}`" not in pages
     ] == []
 
 

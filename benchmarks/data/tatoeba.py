@@ -13,13 +13,14 @@ from pathlib import Path
 from opencc import OpenCC
 
 from recurra.tasks.translate import data
+from recurra.tasks.translate.recipe import TranslateRecipe
 
 TEST_PAIRS, DEV_PAIRS = 1000, 500
 
 
 def split(source, folder):
     simplify, groups = OpenCC("t2s").convert, {}
-    for english, chinese in data.read_examples(source, data.RECIPE(), training=True):
+    for english, chinese in data.read_examples(source, TranslateRecipe(), training=True):
         key = re.sub(r"[^a-z0-9]", "", english.lower())
         groups.setdefault(key, []).append(f"{english}\t{simplify(chinese)}\n")
     shuffled = random.Random(0).sample(list(groups.values()), len(groups))

@@ -438,7 +438,7 @@ import recurra.client, recurra.client.load
 from recurra import tasks
 from recurra.cli.main import main
 for task in tasks.names():
-    tasks.data_side(task)
+    tasks.get(task)
 sys.platform = "win32" if sys.argv[1] == "bench" else sys.platform
 main()
 """

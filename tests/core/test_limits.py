@@ -96,7 +96,7 @@ UPLOAD_BYTES = 10_000  # stands in for the default of `--max-upload-gb`
 
 
 def default(task, key):
-    return getattr(tasks.data_side(task).RECIPE(), key)
+    return getattr(tasks.get(task).recipe_class(), key)
 
 
 def option(module, name):
@@ -394,12 +394,11 @@ class Rig:
 
     def prepare(self, task, text, **values):
         (path := self.folder / "file").write_text(text)
-        data, side = tasks.data_side(task), tasks.training_side(task)
-        recipe = data.RECIPE(**values)
+        data = tasks.get(task)
+        recipe = data.recipe_class(**values)
         examples = data.read_examples(str(path), recipe)
-        if hasattr(side, "fit_preprocessing"):
-            recipe, examples, _ = side.fit_preprocessing(recipe, examples, examples)
-        side.prepare(recipe, examples, examples, None)
+        recipe, examples, _ = data.fit_preprocessing(recipe, examples, examples)
+        data.make_trainable(recipe, examples, examples, None)
 
     def graphs(self, classes, width):
         text = '{"graph": {"y": %d}, "nodes": [{"id": 0, "x": %s}], "edges": []}\n'

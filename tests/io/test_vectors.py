@@ -94,15 +94,15 @@ def test_a_fault_is_named(write, content, name, message):
 )
 def test_settings_that_do_not_fit_are_refused(write, overrides, message):
     with pytest.raises(BadInput, match=message):
-        check_recipe(tasks.data_side("tag").RECIPE, {"vectors": write(GLOVE)}, overrides).resolved()
+        check_recipe(tasks.get("tag").recipe_class, {"vectors": write(GLOVE)}, overrides).resolved()
 
 
 @pytest.mark.parametrize("frozen", [False, True])
 @pytest.mark.parametrize("task", EXAMPLES)
 def test_every_text_task_starts_from_vectors_and_can_freeze_them(write, task, frozen):
     values = {"vectors": write(GLOVE), "freeze_vectors": frozen, "hidden": 8, "epochs": 1}
-    recipe = check_recipe(tasks.data_side(task).RECIPE, values).resolved()
-    trainable = tasks.training_side(task).prepare(recipe, EXAMPLES[task], EXAMPLES[task][:2], None)
+    recipe = check_recipe(tasks.get(task).recipe_class, values).resolved()
+    trainable = tasks.get(task).make_trainable(recipe, EXAMPLES[task], EXAMPLES[task][:2], None)
     (table,) = {m for m in trainable.network.modules() if hasattr(m, "parametrizations")}
     before = table.weight.detach().clone()
     given = torch.tensor(list(VECTORS.values()))

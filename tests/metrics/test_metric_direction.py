@@ -68,7 +68,7 @@ STORED = {"tag": "tag-step", "classify": "classify-step", "transcribe": "transcr
 def prepared(case, folder, **values):
     """The case's recipe, examples and untrained network, whose dev set is its training set."""
     task, text, own, _ = CASES[case]
-    data, side = tasks.data_side(task), tasks.training_side(task)
+    data = tasks.get(task)
     if callable(text):
         path = text(folder)
     else:
@@ -76,15 +76,14 @@ def prepared(case, folder, **values):
     if task == "caption":
         own = own | {"encoder": str(write_encoder(folder / "tiny"))}
     small = {"hidden": 16, "embedding": 16, "layers": 1, "dropout": 0, "optimizer": "adamw"}
-    small = {key: value for key, value in small.items() if key in data.RECIPE.model_fields}
-    recipe = data.RECIPE(**small | own | values, mixed_precision=False)
+    small = {key: value for key, value in small.items() if key in data.recipe_class.model_fields}
+    recipe = data.recipe_class(**small | own | values, mixed_precision=False)
     train = dev = data.read_examples(str(path), recipe, training=True)
     if task == "forecast":
         train, dev = data.hold_out(train, None, recipe)
-    if hasattr(side, "fit_preprocessing"):
-        recipe, train, dev = side.fit_preprocessing(recipe, train, dev)
+    recipe, train, dev = data.fit_preprocessing(recipe, train, dev)
     torch.manual_seed(0)
-    return recipe, dev, side.prepare(recipe, train, dev, None)
+    return recipe, dev, data.make_trainable(recipe, train, dev, None)
 
 
 def test_every_task_that_trains_has_a_case():
@@ -106,15 +105,15 @@ def test_learning_moves_the_dev_score_in_the_direction_that_the_loop_rewards(tmp
     untrained = dev_score()
     fit(trainable, recipe, Group(torch.device("cpu")), None, Watcher())
     trained = dev_score()
-    assert trained > untrained if trainable.higher_is_better else trained < untrained
+    assert trained > untrained if trainable.dev_metric.higher_is_better else trained < untrained
 
 
 @pytest.mark.parametrize("case", CASES)
 def test_the_int8_gate_allows_a_better_score_and_refuses_a_worse_one(monkeypatch, case):
     task, *_, metric = CASES[case]
-    data = tasks.data_side(task)
+    data = tasks.get(task)
     recipe, bundle = (
-        data.RECIPE(int8=True, int8_max_loss=1),
+        data.recipe_class(int8=True, int8_max_loss=1),
         Bundle(Manifest(task=task, recipe={}, files={}), {}),
     )
     int8_model = SimpleNamespace(info=SimpleNamespace(precision="int8"))
@@ -135,9 +134,7 @@ def test_the_gate_is_tested_on_the_score_that_a_real_model_gives_first(tmp_path,
     task, *_, metric = CASES[case]
     _, dev, _ = prepared(case, tmp_path)
     local = Local(ROOT / "tests/formats/1", int8=False)
-    scores = tasks.data_side(task).evaluate(
-        dev, partial(local.predict_many, STORED.get(task, task))
-    )
+    scores = tasks.get(task).evaluate(dev, partial(local.predict_many, STORED.get(task, task)))
     assert next(iter(scores)) == metric
 
 

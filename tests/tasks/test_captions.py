@@ -18,9 +18,11 @@ from fixtures.results import finals, join_passages
 from recurra.catalog.local import Local
 from recurra.client import FLUSH, Client, Decoding, Image, errors
 from recurra.core import limits
+from recurra.metrics.bleu import caption_scores
 from recurra.store.store import Store
 from recurra.tasks.caption import data
 from recurra.tasks.caption.pixels import opened, pixels
+from recurra.tasks.caption.recipe import CaptionRecipe
 from recurra.trainables.seq2seq import greedy
 from recurra.v1 import inference_pb2 as pb
 from recurra.v1.inference_pb2_grpc import InferenceStub
@@ -166,7 +168,7 @@ def test_every_form_of_a_manifest_reads_alike(tmp_path):
         (tmp_path / "list").write_text(
             text if isinstance(text, str) else json.dumps(text, indent=1)
         )
-        return data.read_examples(str(tmp_path / "list"), data.RECIPE(), training=training)
+        return data.read_examples(str(tmp_path / "list"), CaptionRecipe(), training=training)
 
     write_pictures(tmp_path, 3)
     clean = read("image,caption\n0.jpg,One\n1.jpg,Two\n0.jpg,Again\n")
@@ -192,13 +194,13 @@ def test_every_form_of_a_manifest_reads_alike(tmp_path):
 
     splits = "train", "val", "test"
     split = {"images": [{"filename": f"{n}.jpg", "split": s, "sentences": [{"raw": s}]} for n, s in enumerate(splits)]}  # fmt: skip
-    parts = *data.hold_out(read(split, True), read(split), data.RECIPE()), read(split)
+    parts = *data.hold_out(read(split, True), read(split), CaptionRecipe()), read(split)
     assert [[one.captions for one in part] for part in parts] == [[[name]] for name in splits]
 
 
 def test_bleu_takes_every_caption_and_no_punctuation():
     captions = [["A dog runs in the park .", "Another one"], ["The cat's bowl is empty now."]]
-    assert data.score(["a dog runs in the park", "The cat's bowl is empty now!"], captions)[
+    assert caption_scores(["a dog runs in the park", "The cat's bowl is empty now!"], captions)[
         "bleu"
     ] == pytest.approx(100)
 

@@ -14,6 +14,7 @@ from fixtures.text import TEXT, labelled_texts
 from recurra.catalog.local import Local
 from recurra.client import FLUSH, Client, Decoding, errors
 from recurra.tasks.classify import data
+from recurra.tasks.classify.recipe import ClassifyRecipe
 from recurra.tasks.classify.training import ClassifyTraining, _split
 from recurra.v1 import inference_pb2 as pb
 from recurra.wire.results import read_verdicts
@@ -28,7 +29,7 @@ FASTTEXT = "".join(f"__label__{label} {text}\n" for text, label in EXPECTED)
 def read(tmp_path):
     def reader(text, **recipe):
         (tmp_path / "file").write_bytes(text.encode())
-        return data.read_examples(str(tmp_path / "file"), data.RECIPE(**recipe))
+        return data.read_examples(str(tmp_path / "file"), ClassifyRecipe(**recipe))
 
     return reader
 
@@ -89,7 +90,7 @@ def test_one_class_or_a_class_for_each_text_is_refused():
     for labels, message in ("x" * 20, "has the class 'x'"), (map(str, range(20)), "20 classes"):
         examples = [data.Example("a", label) for label in labels]
         with pytest.raises(errors.BadInput, match=message):
-            ClassifyTraining(data.RECIPE(), examples, examples)
+            ClassifyTraining(ClassifyRecipe(), examples, examples)
 
 
 @pytest.fixture(scope="module")

@@ -18,7 +18,8 @@ from recurra.api.jobs import Watcher
 from recurra.catalog.local import Local
 from recurra.client import FLUSH, AsyncClient, Boundary, Decoding, errors
 from recurra.engine.search import sampling
-from recurra.tasks.generate import codec, data, lines
+from recurra.tasks.generate import codec, lines
+from recurra.tasks.generate.recipe import GenerateRecipe
 from recurra.tasks.generate.training import GenerateTraining
 from recurra.text.subwords import END
 from recurra.training.group import Group
@@ -169,7 +170,7 @@ def test_a_long_line_is_scored_in_parts_and_flagged(local):
 
 @pytest.fixture(scope="module", params=["subwords", "characters"])
 def pieces(request):
-    return codec.fit(lines.cut(CORPUS)[0], data.RECIPE(units=request.param, pieces=330))
+    return codec.fit(lines.cut(CORPUS)[0], GenerateRecipe(units=request.param, pieces=330))
 
 
 @given(st.text(st.characters(exclude_categories=["Cs"], exclude_characters="▁\n\r")))
@@ -182,7 +183,9 @@ def test_any_line_survives_the_codec(pieces, text):
 def test_state_is_carried_from_batch_to_batch_and_through_a_checkpoint(tmp_path):
     """Only the state can tell which "a" this is, since a batch is one character long."""
     text, sizes = ["aab" * 90], {"hidden": 16, "embedding": 16, "layers": 1, "learning_rate": 0.03}
-    recipe = data.RECIPE(units="characters", bptt=1, epochs=8, dropout=0, token_dropout=0, **sizes)
+    recipe = GenerateRecipe(
+        units="characters", bptt=1, epochs=8, dropout=0, token_dropout=0, **sizes
+    )
 
     class Interrupter(Watcher):
         stop_at = 2
@@ -207,7 +210,7 @@ def test_state_is_carried_from_batch_to_batch_and_through_a_checkpoint(tmp_path)
 def test_words_need_spaces():
     text = ["x" * 9000]
     with pytest.raises(errors.BadInput, match="use --set units=subwords"):
-        GenerateTraining(data.RECIPE(units="words"), text, text)
+        GenerateTraining(GenerateRecipe(units="words"), text, text)
 
 
 def test_from_a_file_to_text_and_scores_on_the_command_line(tmp_path):

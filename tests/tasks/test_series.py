@@ -23,6 +23,7 @@ from recurra.engine.engine import Engine
 from recurra.series.scaling import Scaling
 from recurra.store.store import Store
 from recurra.tasks.forecast import data, training
+from recurra.tasks.forecast.recipe import ForecastRecipe
 
 NAN = math.nan
 DAYS = [datetime(2021, 3, 11, 6) + timedelta(days) for days in range(4)]
@@ -48,7 +49,7 @@ def european(value):
 def read(tmp_path):
     def reader(text, **recipe):
         (tmp_path / "file").write_bytes(text.encode())
-        return data.read_examples(str(tmp_path / "file"), data.RECIPE(**recipe), training=True)
+        return data.read_examples(str(tmp_path / "file"), ForecastRecipe(**recipe), training=True)
 
     return reader
 

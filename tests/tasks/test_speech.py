@@ -15,6 +15,7 @@ from fixtures.results import finals
 from recurra.catalog.local import Local
 from recurra.client import Audio, AudioFormat, Client, Decoding, errors
 from recurra.tasks.transcribe import clips
+from recurra.tasks.transcribe.recipe import TranscribeRecipe
 from recurra.v1 import inference_pb2 as pb
 from recurra.v1.inference_pb2_grpc import InferenceStub
 
@@ -94,7 +95,7 @@ def test_a_corpus_need_not_fit_in_memory(folder, monkeypatch):
     from recurra.tasks.transcribe import data
 
     monkeypatch.setattr(clips, "_KEPT_BYTES", 100_000)
-    examples = data.read_examples(str(folder / "0.csv"), data.RECIPE())
+    examples = data.read_examples(str(folder / "0.csv"), TranscribeRecipe())
     audio = clips.ClipAudio(examples, 80)
     assert [len(audio[n]) for n in range(150)] == [clip.frames for clip in examples]
     assert 0 < sum(samples.nbytes for samples in audio._kept.values()) <= 100_000

@@ -8,6 +8,7 @@ import pytest
 from fixtures.audio import audio_file, tone_audio
 from recurra.core.errors import BadInput
 from recurra.tasks.transcribe import data
+from recurra.tasks.transcribe.recipe import TranscribeRecipe
 from recurra.text.spacing import joined, words_of
 
 WAVE = tone_audio(["do", "re", "mi"] * 8, 16_000) + np.random.default_rng(0).normal(
@@ -49,7 +50,7 @@ def folder(tmp_path):
 )
 def test_manifests_as_people_save_them(folder, text):
     (folder / "list").write_bytes(text.encode())
-    clips = data.read_examples(str(folder / "list"), data.RECIPE())
+    clips = data.read_examples(str(folder / "list"), TranscribeRecipe())
     assert [(clip.path, words_of(clip.text), clip.seconds) for clip in clips] == [
         (str(folder / "a.wav"), ["do", "re"], 2),
         (str(folder / "clips/b, c.wav"), ["mi"], 2),
@@ -60,7 +61,7 @@ def test_a_clip_may_be_a_part_of_its_file(folder):
     (folder / "list").write_text(
         json.dumps({"audio_filepath": "a.wav", "offset": 0.5, "duration": 1, "text": "re"})
     )
-    (clip,) = data.read_examples(str(folder / "list"), data.RECIPE())
+    (clip,) = data.read_examples(str(folder / "list"), TranscribeRecipe())
     assert clip.audio().data == audio_file(WAVE[:16_000])[44:][8000:24_000]
 
 
@@ -83,4 +84,4 @@ def test_a_clip_may_be_a_part_of_its_file(folder):
 def test_a_bad_manifest_names_its_line(folder, text, message):
     (folder / "list").write_text(text)
     with pytest.raises(BadInput, match=message):
-        data.read_examples(str(folder / "list"), data.RECIPE())
+        data.read_examples(str(folder / "list"), TranscribeRecipe())

@@ -21,6 +21,7 @@ from recurra.kinds.entities import find_entities
 from recurra.runtime.device import Device
 from recurra.tasks.tag import character_features, data, scheme, scores
 from recurra.tasks.tag.constraints import Constraints
+from recurra.tasks.tag.recipe import TagRecipe
 from recurra.tasks.tag.segmenter import LONGEST_WORD
 from recurra.v1 import inference_pb2 as pb
 
@@ -51,7 +52,7 @@ TEXTS = st.lists(st.sampled_from(ODD), max_size=25).map("".join)
 def read(tmp_path):
     def reader(text, **recipe):
         (tmp_path / "file").write_text(text, "utf-8")
-        return data.read_examples(str(tmp_path / "file"), data.RECIPE(**recipe))
+        return data.read_examples(str(tmp_path / "file"), TagRecipe(**recipe))
 
     return reader
 

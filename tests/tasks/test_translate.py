@@ -10,7 +10,9 @@ from fixtures.results import finals, join_passages
 from fixtures.text import TEXT, pairs
 from recurra.catalog.local import Local
 from recurra.client import FLUSH, AsyncClient, Client, Decoding, errors
+from recurra.metrics.bleu import translation_scores
 from recurra.tasks.translate import data
+from recurra.tasks.translate.recipe import TranslateRecipe
 from recurra.text import sentences
 from recurra.v1 import inference_pb2 as pb
 from recurra.v1.inference_pb2_grpc import InferenceStub
@@ -27,7 +29,7 @@ def read(tmp_path):
         for path, text in zip(paths, texts, strict=True):
             path.write_bytes(text.encode())
         return data.read_examples(
-            ",".join(map(str, paths)), data.RECIPE(**recipe), training=training
+            ",".join(map(str, paths)), TranslateRecipe(**recipe), training=training
         )
 
     return reader
@@ -69,10 +71,10 @@ def test_aligned_files_and_other_columns(read):
 
 
 def test_scores_use_the_tokeniser_of_the_language():
-    chinese = data.score(["我们喜欢他的狗。"], ["我们喜欢他的猫。"])
+    chinese = translation_scores(["我们喜欢他的狗。"], ["我们喜欢他的猫。"])
     assert "tok:zh" in chinese["bleu_signature"]
     assert chinese["bleu"] == pytest.approx(100 * (7 / 8 * 5 / 7 * 4 / 6 * 3 / 5) ** 0.25)
-    german = data.score(["Ein Hund rennt hier."], ["Ein Hund rennt hier."])
+    german = translation_scores(["Ein Hund rennt hier."], ["Ein Hund rennt hier."])
     assert (german["bleu"], german["chrf"]) == pytest.approx((100, 100))
     assert "case:mixed" in german["bleu_signature"]
 

@@ -23,9 +23,11 @@ from recurra.store.store import Store
 from recurra.tasks.graph import data as graph_data
 from recurra.tasks.graph import features
 from recurra.tasks.graph.node_link import graph_of
+from recurra.tasks.graph.recipe import GraphRecipe
 from recurra.tasks.graph.union import union_of
 from recurra.tasks.tree import data as tree_data
 from recurra.tasks.tree.brackets import parse
+from recurra.tasks.tree.recipe import TreeRecipe
 
 CPU, RANDOM = torch.device("cpu"), st.integers(0, 999).map(random.Random)
 DEEP = "(+ (- not) " * 5000 + "(+ good)" + ")" * 5000
@@ -88,7 +90,7 @@ def test_a_tree_equals_the_training_network_and_a_plain_recursion(made, local, n
 @given(rng=RANDOM)
 def test_a_graph_equals_the_training_network(made, local, name, rng):
     values, network = [random_graph(rng, 40) for _ in range(3)], made[1][name].network
-    fitted = graph_data.RECIPE(**local.model(name).recipe).fitted
+    fitted = GraphRecipe(**local.model(name).recipe).fitted
     with torch.no_grad():
         y = network(union_of(list(map(graph_of, values)), fitted), CPU)
     items = [
@@ -249,7 +251,7 @@ def test_a_stream_outlives_its_server_in_the_middle_of_a_large_tree(made, local)
 def test_tree_files_as_people_save_them(tmp_path):
     def read(text):
         (tmp_path / "t").write_bytes(text.encode())
-        examples = tree_data.read_examples(str(tmp_path / "t"), tree_data.RECIPE())
+        examples = tree_data.read_examples(str(tmp_path / "t"), TreeRecipe())
         return [one.tree[:4] for one in examples]
 
     clean = read("(S (A a) (B 8\xa01/2))\n(A c)\n")
@@ -267,7 +269,7 @@ def test_every_form_of_a_graph_file_reads_alike(tmp_path):
     def read(name, text=None):
         if text:
             (tmp_path / name).write_bytes(text.encode())
-        return graph_data.read_examples(str(tmp_path / name), graph_data.RECIPE())
+        return graph_data.read_examples(str(tmp_path / name), GraphRecipe())
 
     parts = {
         "A": "1, 2\n2, 1\n\n",

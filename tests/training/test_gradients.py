@@ -5,6 +5,7 @@ import torch
 
 from recurra.api.jobs import Watcher
 from recurra.core.errors import TrainingFailed
+from recurra.metrics.classification import ACCURACY
 from recurra.nn import rtrl
 from recurra.nn.stack import RecurrentStack
 from recurra.recipes.base import Recipe
@@ -37,7 +38,7 @@ def test_rtrl_in_pieces_gives_the_gradient_of_full_backpropagation(cell):
 class Slope:
     """Its loss has the gradient `slope`, whatever its one matrix holds."""
 
-    higher_is_better = True
+    dev_metric = ACCURACY
 
     def __init__(self, slope, finite_steps=99):
         self.network, self._slope, self._left = (

@@ -24,6 +24,7 @@ from recurra.catalog.local import Local
 from recurra.client import JobSpec, Trainer, errors
 from recurra.store.store import Store
 from recurra.tasks.transcribe import data as speech
+from recurra.tasks.transcribe.recipe import TranscribeRecipe
 from recurra.training.service.queue import FORMAT, Plan, Queue
 from recurra.v1 import training_pb2 as pb
 from recurra.v1.training_pb2_grpc import TrainingStub
@@ -163,14 +164,14 @@ def test_parts_of_a_file_survive_packing(tmp_path):
     (tmp_path / "list").write_text(
         "path,text,offset,duration\n0-0.wav,do,0.0371,0.2\n0-0.wav,re,0.3,\n"
     )
-    pack = speech.pack(str(tmp_path / "list"), speech.RECIPE(), "there")
+    pack = speech.pack(str(tmp_path / "list"), TranscribeRecipe(), "there")
     for name, content in pack.files:
         (tmp_path / name).parent.mkdir(exist_ok=True)
         (tmp_path / name).write_bytes(content) if isinstance(content, bytes) else shutil.copy(
             content, tmp_path / name
         )
     here, there = (
-        speech.read_examples(str(tmp_path / name), speech.RECIPE())
+        speech.read_examples(str(tmp_path / name), TranscribeRecipe())
         for name in ("list", pack.source)
     )
     assert [(clip.text, clip.audio()) for clip in there] == [

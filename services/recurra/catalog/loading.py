@@ -20,7 +20,7 @@ def load_model(name: str, version: int, bundle: Bundle, device: Device, limits: 
     info = describe(name, version, bundle.manifest)
     loader = Loader(bundle, device)
     try:
-        pipeline = tasks.serving_side(info.task).load(loader)
+        pipeline = tasks.get(info.task).import_pipeline()(loader)
         arena = arena_on(device, limits.arena_rows, pipeline.state_size)
     except (SetupError, ModuleNotFoundError):
         raise

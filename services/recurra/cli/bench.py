@@ -66,11 +66,11 @@ def command(
     with _address(server, store, device, streams) as address:
         with Client(address) as client:
             info = client.model(name)
-        data = tasks.data_side(info.task)
-        recipe = check_recipe(data.RECIPE, {**info.recipe, "encoding": encoding})
+        data = tasks.get(info.task)
+        recipe = check_recipe(data.recipe_class, {**info.recipe, "encoding": encoding})
         audio, size = None, len
-        if read_chunks := getattr(data, "read_chunks", None):
-            chunks = islice((c for c in read_chunks(file, recipe) if c is not FLUSH), _MAX_INPUTS)
+        if (own := data.read_chunks(file, recipe)) is not None:
+            chunks = islice((c for c in own if c is not FLUSH), _MAX_INPUTS)
             pieces, size = [(c, not isinstance(c, Tensors)) for c in chunks if c], lambda _: 1
         else:
             inputs = islice(data.read_inputs(file, recipe), _MAX_INPUTS)

@@ -38,11 +38,13 @@ def command(
     decoding = options.with_lists(Decoding(beam, boost=boost), phrases, phrase_file, vocabulary)
     with options.predictor(store, server, device, float_only) as predictor:
         info = predictor.model(name)
-        data = tasks.data_side(info.task)
-        recipe = check_recipe(data.RECIPE, {**info.recipe, "encoding": encoding}, overrides or ())
+        data = tasks.get(info.task)
+        recipe = check_recipe(
+            data.recipe_class, {**info.recipe, "encoding": encoding}, overrides or ()
+        )
         examples = data.read_examples(file, recipe)
         predict = partial(predictor.predict_many, info.reference, decoding=decoding)
-        if plot and not hasattr(data, "plot"):
+        if plot and not data.can_plot:
             raise BadInput(
                 f"--plot is for forecasters, and {info.reference} is a {info.task} model"
             )
@@ -52,7 +54,7 @@ def command(
             if error.index is None:
                 raise
             raise type(error)(f"{file}: {error}") from None
-        if plot and hasattr(data, "plot"):
+        if plot:
             data.plot(examples, predict, plot)
     report = {**scores, "model": info.reference, "precision": info.precision}
     if as_json:

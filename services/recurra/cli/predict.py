@@ -7,7 +7,7 @@ from enum import StrEnum
 from functools import partial
 from itertools import count
 from queue import Queue
-from typing import TYPE_CHECKING, Annotated, TypeVar
+from typing import TYPE_CHECKING, Annotated, Any, TypeVar
 
 import typer
 
@@ -20,7 +20,7 @@ from recurra.kinds.chunks import Data
 if TYPE_CHECKING:
     from recurra.kinds.results import Result
     from recurra.recipes.base import Recipe
-    from recurra.tasks.base import DataSide, Input, Predict
+    from recurra.tasks.base import Input, Predict, Task
 
 _T = TypeVar("_T")
 _BATCH = 512
@@ -71,10 +71,12 @@ def command(
     decoding = options.with_lists(numbers, phrases, phrase_file, vocabulary)
     with options.predictor(store, server, device, float_only) as predictor:
         info = predictor.model(name)
-        data = tasks.data_side(info.task)
-        if subtitles and (as_json or len(files or ()) > 1 or data.ANSWER is not Utterance):
+        data = tasks.get(info.task)
+        if subtitles and (
+            as_json or len(files or ()) > 1 or data.result_kind.item_type is not Utterance
+        ):
             raise BadInput("--format takes a speech model and one recording, and no --json")
-        recipe = check_recipe(data.RECIPE, {**info.recipe, "encoding": encoding})
+        recipe = check_recipe(data.recipe_class, {**info.recipe, "encoding": encoding})
         inputs = (item for file in files or ["-"] for item in _read(data, file, recipe))
         predict, place = (
             partial(predictor.predict_many, info.reference, decoding=decoding),
@@ -86,7 +88,10 @@ def command(
 
                 lines = [(srt if subtitles == "srt" else vtt)(r.utterances) for r in results]
             elif as_json:
-                lines = [json_line(as_object(r, data.ANSWER, info.labels)) + "\n" for r in results]
+                lines = [
+                    json_line(as_object(r, data.result_kind.item_type, info.labels)) + "\n"
+                    for r in results
+                ]
             else:
                 lines = [item.render(result) for item, result in zip(batch, results, strict=True)]
                 for result, number in zip(results, place, strict=False):
@@ -95,7 +100,7 @@ def command(
             sys.stdout.flush()
 
 
-def _read(data: "DataSide", file: str, recipe: "Recipe") -> Iterator["Input"]:
+def _read(data: "Task[Any, Any]", file: str, recipe: "Recipe") -> Iterator["Input"]:
     """A file's inputs, each with a place. A whole file needs none: its errors have its name."""
     for number, item in enumerate(data.read_inputs(file, recipe), 1):
         named = item.place or callable(item.data)

@@ -76,8 +76,8 @@ def command(
     decoding = options.with_lists(numbers, phrases, phrase_file, vocabulary)
     with options.predictor(store, server, device, float_only) as predictor:
         info = predictor.model(name)
-        data = tasks.data_side(info.task)
-        kind = data.ANSWER
+        data = tasks.get(info.task)
+        kind = data.result_kind.item_type
         stream = partial(predictor.stream, info.reference, decoding=decoding)
         if kind is Utterance:
             if encoding and not raw:
@@ -85,21 +85,21 @@ def command(
             audio, chunks = audio_chunks(file, raw, paced=not fast)
             (_print_json if as_json else _print_speech)(stream(chunks, audio=audio))
             return
-        if read_chunks := getattr(data, "read_chunks", None):
-            recipe = check_recipe(data.RECIPE, {**info.recipe, "encoding": encoding or UTF_8})
-            own = stream(read_chunks(file, recipe))
+        recipe = check_recipe(data.recipe_class, {**info.recipe, "encoding": encoding or UTF_8})
+        if (own_chunks := data.read_chunks(file, recipe)) is not None:
+            own = stream(own_chunks)
             _print_plain(own) if kind is Passage and not as_json else _print_json(own, info.labels)
             return
         # Plain output has no use for provisional labels, but shows a translation as it grows.
         finals_only = not as_json and kind is not Passage
         text = read_as_it_comes(file, UTF_8 if raw else encoding or UTF_8)
         updates = stream(
-            _flushed_lines(text) if data.FLUSHES_LINES else text, finals_only=finals_only, audio=raw
+            _flushed_lines(text) if data.flushes_lines else text, finals_only=finals_only, audio=raw
         )
         if as_json:
             _print_json(updates, info.labels)
         else:
-            (_print_lines if data.FLUSHES_LINES else _print_plain)(updates)
+            (_print_lines if data.flushes_lines else _print_plain)(updates)
 
 
 def _flushed_lines(pieces: Iterable[str]) -> Iterator[Chunk]:

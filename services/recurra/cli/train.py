@@ -50,11 +50,9 @@ def command(
     """Train a model, export it to ONNX and publish it. Run it again to resume."""
     from recurra import tasks
     from recurra.api.jobs import JobSpec
-    from recurra.kinds.signature import TASK as IMPORTED
     from recurra.store.store import check_name
 
-    tasks.data_side(task)
-    if task == IMPORTED:
+    if not tasks.get(task).can_train:
         raise BadInput("a model made elsewhere is not trained here; use recurra import")
     spec = JobSpec(
         task,
@@ -119,10 +117,10 @@ def _sent(spec: "JobSpec", trainer: "Trainer") -> "JobSpec":
 
     values = read_values(spec.task, spec.recipe) if spec.recipe else {}
     overrides = [*(f"{key}={value}" for key, value in values.items()), *spec.overrides]
-    spec, data = spec._replace(recipe="", overrides=overrides), tasks.data_side(spec.task)
+    spec, data = spec._replace(recipe="", overrides=overrides), tasks.get(spec.task)
     # Only the trainer knows a base's recipe. What matters here is how the files are read.
     reading = [one for one in overrides if not spec.base or _READING.match(one)]
-    recipe = check_recipe(data.RECIPE, {}, reading)
+    recipe = check_recipe(data.recipe_class, {}, reading)
     sources = {"train": spec.train} | ({"dev": spec.dev} if spec.dev else {}) | recipe.files
     there = [source.startswith(_ON_THE_TRAINER) for source in sources.values()]
     if all(there):
@@ -136,8 +134,8 @@ def _sent(spec: "JobSpec", trainer: "Trainer") -> "JobSpec":
         }
         names = {key: pack.source for key, pack in packs.items()}
         overrides += packs["train"].overrides
-        if not spec.base and (pack_start := getattr(data, "pack_start", None)):
-            packs["start"] = pack_start(recipe)
+        if not spec.base:
+            packs["start"] = data.pack_pretrained(recipe)
             overrides += packs["start"].overrides
         spec = spec._replace(upload=trainer.upload(f for p in packs.values() for f in p.files))
     overrides += [f"{key}={names[key]}" for key in recipe.files]

@@ -71,7 +71,7 @@ class _Api:
                 body.decode(errors="replace"), dict.fromkeys(["values", "history"], "float64")
             )
         result = await self.client.predict(info.reference, data)
-        return _json(as_object(result, tasks.data_side(info.task).ANSWER, info.labels))
+        return _json(as_object(result, tasks.get(info.task).result_kind.item_type, info.labels))
 
     async def stream(self, request: web.Request) -> web.WebSocketResponse:
         socket = web.WebSocketResponse(heartbeat=30)

@@ -26,4 +26,4 @@ class Passage(NamedTuple):
     tokens: tuple[Token, ...] = ()  # of a scored line, each with its own log-probability
 
 
-PASSAGES = ResultKind("passages")
+PASSAGES = ResultKind("passages", Passage)

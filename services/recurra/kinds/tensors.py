@@ -128,4 +128,4 @@ def _nested(spec: Spec, data: bytes) -> Any:
 TENSORS = InputKind("tensors")
 
 
-TENSOR_RESULTS = ResultKind("tensors")
+TENSOR_RESULTS = ResultKind("tensors", Tensors)

@@ -47,4 +47,4 @@ def spans_in(tokens: Sequence[Token]) -> list[Span]:
     return spans
 
 
-TOKENS = ResultKind("tokens")
+TOKENS = ResultKind("tokens", Token)

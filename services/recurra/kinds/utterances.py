@@ -25,4 +25,4 @@ class Utterance(NamedTuple):
     alternatives: tuple[Alternative, ...] = ()  # best first, each with its probability
 
 
-UTTERANCES = ResultKind("utterances")
+UTTERANCES = ResultKind("utterances", Utterance)

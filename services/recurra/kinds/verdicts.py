@@ -18,4 +18,4 @@ class Verdict(NamedTuple):
     nodes: tuple[Token, ...] = ()  # of a tree, each before its children; only a leaf has text
 
 
-VERDICTS = ResultKind("verdicts")
+VERDICTS = ResultKind("verdicts", Verdict)

@@ -1,1 +1,1 @@
-"""Scores that compare a model's answers with the right ones."""
+"""Metrics, which compare a model's predictions with the references."""

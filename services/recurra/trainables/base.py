@@ -7,12 +7,13 @@ import numpy as np
 import torch
 
 from recurra.export.spec import GraphSpec
+from recurra.metrics.base import Metric
 
 
 class Trainable(Protocol):
-    """A network joined to its data. A task's `training.prepare` makes one."""
+    """A network joined to its data. A task's `make_trainable` makes one."""
 
-    higher_is_better: bool  # of the metric that `dev_score` gives, from `metrics/direction.py`
+    dev_metric: Metric  # what `dev_score` measures
 
     @property
     def network(self) -> torch.nn.Module: ...

@@ -13,7 +13,6 @@ from recurra.catalog.loading import load_model
 from recurra.engine.engine import Engine
 from recurra.engine.streams import Model
 from recurra.export.from_torch import export_graph, round_to_half
-from recurra.metrics.direction import HIGHER_IS_BETTER, improvement
 from recurra.recipes.base import Recipe
 from recurra.runtime.device import Device
 from recurra.store.manifest import Bundle, Manifest, checksum
@@ -43,7 +42,7 @@ def export_bundle(task: str, trainable: Trainable, recipe: Recipe) -> Bundle:
 
 def score_bundle(bundle: Bundle, recipe: Recipe, dev: Sequence[Any], watcher: Watcher) -> Bundle:
     """Score the model as it will be served, and allow int8 only if its score holds."""
-    data = tasks.data_side(bundle.manifest.task)
+    data = tasks.get(bundle.manifest.task)
 
     def load(int8: bool) -> Model:
         return load_model("new", 0, bundle.with_manifest(int8=int8), Device(), local.LIMITS)
@@ -53,15 +52,13 @@ def score_bundle(bundle: Bundle, recipe: Recipe, dev: Sequence[Any], watcher: Wa
         return {name: value for name, value in scores.items() if not isinstance(value, str)}
 
     scores = score(load(False))
-    metric = next(iter(scores))
-    report = f"dev {metric}: {scores[metric]:.4g} in float"
+    metric = data.main_metric(scores)
+    report = f"dev {metric.name}: {scores[metric.name]:.4g} in float"
     holds = False
     if recipe.int8 and (small := load(True)).info.precision == "int8":
         small_scores = score(small)
-        report += f", {small_scores[metric]:.4g} in int8"
-        gain = improvement(
-            scores[metric], small_scores[metric], higher_is_better=HIGHER_IS_BETTER[metric]
-        )
+        report += f", {small_scores[metric.name]:.4g} in int8"
+        gain = metric.improvement(scores[metric.name], small_scores[metric.name])
         holds = gain >= -recipe.int8_max_loss
         scores = small_scores if holds else scores
     watcher.say(f"{report}; serving {'int8' if holds else 'float'}")

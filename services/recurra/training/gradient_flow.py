@@ -33,9 +33,9 @@ def gradient_norms(
     recipe = choose_recipe(task, None, [f"encoding={encoding}"], base)
     if getattr(recipe, "method", "") == "rtrl":
         recipe = recipe.model_copy(update={"method": "truncated"})
-    examples = tasks.data_side(task).read_examples(source, recipe, training=True)
+    examples = tasks.get(task).read_examples(source, recipe, training=True)
     torch.manual_seed(recipe.seed)
-    trainable = tasks.training_side(task).prepare(recipe, examples, examples, base.bundle.files)
+    trainable = tasks.get(task).make_trainable(recipe, examples, examples, base.bundle.files)
     start_from(base, trainable)
     stacks = {
         n: m for n, m in trainable.network.eval().named_modules() if isinstance(m, RecurrentStack)

@@ -75,7 +75,7 @@ def _run(settings: Settings, queue: Queue, number: int, folder: Path) -> str:
     info = run.train(
         job.task,
         job.name,
-        check_recipe(tasks.data_side(job.task).RECIPE, plan.recipe),
+        check_recipe(tasks.get(job.task).recipe_class, plan.recipe),
         plan.train,
         plan.dev or None,
         store=store,

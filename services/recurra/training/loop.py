@@ -15,7 +15,6 @@ import torch
 
 from recurra.api.jobs import Watcher
 from recurra.core.errors import TrainingFailed
-from recurra.metrics.direction import improvement
 from recurra.recipes.base import Recipe
 from recurra.trainables.base import Trainable
 from recurra.training.checkpoint import Position, RunState
@@ -50,7 +49,7 @@ def fit(
             score = trainable.dev_score(group.device) if group.leads else 0.0
         score = float(group.from_leader(repr(float(score)).encode()))
         best = math.nan if at.best_score is None else at.best_score
-        gain = improvement(best, score, higher_is_better=trainable.higher_is_better)
+        gain = trainable.dev_metric.improvement(best, score)
         at.epochs_since_gain = 0 if gain > 0 else at.epochs_since_gain + 1
         if gain >= 0:  # of equals, the longer trained
             at.best_score = score

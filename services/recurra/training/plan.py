@@ -41,7 +41,7 @@ def choose_recipe(
         values = {**inherited, **(values or {})}
     elif values is None:
         values = shipped_values(task, "default")
-    recipe = check_recipe(tasks.data_side(task).RECIPE, values, overrides)
+    recipe: Recipe = check_recipe(tasks.get(task).recipe_class, values, overrides)
     for key, source in recipe.files.items():
         if base and source != base.bundle.manifest.recipe.get(key):
             raise BadInput(f"fine-tuning starts from the model's own weights, so it takes no {key}")

@@ -27,6 +27,7 @@ from recurra.trainables.base import Trainable
 from recurra.training.bundle import export_bundle, score_bundle
 from recurra.training.errors import PublishingFailed
 from recurra.training.group import Group, joined
+from recurra.training.loop import fit
 from recurra.training.plan import CHECKPOINT_FILE, WEIGHTS_FILE, Base
 from recurra.training.unpublished import Unpublished
 
@@ -62,14 +63,14 @@ def train(
             watcher = Watcher()
         recipe = recipe if base else recipe.resolved()
         examples, dev = _read(task, recipe, train_source, dev_source)
-        if not base and (fit := getattr(tasks.training_side(task), "fit_preprocessing", None)):
-            recipe, examples, dev = fit(recipe, examples, dev)
+        if not base:
+            recipe, examples, dev = tasks.get(task).fit_preprocessing(recipe, examples, dev)
         where = f"{group.size} processes" if group.size > 1 else f"{group.device}{reason}"
         watcher.say(
             f"training on {len(examples):,} examples, with {len(dev):,} for dev, on {where}"
         )
         torch.manual_seed(recipe.seed)
-        trainable = tasks.training_side(task).prepare(
+        trainable = tasks.get(task).make_trainable(
             recipe, examples, dev, base and base.bundle.files
         )
         watcher.say(trainable.summary)
@@ -145,11 +146,10 @@ def _torch_device(wanted: str) -> tuple[torch.device, str]:
 def _read(
     task: str, recipe: Recipe, train_source: str, dev_source: str | None
 ) -> tuple[Sequence[Any], Sequence[Any]]:
-    data = tasks.data_side(task)
+    data = tasks.get(task)
     examples = data.read_examples(train_source, recipe, training=True)
     dev = None if dev_source is None else data.read_examples(dev_source, recipe)
-    if hold_out := getattr(data, "hold_out", None):
-        examples, dev = hold_out(examples, dev, recipe)
+    examples, dev = data.hold_out(examples, dev, recipe)
     if dev is not None:
         return examples, dev
     if len(examples) < 2:

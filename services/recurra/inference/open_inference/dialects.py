@@ -172,7 +172,7 @@ class _OfText(Dialect):
     def _parts(
         self, rows: Sequence[list[Any]], wanted: tuple[str, ...]
     ) -> tuple[Layout, list[bytes]]:
-        kind, labels = tasks.data_side(self.info.task).ANSWER, self.info.labels
+        kind, labels = tasks.get(self.info.task).result_kind.item_type, self.info.labels
         forms: dict[str, Callable[[Result], str]] = {
             "text": as_text,
             "json": lambda result: json_line(as_object(result, kind, labels)),

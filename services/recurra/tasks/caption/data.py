@@ -5,7 +5,6 @@ import re
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from functools import partial
-from itertools import zip_longest
 from pathlib import Path, PurePosixPath
 from typing import Any, NamedTuple
 
@@ -14,19 +13,14 @@ from recurra.io.downloads import file_name
 from recurra.io.files import UTF_8, Line, locate, read_lines
 from recurra.io.tables import Column, read_table
 from recurra.kinds.image import Image
-from recurra.kinds.passages import Passage
-from recurra.tasks.base import Input, Pack, Predict, Scores
+from recurra.metrics.base import Scores
+from recurra.metrics.bleu import caption_scores
+from recurra.tasks.base import Input, Pack, Predict
 from recurra.tasks.caption import hub
 from recurra.tasks.caption.recipe import CaptionRecipe
-from recurra.tasks.translate.data import tokenizer_for
-
-RECIPE = CaptionRecipe
-ANSWER = Passage
-FLUSHES_LINES = False
 
 _IMAGE_NAMES = "image", "file_name", "image_path", "image_name", "path", "file", "img"
 _CAPTION_NAMES = "caption", "text", "captions", "sentence", "description", "comment"
-_PUNCTUATION = re.compile(r"(?<!\w)[^\w\s]|[^\w\s](?!\w)")
 
 Row = tuple[str, str, str]  # the image, a caption and the split
 
@@ -134,7 +128,7 @@ def pack(source: str, recipe: CaptionRecipe, folder: str) -> Pack:
     return Pack(manifest, files, overrides)
 
 
-def pack_start(recipe: CaptionRecipe) -> Pack:
+def pack_pretrained(recipe: CaptionRecipe) -> Pack:
     here, there = (
         hub.encoder_folder(recipe.encoder),
         f"encoder/{Path(recipe.encoder).resolve().name}",
@@ -153,19 +147,4 @@ def read_chunks(source: str, recipe: CaptionRecipe) -> Iterator[Image]:
 
 def evaluate(examples: Sequence[Example], predict: Predict) -> Scores:
     results = predict(Image.read(one.path) for one in examples)
-    return score([result.text for result in results], [one.captions for one in examples])
-
-
-def score(texts: Sequence[str], captions: Sequence[Sequence[str]]) -> Scores:
-    """BLEU-4 against all of an image's captions, in lower case and with no punctuation."""
-    from sacrebleu.metrics.bleu import BLEU
-
-    def plain(text: str) -> str:
-        return _PUNCTUATION.sub(" ", text).lower()
-
-    references: Any = list(zip_longest(*(map(plain, own) for own in captions)))
-    metric = BLEU(tokenize=tokenizer_for([own[0] for own in captions]), force=True)
-    return {
-        "bleu": metric.corpus_score(list(map(plain, texts)), references).score,
-        "images": len(texts),
-    }
+    return caption_scores([result.text for result in results], [one.captions for one in examples])

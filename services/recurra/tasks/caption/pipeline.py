@@ -88,6 +88,3 @@ class Captioner(BeamSearchPipeline):
     def _seen(self, square: Any) -> Encoded:
         (x,) = self.vision.run(["y"], {"x": square.astype(np.float32)})
         return Encoded(x, self._recipe.max_sentence_pieces, 1)
-
-
-load = Captioner

@@ -11,7 +11,7 @@ from torch import Tensor
 from recurra.core.errors import BadInput, RecurraError
 from recurra.export.spec import GraphSpec
 from recurra.kinds.image import Image
-from recurra.metrics.direction import HIGHER_IS_BETTER
+from recurra.metrics.bleu import BLEU, caption_scores
 from recurra.nn.attention import Memory
 from recurra.nn.batching import shuffled_batches
 from recurra.runtime.device import Device
@@ -28,7 +28,7 @@ _MAX_DEV_IMAGES = 1000  # for choosing the epoch; the published score takes them
 
 
 class CaptionTraining:
-    higher_is_better = HIGHER_IS_BETTER["bleu"]
+    dev_metric = BLEU
 
     def __init__(
         self,
@@ -107,7 +107,7 @@ class CaptionTraining:
             seen = self._encode(rows, [1] * len(rows), device)
             found = greedy(self.network.decoder, *seen, self._recipe.max_sentence_pieces)
             texts += map(self.target.decode, found)
-        return float(data.score(texts, [one.captions for one in self._dev])["bleu"])
+        return float(caption_scores(texts, [one.captions for one in self._dev])["bleu"])
 
     def graphs(self) -> dict[str, GraphSpec]:
         return self.network.graphs()
@@ -124,6 +124,3 @@ def _square(path: str, size: int) -> np.ndarray:
         return pixels(image, size) if size else np.empty(0)
     except RecurraError as error:
         raise type(error)(f"{path}: {error}") from None
-
-
-prepare = CaptionTraining

@@ -9,13 +9,9 @@ from recurra.core.errors import BadInput
 from recurra.io.files import Line, read_lines
 from recurra.io.tables import ROWS_BEFORE_HEADER, Column, Table, read_table
 from recurra.kinds.results import Result
-from recurra.kinds.verdicts import Verdict
-from recurra.tasks.base import Input, Pack, Predict, Scores
+from recurra.metrics.base import Scores
+from recurra.tasks.base import Input, Predict
 from recurra.tasks.classify.recipe import ClassifyRecipe
-
-RECIPE = ClassifyRecipe
-ANSWER = Verdict
-FLUSHES_LINES = True
 
 _TEXT_NAMES = "text", "sentence", "review", "question", "message", "content", "comment", "tweet"
 LABEL_NAMES = "label", "class", "category", "sentiment", "intent", "topic", "target", "labels"
@@ -91,10 +87,6 @@ def _one_spelling(examples: list[Example]) -> list[Example]:
 
 def _key(label: str) -> str:
     return label.casefold() if len(label) > 1 else label
-
-
-def pack(source: str, recipe: ClassifyRecipe, folder: str) -> Pack:
-    return Pack.of([source], folder)
 
 
 def read_inputs(source: str, recipe: ClassifyRecipe) -> Iterator[Input]:

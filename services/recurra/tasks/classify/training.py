@@ -13,7 +13,7 @@ from torch.nn.utils.rnn import pad_sequence
 
 from recurra.core.errors import BadInput
 from recurra.export.spec import GraphSpec
-from recurra.metrics.direction import HIGHER_IS_BETTER
+from recurra.metrics.classification import ACCURACY
 from recurra.nn.batching import length_buckets
 from recurra.tasks.classify.data import Example
 from recurra.tasks.classify.network import ClassifyNetwork
@@ -61,7 +61,7 @@ def _split(examples: Sequence[Example]) -> list[tuple[list[str], str]]:
 class Classifying:
     """A subclass encodes the examples and makes the network."""
 
-    higher_is_better = HIGHER_IS_BETTER["accuracy"]
+    dev_metric = ACCURACY
     network: ClassifyNetwork
     _train: Encoded
     _dev: Encoded
@@ -151,6 +151,3 @@ class ClassifyTraining(Classifying):
 
     def codec_files(self) -> dict[str, bytes]:
         return {word_features.FILE: self.codec.to_bytes()}
-
-
-prepare = ClassifyTraining

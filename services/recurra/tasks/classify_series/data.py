@@ -6,15 +6,11 @@ from typing import NamedTuple
 from recurra.core.errors import BadInput
 from recurra.io.tables import Column
 from recurra.kinds.chunks import FLUSH, Chunk
-from recurra.kinds.verdicts import Verdict
+from recurra.metrics.base import Scores
 from recurra.series.tables import Measured, Row, SeriesFile, as_tensors, names_in, read_live
-from recurra.tasks.base import Input, Pack, Predict, Scores
+from recurra.tasks.base import Input, Predict
 from recurra.tasks.classify.data import LABEL_NAMES, as_line, labels_of, score
 from recurra.tasks.classify_series.recipe import SeriesClassifyRecipe
-
-RECIPE = SeriesClassifyRecipe
-ANSWER = Verdict
-FLUSHES_LINES = False
 
 
 class Example(NamedTuple):
@@ -39,10 +35,6 @@ def read_examples(
     if unlabelled := [one.name for one in every if not one.label]:
         raise BadInput(f"{source}: series {unlabelled[0]!r:.40} has no label in its first row")
     return [Example(columns, one.rows, one.label) for one in every]
-
-
-def pack(source: str, recipe: SeriesClassifyRecipe, folder: str) -> Pack:
-    return Pack.of([source], folder)
 
 
 def read_inputs(source: str, recipe: SeriesClassifyRecipe) -> Iterator[Input]:

@@ -47,6 +47,3 @@ class SeriesClassifier(OneWayClassifier):
             raise TooLarge(f"a chunk has {count:,} rows; the limit is {MAX_CLASSIFIED_ROWS:,}")
         text.words += list(chunk.arrays()["values"].reshape(count, len(self._scaling.columns)))
         text.end += count
-
-
-load = SeriesClassifier

@@ -58,6 +58,3 @@ class SeriesClassifyTraining(Classifying):
 
     def codec_files(self) -> dict[str, bytes]:
         return {}
-
-
-prepare = SeriesClassifyTraining

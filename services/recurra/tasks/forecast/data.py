@@ -6,14 +6,11 @@ from typing import NamedTuple
 from recurra.core.errors import BadInput
 from recurra.core.limits import MAX_TENSORS_BYTES
 from recurra.kinds.tensors import Tensors
+from recurra.metrics.base import Scores
 from recurra.series.tables import Row, SeriesFile, as_tensors, names_in, read_live
-from recurra.tasks.base import Input, Pack, Predict, Scores
+from recurra.tasks.base import Input, Predict
 from recurra.tasks.forecast.recipe import ForecastRecipe
-from recurra.tasks.imported.data import as_line
-
-RECIPE = ForecastRecipe
-ANSWER = Tensors
-FLUSHES_LINES = False
+from recurra.tasks.rendering import tensors_line
 
 
 class Series(NamedTuple):
@@ -95,10 +92,6 @@ def _read(source: str, recipe: ForecastRecipe, optional: Sequence[str]) -> list[
     ]
 
 
-def pack(source: str, recipe: ForecastRecipe, folder: str) -> Pack:
-    return Pack.of([source], folder)
-
-
 def _unneeded(recipe: ForecastRecipe) -> list[str]:
     return recipe.fitted.targets if recipe.simulate and recipe.fitted else []
 
@@ -112,7 +105,7 @@ def read_inputs(source: str, recipe: ForecastRecipe) -> Iterator[Input]:
             if recipe.simulate
             else {"history": series.rows[-(recipe.lookback or fitting) :]}
         )
-        yield Input(as_tensors(**rows), as_line)
+        yield Input(as_tensors(**rows), tensors_line)
 
 
 def read_chunks(source: str, recipe: ForecastRecipe) -> Iterator[Tensors]:

@@ -166,6 +166,3 @@ class Forecasting(Pipeline):
     def _answers(self, y: Any, counts: list[int]) -> Columns:
         each = (y * self._scale + self._mean).view(f"V{self._scale.nbytes}").ravel().tolist()
         return Columns(counts, [list(repeat(self._layout, len(each))), each], Tensors)
-
-
-load = Forecasting

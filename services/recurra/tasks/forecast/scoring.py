@@ -11,8 +11,9 @@ from recurra.core.errors import BadInput
 from recurra.core.limits import MAX_ANSWERS_BYTES, MAX_TENSORS_BYTES
 from recurra.io.plots import panels
 from recurra.kinds.tensors import Tensors
+from recurra.metrics.base import Scores
 from recurra.series.scaling import Doubles
-from recurra.tasks.base import Predict, Scores
+from recurra.tasks.base import Predict
 from recurra.tasks.forecast import baselines
 
 if TYPE_CHECKING:

@@ -16,7 +16,7 @@ from torch import Tensor, nn
 
 from recurra.core.errors import BadInput
 from recurra.export.spec import GraphSpec
-from recurra.metrics.direction import HIGHER_IS_BETTER
+from recurra.metrics.regression import MSE
 from recurra.nn.batching import FEWEST_BATCHES
 from recurra.nn.carried import CarriedState
 from recurra.series.scaling import Doubles, Scaling, fit_scale
@@ -53,7 +53,7 @@ def fit_preprocessing(
 
 
 class ForecastTraining:
-    higher_is_better = HIGHER_IS_BETTER["mse"]
+    dev_metric = MSE
 
     def __init__(
         self,
@@ -205,6 +205,3 @@ def _with_body(network: Forecaster, body: nn.Module) -> Forecaster:
     other = copy.copy(network)
     other._modules = {"body": body}
     return other
-
-
-prepare = ForecastTraining

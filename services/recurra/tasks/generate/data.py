@@ -6,15 +6,11 @@ from collections.abc import Iterator, Sequence
 from recurra.api.decoding import Decoding
 from recurra.core.errors import BadInput
 from recurra.io.files import read_lines
-from recurra.kinds.passages import Passage
 from recurra.kinds.results import Result
-from recurra.tasks.base import Input, Pack, Predict, Scores
+from recurra.metrics.base import Scores
+from recurra.tasks.base import Input, Predict
 from recurra.tasks.generate import lines
 from recurra.tasks.generate.recipe import GenerateRecipe
-
-RECIPE = GenerateRecipe
-ANSWER = Passage
-FLUSHES_LINES = True
 
 _BLOCK_CHARS = 20_000
 _FEWEST_TRAINING_BLOCKS = 100  # so that a part of a small file can be held out
@@ -32,10 +28,6 @@ def read_examples(source: str, recipe: GenerateRecipe, *, training: bool = False
             blocks.append("")
         blocks[-1] += line
     return blocks
-
-
-def pack(source: str, recipe: GenerateRecipe, folder: str) -> Pack:
-    return Pack.of([source], folder)
 
 
 def read_inputs(source: str, recipe: GenerateRecipe) -> Iterator[Input]:

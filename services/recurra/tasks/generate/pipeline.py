@@ -322,6 +322,3 @@ def _deliver(work: _Work, done: bool) -> None:
     elif not work.codec_state.finals_only and (count := draft.certain(stops)):
         work.out.append(Passage(draft.unsent[:count], line.start, line.end, boundary))
         work.draft = draft._replace(unsent=draft.unsent[count:], sent=True)
-
-
-load = Generator

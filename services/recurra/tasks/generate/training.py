@@ -15,7 +15,7 @@ from torch import Tensor, nn
 
 from recurra.core.errors import BadInput
 from recurra.export.spec import GraphSpec
-from recurra.metrics.direction import HIGHER_IS_BETTER
+from recurra.metrics.likelihood import PERPLEXITY
 from recurra.nn.batching import FEWEST_BATCHES
 from recurra.nn.carried import CarriedState
 from recurra.nn.losses import head_loss
@@ -35,7 +35,7 @@ def _lines(blocks: Sequence[str]) -> list[str]:
 
 
 class GenerateTraining:
-    higher_is_better = HIGHER_IS_BETTER["perplexity"]
+    dev_metric = PERPLEXITY
 
     def __init__(
         self,
@@ -105,6 +105,3 @@ class GenerateTraining:
 
     def codec_files(self) -> dict[str, bytes]:
         return self.codec.files
-
-
-prepare = GenerateTraining

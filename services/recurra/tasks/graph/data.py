@@ -14,16 +14,12 @@ from recurra.io.files import UTF_8, read_lines
 from recurra.kinds.chunks import FLUSH, Chunk
 from recurra.kinds.objects import as_text, json_line
 from recurra.kinds.results import Result
-from recurra.kinds.verdicts import Verdict
-from recurra.tasks.base import Input, Pack, Predict, Scores
+from recurra.metrics.base import Scores
+from recurra.tasks.base import Input, Pack, Predict
 from recurra.tasks.classify import data as classify
 from recurra.tasks.graph import tu
 from recurra.tasks.graph.node_link import Graph, graph_of, loads
 from recurra.tasks.graph.recipe import GraphRecipe, Predicts
-
-RECIPE = GraphRecipe
-ANSWER = Verdict
-FLUSHES_LINES = True
 
 _TARGET_NAMES = "label", "class", "y", "target", "value"
 _FEW_GRAPHS = 10

@@ -103,6 +103,3 @@ class GraphReader(DocumentPipeline):
 
 def _usual(features: list[Feature]) -> dict[str, object]:
     return {one.key: one.categories[0] if one.categories else one.mean for one in features}
-
-
-load = GraphReader

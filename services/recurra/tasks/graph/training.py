@@ -10,7 +10,7 @@ from torch.nn.functional import cross_entropy, mse_loss, one_hot
 
 from recurra.core.errors import BadInput
 from recurra.export.spec import GraphSpec
-from recurra.metrics.direction import HIGHER_IS_BETTER
+from recurra.metrics.regression import MSE
 from recurra.nn.batching import shuffled_batches
 from recurra.series.tables import names_in
 from recurra.tasks.graph import features
@@ -54,7 +54,7 @@ def fit_preprocessing(
 
 
 class GraphTraining:
-    higher_is_better = HIGHER_IS_BETTER["mse"]
+    dev_metric = MSE
 
     def __init__(
         self,
@@ -127,6 +127,3 @@ class GraphTraining:
 
     def codec_files(self) -> dict[str, bytes]:
         return {}
-
-
-prepare = GraphTraining

@@ -1,31 +1,24 @@
 """An imported model's files: a JSON object a line, with nested lists for each input."""
 
 from collections.abc import Iterator
-from typing import Any, NoReturn
 
 import orjson
 
 from recurra.core.errors import BadInput
 from recurra.io.files import read_lines
-from recurra.kinds.objects import as_object, json_line
-from recurra.kinds.results import Result
 from recurra.kinds.signature import Signature
 from recurra.kinds.tensors import Tensors
 from recurra.recipes.base import Recipe
 from recurra.tasks.base import Input
+from recurra.tasks.rendering import tensors_line
 
 
 class ImportedRecipe(Signature, Recipe):
     """Import writes it. No setting of training applies."""
 
 
-RECIPE = ImportedRecipe
-ANSWER = Tensors
-FLUSHES_LINES = False
-
-
 def read_inputs(source: str, recipe: ImportedRecipe) -> Iterator[Input]:
-    return (Input(chunk, as_line, place) for place, chunk in _parsed_lines(source, recipe))
+    return (Input(chunk, tensors_line, place) for place, chunk in _parsed_lines(source, recipe))
 
 
 def read_chunks(source: str, recipe: ImportedRecipe) -> Iterator[Tensors]:
@@ -50,14 +43,3 @@ def parse(text: str, dtypes: dict[str, str]) -> Tensors:
         raise BadInput(f"not JSON: {error}") from None
     values = values if isinstance(values, dict) else {next(iter(dtypes)): values}
     return Tensors.from_lists(values, dtypes)
-
-
-def as_line(result: Result) -> str:
-    return json_line(as_object(result, Tensors, ())) + "\n"
-
-
-def read_examples(*_: Any, **__: Any) -> NoReturn:
-    raise BadInput("an imported model has no labelled files, so it is neither trained nor scored")
-
-
-pack = evaluate = read_examples

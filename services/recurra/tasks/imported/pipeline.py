@@ -152,6 +152,3 @@ def _rounds(
                 number, fresh = number + 1, False
         after.append(fresh)
     return rounds, after
-
-
-load = Imported

@@ -9,15 +9,11 @@ from recurra.core.errors import BadInput
 from recurra.io.files import Line, read_lines
 from recurra.kinds.objects import as_text
 from recurra.kinds.results import Result
-from recurra.kinds.tokens import Token
-from recurra.tasks.base import Input, Pack, Predict, Scores
+from recurra.metrics.base import Scores
+from recurra.tasks.base import Input, Predict
 from recurra.tasks.tag import columns, conllu, scheme, scores
 from recurra.tasks.tag.recipe import TagRecipe
 from recurra.tasks.tag.sentence import Rows, Sentence, find_raw
-
-RECIPE = TagRecipe
-ANSWER = Token
-FLUSHES_LINES = False
 
 
 def read_examples(source: str, recipe: TagRecipe, *, training: bool = False) -> list[Sentence]:
@@ -61,10 +57,6 @@ def _from_conllu(
         if block.words:
             words, labels = ([row[column] for row in block.words] for column in (word, label))
             yield Rows(words, labels, block.numbers, block.comments(), block.tokens())
-
-
-def pack(source: str, recipe: TagRecipe, folder: str) -> Pack:
-    return Pack.of([source], folder)
 
 
 def read_inputs(source: str, recipe: TagRecipe) -> Iterator[Input]:

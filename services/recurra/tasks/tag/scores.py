@@ -6,7 +6,7 @@ from itertools import pairwise
 
 from recurra.kinds.entities import find_entities
 from recurra.kinds.tokens import Token, spans_in
-from recurra.tasks.base import Scores
+from recurra.metrics.base import Scores
 from recurra.tasks.tag.sentence import Opens, Sentence, is_spaced
 
 Tokens = Sequence[Token]

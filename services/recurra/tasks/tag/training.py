@@ -13,7 +13,7 @@ from torch.nn.utils.rnn import pad_sequence
 
 from recurra.core.errors import BadInput
 from recurra.export.spec import GraphSpec
-from recurra.metrics.direction import HIGHER_IS_BETTER
+from recurra.metrics.classification import ACCURACY
 from recurra.nn.batching import length_buckets
 from recurra.tasks.tag import character_features, scheme
 from recurra.tasks.tag.constraints import Constraints
@@ -65,7 +65,7 @@ class _Encoded:
 
 
 class TagTraining:
-    higher_is_better = HIGHER_IS_BETTER["accuracy"]
+    dev_metric = ACCURACY
 
     def __init__(
         self,
@@ -196,6 +196,3 @@ class TagTraining:
             {character_features.FILE: self._segmenter.codec.to_bytes()} if self._segmenter else {}
         )
         return {word_features.FILE: self.codec.to_bytes()} | more
-
-
-prepare = TagTraining

@@ -11,14 +11,11 @@ from recurra.core.recording import Recording
 from recurra.io.files import UTF_8, locate, read_lines
 from recurra.io.tables import Column, read_table
 from recurra.kinds.audio import Audio
-from recurra.kinds.utterances import Utterance
-from recurra.tasks.base import Input, Pack, Predict, Scores
+from recurra.metrics.base import Scores
+from recurra.metrics.wer import transcript_scores
+from recurra.tasks.base import Input, Pack, Predict
 from recurra.tasks.transcribe.recipe import TranscribeRecipe
-from recurra.text.spacing import joined, words_of
-
-RECIPE = TranscribeRecipe
-ANSWER = Utterance
-FLUSHES_LINES = False
+from recurra.text.spacing import words_of
 
 _AUDIO_NAMES = "audio_filepath", "path", "audio", "wav_filename", "file_name", "file", "wav"
 _TEXT_NAMES = "text", "sentence", "transcript", "transcription"
@@ -112,17 +109,4 @@ def read_inputs(source: str, recipe: TranscribeRecipe) -> Iterator[Input]:
 
 def evaluate(examples: Sequence[Clip], predict: Predict) -> Scores:
     results = predict(clip.audio() for clip in examples)
-    return score([result.text for result in results], [clip.text for clip in examples])
-
-
-def score(texts: Sequence[str], references: Sequence[str]) -> Scores:
-    """Word and character error rates, and the share of clips with no error. Spaces count."""
-    import jiwer
-
-    got, wanted = ([words_of(text) for text in side] for side in (texts, references))
-    return {
-        "wer": 100 * jiwer.wer(list(map(" ".join, wanted)), list(map(" ".join, got))),
-        "cer": 100 * jiwer.cer(list(map(joined, wanted)), list(map(joined, got))),
-        "accuracy": 100 * sum(map(list.__eq__, got, wanted)) / len(wanted),
-        "clips": len(wanted),
-    }
+    return transcript_scores([result.text for result in results], [clip.text for clip in examples])

@@ -15,7 +15,7 @@ from recurra.audio import codec, ngram
 from recurra.audio.codec import FRAME_HOPS, STEP_HOPS, STEP_S, SpeechCodec
 from recurra.core.errors import BadInput
 from recurra.export.spec import GraphSpec
-from recurra.metrics.direction import HIGHER_IS_BETTER
+from recurra.metrics.likelihood import WORD_PROBABILITY
 from recurra.nn.batching import length_buckets
 from recurra.tasks.transcribe.augment import Augmenter, Row, Said, lay_out
 from recurra.tasks.transcribe.clips import ClipAudio
@@ -47,7 +47,7 @@ class _Trained(nn.Module):
 
 
 class TranscribeTraining:
-    higher_is_better = HIGHER_IS_BETTER["word_probability"]
+    dev_metric = WORD_PROBABILITY
 
     def __init__(
         self,
@@ -191,6 +191,3 @@ def _ctc(scores: Tensor, places: Tensor, lengths: list[int], targets: list[list[
         reduction="sum",
         zero_infinity=True,  # a clip that is too short for its transcript
     )
-
-
-prepare = TranscribeTraining

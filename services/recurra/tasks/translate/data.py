@@ -8,13 +8,10 @@ from typing import NamedTuple
 from recurra.core.errors import BadInput
 from recurra.io.files import read_lines
 from recurra.io.tables import ROWS_BEFORE_HEADER, Column, read_table
-from recurra.kinds.passages import Passage
-from recurra.tasks.base import Input, Pack, Predict, Scores
+from recurra.metrics.base import Scores
+from recurra.metrics.bleu import translation_scores
+from recurra.tasks.base import Input, Pack, Predict
 from recurra.tasks.translate.recipe import TranslateRecipe
-
-RECIPE = TranslateRecipe
-ANSWER = Passage
-FLUSHES_LINES = False
 
 _SOURCE_NAMES, _TARGET_NAMES = ("source", "src"), ("target", "tgt", "trg")
 _LANGUAGE = re.compile(r"[a-z]{2}([-_][a-z]{2,4})?", re.IGNORECASE)
@@ -83,22 +80,6 @@ def read_inputs(source: str, recipe: TranslateRecipe) -> Iterator[Input]:
 
 def evaluate(examples: Sequence[Pair], predict: Predict) -> Scores:
     results = predict([pair.source for pair in examples])
-    return score([result.text for result in results], [pair.target for pair in examples])
-
-
-def tokenizer_for(references: Sequence[str]) -> str:
-    sample = "".join(references)
-    return "zh" if sum("\u4e00" <= c <= "\u9fff" for c in sample) > len(sample) / 3 else "13a"
-
-
-def score(texts: Sequence[str], references: Sequence[str], *, chrf: bool = True) -> Scores:
-    """Cased sacreBLEU and chrF on raw text, with their signatures."""
-    from sacrebleu.metrics.bleu import BLEU
-    from sacrebleu.metrics.chrf import CHRF
-
-    metrics = {"bleu": BLEU(tokenize=tokenizer_for(references), force=True), "chrf": CHRF()}
-    scores: Scores = {}
-    for name in ("bleu", "chrf") if chrf else ("bleu",):
-        scores[name] = metrics[name].corpus_score(texts, [references]).score
-        scores[f"{name}_signature"] = str(metrics[name].get_signature())
-    return scores | {"sentences": len(texts)}
+    return translation_scores(
+        [result.text for result in results], [pair.target for pair in examples]
+    )

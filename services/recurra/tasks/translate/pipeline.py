@@ -65,6 +65,3 @@ class Translator(BeamSearchPipeline):
     def _encode(self, row: int, source: list[int]) -> Encoded:
         count = len(source)
         return Encoded(np.array([*source, END]), 3 * count + 10, (count + 1) / _PIECES_A_TURN)
-
-
-load = Translator

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from recurra.core.errors import BadInput
 from recurra.export.spec import GraphSpec
-from recurra.metrics.direction import HIGHER_IS_BETTER
+from recurra.metrics.bleu import BLEU, translation_scores
 from recurra.nn.batching import length_buckets
 from recurra.tasks.translate import data
 from recurra.tasks.translate.network import TranslateNetwork
@@ -48,7 +48,7 @@ class _Side:
 
 
 class TranslateTraining:
-    higher_is_better = HIGHER_IS_BETTER["bleu"]
+    dev_metric = BLEU
 
     def __init__(
         self,
@@ -116,13 +116,10 @@ class TranslateTraining:
             seen = self.network.encode(ids.clamp(min=0), lengths)
             texts += map(self.target.decode, greedy(self.network.decoder, *seen, 2 * len(ids) + 10))
         references = [self._dev[row].target for row in order]
-        return float(data.score(texts, references, chrf=False)["bleu"])
+        return float(translation_scores(texts, references, chrf=False)["bleu"])
 
     def graphs(self) -> dict[str, GraphSpec]:
         return self.network.graphs()
 
     def codec_files(self) -> dict[str, bytes]:
         return {SOURCE_FILE: self.source.data, TARGET_FILE: self.target.data}
-
-
-prepare = TranslateTraining

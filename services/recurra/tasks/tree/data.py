@@ -8,15 +8,11 @@ from recurra.io.files import read_lines
 from recurra.io.tables import ROWS_BEFORE_HEADER
 from recurra.kinds.chunks import FLUSH, Chunk
 from recurra.kinds.results import Result
-from recurra.kinds.verdicts import Verdict
-from recurra.tasks.base import Input, Pack, Predict, Scores
+from recurra.metrics.base import Scores
+from recurra.tasks.base import Input, Predict
 from recurra.tasks.classify.data import score
 from recurra.tasks.tree.brackets import Tree, parse, written
 from recurra.tasks.tree.recipe import TreeRecipe
-
-RECIPE = TreeRecipe
-ANSWER = Verdict
-FLUSHES_LINES = True
 
 
 class Example(NamedTuple):
@@ -55,10 +51,6 @@ def read_examples(source: str, recipe: TreeRecipe, *, training: bool = False) ->
     if not examples:
         raise BadInput(f"{source} has no trees in brackets")
     return examples
-
-
-def pack(source: str, recipe: TreeRecipe, folder: str) -> Pack:
-    return Pack.of([source], folder)
 
 
 def read_inputs(source: str, recipe: TreeRecipe) -> Iterator[Input]:

@@ -71,6 +71,3 @@ class TreeLabeller(DocumentPipeline):
             nodes[:, start:end] = _run(self._compose, left=blends[0], right=blends[1])
         logits: Array = _run(self._head, x=nodes)[0]
         return logits
-
-
-load = TreeLabeller

@@ -10,7 +10,7 @@ from torch.nn.functional import cross_entropy
 
 from recurra.core.errors import BadInput
 from recurra.export.spec import GraphSpec
-from recurra.metrics.direction import HIGHER_IS_BETTER
+from recurra.metrics.classification import ACCURACY
 from recurra.nn.batching import shuffled_batches
 from recurra.tasks.tree.brackets import Tree
 from recurra.tasks.tree.data import Example
@@ -24,7 +24,7 @@ _MOST_LABELS, _NONE, _UNKNOWN = 1000, -100, -1
 
 
 class TreeTraining:
-    higher_is_better = HIGHER_IS_BETTER["accuracy"]
+    dev_metric = ACCURACY
 
     def __init__(
         self,
@@ -82,6 +82,3 @@ class TreeTraining:
 
     def codec_files(self) -> dict[str, bytes]:
         return {word_features.FILE: self.codec.to_bytes()}
-
-
-prepare = TreeTraining

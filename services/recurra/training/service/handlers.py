@@ -66,7 +66,7 @@ class Training:
     def _plan(self, spec: JobSpec) -> Plan:
         """Refuse now whatever can be found wrong without reading the data."""
         check_name(spec.name)
-        tasks.data_side(spec.task)
+        tasks.get(spec.task)
         base = find_base(self._store, spec.task, spec.base) if spec.base else None
         values = shipped_values(spec.task, spec.recipe) if spec.recipe else None
         recipe = choose_recipe(spec.task, values, spec.overrides, base)

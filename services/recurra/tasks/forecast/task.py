@@ -1,0 +1,47 @@
+"""The declaration of the `forecast` task."""
+
+from collections.abc import Sequence
+
+from recurra.kinds.tensors import TENSOR_RESULTS, TENSORS
+from recurra.metrics.regression import MSE
+from recurra.tasks.base import PipelineFactory, Task, TrainableFactory
+from recurra.tasks.forecast import data
+from recurra.tasks.forecast.data import Series
+from recurra.tasks.forecast.recipe import ForecastRecipe
+
+
+class ForecastTask(Task[ForecastRecipe, Series]):
+    """Forecasts or simulates time series."""
+
+    recipe_class = ForecastRecipe
+    input_kind = TENSORS
+    result_kind = TENSOR_RESULTS
+    metrics = (MSE,)
+    can_plot = True
+
+    read_examples = staticmethod(data.read_examples)
+    read_inputs = staticmethod(data.read_inputs)
+    read_chunks = staticmethod(data.read_chunks)
+    evaluate = staticmethod(data.evaluate)
+    hold_out = staticmethod(data.hold_out)
+    plot = staticmethod(data.plot)
+
+    def import_pipeline(self) -> PipelineFactory:
+        from recurra.tasks.forecast.pipeline import Forecasting
+
+        return Forecasting
+
+    def import_trainable(self) -> TrainableFactory[ForecastRecipe, Series]:
+        from recurra.tasks.forecast.training import ForecastTraining
+
+        return ForecastTraining
+
+    def fit_preprocessing(
+        self, recipe: ForecastRecipe, train: Sequence[Series], dev: Sequence[Series]
+    ) -> tuple[ForecastRecipe, Sequence[Series], Sequence[Series]]:
+        from recurra.tasks.forecast.training import fit_preprocessing
+
+        return fit_preprocessing(recipe, train, dev)
+
+
+TASK = ForecastTask()
