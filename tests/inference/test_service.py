@@ -100,7 +100,7 @@ def test_health_reflection_and_model_calls(server, stub):
     [
         ("StreamText", [pb.StreamTextRequest(text="a")], "INVALID_ARGUMENT", "first message"),
         ("StreamText", [first(), first()], "INVALID_ARGUMENT", "in no other"),
-        ("StreamText", [first("nope")], "NOT_FOUND", "gru-lookahead-tagger, bigru-tagger"),
+        ("StreamText", [first("nope")], "NOT_FOUND", "bigru_before-tagger, bilstm-tagger"),
         ("StreamText", [first("é" * 9000)], "NOT_FOUND", "unknown model"),
         ("StreamText", [first(words=pb.Words(words=["a" * 2000]))], "OUT_OF_RANGE", "limit is 1024"),
         ("StreamText", [first(text="a" * MAX_MESSAGE_BYTES)], "RESOURCE_EXHAUSTED", "larger than max"),
