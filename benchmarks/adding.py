@@ -16,6 +16,7 @@ _STEPS, _BATCH, _HIDDEN, _SOLVED = 5000, 32, 32, 0.005
 
 
 def _problems(length, count):
+    """Return `count` random sequences, [time, batch, (value, mark)], and their marked sums."""
     x, rows = torch.zeros(length, count, 2), torch.arange(count)
     x[..., 0] = torch.rand(length, count)
     for first in (0, length // 2):
@@ -24,7 +25,8 @@ def _problems(length, count):
 
 
 def _error(cell, length):
-    """On new problems, after `_STEPS` steps or once it is solved."""
+    """Train the cell until it solves the problem or for `_STEPS` steps, and return its test
+    error."""
     torch.manual_seed(0)
     stack, head = RecurrentStack(cell, 2, _HIDDEN, 1, forget_bias=5), nn.Linear(_HIDDEN, 1)
     network = nn.ModuleList([stack, head])
@@ -49,6 +51,7 @@ def _error(cell, length):
 
 
 def run(options):
+    """Tabulate and plot each cell's squared error by sequence length."""
     torch.set_num_threads(1)
     torch.set_flush_denormal(True)
     errors = {cell: {str(length): _error(cell, length) for length in LENGTHS} for cell in CELLS}

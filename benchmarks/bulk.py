@@ -9,7 +9,7 @@ from recurra.client import AsyncClient, Decoding
 
 
 def bulk_rate(address, name, inputs, seconds, size=128, decoding=Decoding()):  # noqa: B008
-    """Inputs a second. Four requests are in flight, so that the server never waits."""
+    """Return the inputs answered a second, with four requests in flight to keep the server busy."""
     source = cycle(inputs)
 
     async def send(client, until):

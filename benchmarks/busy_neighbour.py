@@ -38,7 +38,7 @@ def running(command, **options):
 
 
 def epoch_seconds(corpus, variables):
-    """The mean time of an epoch of `recurra train`, after its first."""
+    """Return the mean time of an epoch of `recurra train`, leaving out the first."""
     ours = {key: value for key, value in os.environ.items() if "OMP_" not in key} | variables
     with tempfile.TemporaryDirectory() as store:
         command = [sys.executable, "-m", "recurra.cli", "train", "tag", "--train", corpus]

@@ -26,10 +26,12 @@ STARTERS = Path(__file__).parents[1] / "models"
 
 
 class Case(NamedTuple):
+    """A model, and the inputs to time it on."""
+
     name: str
-    what: str  # one input
+    what: str  # describes one input, for the table
     inputs: list
-    grown: Callable  # from a number, one input that is so many times some size
+    grown: Callable  # given n, returns one input of n times a base size
     decoding: Decoding = Decoding()
 
 
@@ -49,7 +51,7 @@ def _photo(image, times):
 
 
 def write_walks(path, count):
-    """Series of two classes: noise, and its running sum."""
+    """Write labelled series of two classes, noise and its running sum, and return the path."""
     rng, rows = np.random.default_rng(0), ["series,label,x\n"]
     for number in range(count):
         values = rng.normal(size=50)
@@ -61,7 +63,7 @@ def write_walks(path, count):
 
 
 def _store(options):
-    """One that holds them all."""
+    """Return a store with every case's model, training or importing those that are missing."""
     store = Store(options.work / "every-model")
     for name in ("sst", "ptb"):
         text.trained(options, name)
@@ -84,7 +86,7 @@ def _store(options):
 
 
 def every_case(options):
-    """With their store."""
+    """Return the store of models, and a `Case` for each of them."""
     store, rng = _store(options), random.Random(0)
 
     def lines(name):
@@ -132,7 +134,7 @@ def every_case(options):
 
 
 def as_files(name, inputs, folder):
-    """For the command line."""
+    """Write the inputs as files for `recurra predict`, and return their paths."""
     folder, first = Path(tempfile.mkdtemp(dir=folder)), inputs[0]
     if isinstance(first, Audio | Image):
         files = [folder / str(number) for number in range(len(inputs))]

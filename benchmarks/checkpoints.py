@@ -31,6 +31,7 @@ PIECES = [(Tensors.of({"x": np.ones(2560, np.float32)}), False)]
 
 
 def run(options):
+    """Tabulate the server's CPU time a chunk, with and without checkpoints, by size of state."""
     store, rows = Store(options.work / "checkpoints"), {}
     for size in KIBIBYTES:
         if not store.versions(f"total-{size}"):

@@ -17,7 +17,10 @@ STREAMS = 100_000
 
 
 def memory(options):
-    """Every stream takes a word, so that its state's pages are really in use."""
+    """Measure the server's memory when empty and with `STREAMS` open streams.
+
+    Every stream is sent a word, so that the pages of its state are really in use.
+    """
 
     async def start(client, word):
         stream = await client.open(reference.NAME)
@@ -36,6 +39,7 @@ def memory(options):
 
 
 def start_up(options):
+    """Measure the time from starting a server to its first answer."""
     store = options.work / "en-pos-alone"
     shutil.rmtree(store, ignore_errors=True)
     shutil.copytree(STARTERS / "en-pos", store / "en-pos")

@@ -40,6 +40,7 @@ LIMITS = Limits()
 
 
 def rate(work, items, seconds):
+    """Call `work`, which handles `items` items, for `seconds`, and return the items a second."""
     for _ in range(3):
         work()
     started, count = time.perf_counter(), 0
@@ -50,7 +51,10 @@ def rate(work, items, seconds):
 
 
 def steps(bundle, device, count):
-    """Each side's step for `count` streams, whose rows lie anywhere in a table of states."""
+    """Return each system's function for one step of `count` streams.
+
+    The streams' rows are scattered through a table of states, as in a server.
+    """
     model, words = load_model("m", 1, bundle, device, LIMITS), reference.text(count)
     ids = np.random.default_rng(0).integers(2, 20_000, (count, 1), np.int32)
     rows = random.Random(0).sample([model.arena.allocate() for _ in range(count)], count)
@@ -100,7 +104,8 @@ def steps(bundle, device, count):
 
 @torch.inference_mode()
 def pytorch_search(trainable, lines, beam, length):
-    """Batched, with everything on the device until the end."""
+    """Translate the lines by batched beam search in PyTorch, staying on the device until the
+    end."""
     network, count = trainable.network, len(lines)
     device = network.decoder.head.bias.device
     sources = torch.tensor([[*trainable.source.encode(line), END] for line in lines]).T.to(device)
@@ -128,6 +133,7 @@ def pytorch_search(trainable, lines, beam, length):
 
 
 def search(device, options):
+    """Yield tables of sentences translated a second, by Recurra and by PyTorch."""
     trainable, lines = sized_translator()
     trainable.network.decoder.head.bias.data[END] = -100  # no output ends early
     model = load_model("m", 1, export_bundle("translate", trainable, RECIPE), device, LIMITS)
@@ -146,6 +152,7 @@ def search(device, options):
 
 
 def through_grpc(store, device, options):
+    """Measure tokens a second and latency through a real server on the device."""
     pieces = load.cut([reference.text()], 1, 1, False)
 
     async def measure(count):

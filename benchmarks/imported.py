@@ -31,12 +31,16 @@ _NAME = "plain"
 
 
 def import_file(file, name, store, *flags):
+    """Import an ONNX file into the store with `recurra import`."""
     command = [sys.executable, "-m", "recurra.cli", "import", file, "--name", name, *flags]
     subprocess.run([*command, "--models", store], check=True, stdout=sys.stderr)
 
 
 def silero(options):
-    """On AN4's speech, which `make bench` unpacks."""
+    """Time Silero VAD in Recurra and in its own wrapper, and compare their outputs.
+
+    The audio is AN4's speech, which `make bench` unpacks.
+    """
     files = sorted((options.speech / "wav").rglob("*.flac"))[:200]
     samples = np.concatenate(
         [
@@ -87,7 +91,8 @@ def silero(options):
 
 
 def _plain_model():
-    """The reference network as any exporter would write it: `ids`, `h` and `c` in."""
+    """Return the reference network as any exporter would write it, with inputs `ids`, `h` and
+    `c`."""
     rng = np.random.default_rng(0)
     shapes = {"table": (_WORDS, _EMBEDDING), "head": (_HIDDEN, _LABELS)}
     node = helper.make_node
@@ -132,6 +137,7 @@ def _plain_model():
 
 
 def protocol(options):
+    """Serve one ONNX file from Triton and from Recurra, and load both with Triton's own tools."""
     repository = options.work / "triton-plain"
     (version := repository / _NAME / "1").mkdir(parents=True, exist_ok=True)
     onnx.save(_plain_model(), version / "model.onnx")

@@ -1,4 +1,4 @@
-"""What one input costs, for a process of its own, whose peak memory is then this input's."""
+"""The time and memory that one input takes. Run it in a fresh process, to see that input's peak."""
 
 import ctypes
 import time
@@ -14,7 +14,10 @@ def _megabytes(field):
 
 
 def cost(root, name, decoding, small, data):
-    """The least of three times, in ms, and the megabytes that the first adds to the peak."""
+    """Return the best of three times for `data`, in ms, and the megabytes that it adds to the peak.
+
+    The input `small` is predicted first, to load the model.
+    """
     local, times, peak = Local(root, device="cpu"), [], None
     local.predict(name, small, decoding=decoding)
     as_a_client()

@@ -1,8 +1,8 @@
-"""Every task by every way in, in bulk, as a share of the rate of its bare graphs.
+"""Every task's bulk throughput by every interface, as a fraction of its bare graphs' rate.
 
 The bare rate is that of ONNX Runtime alone: the time spent inside it while the inputs are answered
-in-process. One stream has no batch mates, so it is set against the graphs on one input at a time.
-Each way is timed until the last answer is read.
+in-process. A single stream is never batched, so it is compared with the graphs on one input at a
+time. Each interface is timed until the last answer is read.
 """
 
 import asyncio
@@ -37,6 +37,7 @@ _ANY_SIZE = [("grpc.max_receive_message_length", -1)]
 
 @contextmanager
 def _time_in_graphs():
+    """Add the seconds spent inside ONNX Runtime to the one-item list that this yields."""
     spent, run = [0.0], onnxruntime.InferenceSession.run
 
     def timed(*given):
@@ -65,17 +66,20 @@ def _batches(inputs):
 
 
 def _as_chunk(data):
-    """With its audio format."""
+    """Return an input as one stream chunk, and its audio format if it has one."""
     chunks, audio = Request([data], 0, False).as_stream()
     return (b"".join(chunks) if audio else chunks[0]), audio
 
 
 def in_process(local, case, inputs):
+    """Answer the inputs with `Local`, in batches."""
     for batch in _batches(inputs):
         local.predict_many(case.name, batch, decoding=case.decoding)
 
 
 async def predict(address, case, inputs):
+    """Send the inputs in `Predict` calls, two at a time."""
+
     async def send(batches):
         for batch in batches:
             await client.predict_many(case.name, batch, decoding=case.decoding)
@@ -85,6 +89,8 @@ async def predict(address, case, inputs):
 
 
 async def multiplexed(address, case, chunks):
+    """Send the chunks over `_STREAMS` streams of one client, flushing after each."""
+
     async def send(own):
         options = {"finals_only": True, "decoding": case.decoding, "audio": chunks[0][1]}
         async with await client.open(case.name, **options) as stream:
@@ -99,7 +105,7 @@ async def multiplexed(address, case, chunks):
 
 
 async def one_stream(address, case, chunks):
-    """A message an input, with no wait for answers."""
+    """Send every chunk on one stream, a message each, without waiting for answers."""
     named = [load.single_request(chunk, True, audio) for chunk, audio in chunks]
     config = write_config(case.name, StreamConfig(True, case.decoding, chunks[0][1]))
     named[0][1].config.CopyFrom(config)
@@ -109,6 +115,8 @@ async def one_stream(address, case, chunks):
 
 
 async def open_protocol(address, case, inputs):
+    """Send text inputs through the Open Inference Protocol, two batches at a time."""
+
     async def send(batches):
         for batch in batches:
             request = open_pb.InferRequest(model_name=case.name, outputs=[{"name": "text"}])
@@ -131,6 +139,7 @@ def _command(store, case, files):
 
 
 def _shares(store, address, case, seconds, folder):
+    """Return one model's throughput by each interface, as a fraction of ONNX Runtime's alone."""
     local = Local(store.root, device="cpu")
     pin(SERVER_CORE)
     trial = case.inputs[: 8 if isinstance(case.inputs[0], Image) else _BATCH]
@@ -162,6 +171,7 @@ def _shares(store, address, case, seconds, folder):
 
 
 def run(options):
+    """Tabulate each model's throughput by each interface."""
     store, cases = every_case(options)
     cases = [case for case in cases if case.name in (options.models or [case.name])]
     with recurra_server(store.root) as (address, _), tempfile.TemporaryDirectory() as folder:
@@ -175,6 +185,7 @@ def run(options):
 
 
 def growth(options):
+    """Tabulate the time and memory of one long input, and of one ten times as long."""
     store, cases = every_case(options)
     rows = {}
     os.sched_setaffinity(0, {SERVER_CORE, CLIENT_CORE})

@@ -11,11 +11,13 @@ SERVER_CORE, CLIENT_CORE = sorted(os.sched_getaffinity(0))[:2]
 
 
 def on_core(core, *command):
+    """Return the command, pinned to one CPU core."""
     return ["taskset", "--cpu-list", str(core), *map(str, command)]
 
 
 @contextmanager
 def started(command, **options):
+    """Run the command until the block ends, and yield its process."""
     process = subprocess.Popen(command, text=True, **options)
     try:
         yield process
@@ -30,7 +32,7 @@ def started(command, **options):
 
 @contextmanager
 def recurra_server(store, *options, core=SERVER_CORE, listen="127.0.0.1:0"):
-    """Gives the server's address and process id."""
+    """Run `recurra serve` on one core, and yield its address and process id."""
     serve = [sys.executable, "-m", "recurra.cli", "serve", "--models", store, *options]
     command = on_core(core, *serve, "--listen", listen, "--device", "cpu")
     with started(command, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL) as process:
@@ -38,12 +40,13 @@ def recurra_server(store, *options, core=SERVER_CORE, listen="127.0.0.1:0"):
 
 
 def family(pid):
+    """Return the process and all its descendants."""
     root = psutil.Process(pid)
     return [root, *root.children(recursive=True)]
 
 
 def cpu_seconds(pid):
-    """User and system time of a process and all its children."""
+    """Return the user and system time of a process and all its descendants."""
     return sum(sum(process.cpu_times()[:2]) for process in family(pid))
 
 

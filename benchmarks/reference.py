@@ -17,13 +17,14 @@ WORDS = [
 
 
 def text(count=200_000):
-    """Words drawn by Zipf's law, as in real text."""
+    """Return `count` words drawn by Zipf's law, as in real text."""
     weights = [1 / rank for rank in range(1, len(WORDS) + 1)]
     return random.Random(0).choices(WORDS, weights, k=count)
 
 
 def publish(root):
-    """The model's bundle, exported into the store at `root` unless it is there."""
+    """Export the reference model into the store at `root` if it is missing, and return its
+    bundle."""
     store = Store(root)
     if not store.versions(NAME):
         import torch

@@ -1,7 +1,8 @@
-"""Tables and the plot."""
+"""Presenting results as Markdown tables, and as a plot of latency against throughput."""
 
 
 def table(title, rows):
+    """Format `rows`, a dict of dicts of numbers, as a Markdown table."""
     columns = list(dict.fromkeys(key for row in rows.values() for key in row))
     lines = [[title, *columns], ["---", *["---:"] * len(columns)]]
     lines += [[name, *(_number(row.get(key)) for key in columns)] for name, row in rows.items()]
@@ -15,6 +16,7 @@ def _number(value):
 
 
 def plot(curve, path):
+    """Plot each system's latency against its throughput, by number of streams, into `path`."""
     from matplotlib.figure import Figure
     from matplotlib.ticker import StrMethodFormatter
 

@@ -1,4 +1,4 @@
-"""Timing several sides fairly."""
+"""Timing the systems under comparison, the "sides", fairly."""
 
 import asyncio
 import gc
@@ -13,14 +13,20 @@ run_async = asyncio.Runner(loop_factory=uvloop.new_event_loop).run
 
 
 def as_a_client():
-    """As `docs/client.md` advises, and with PyTorch's objects, which no client has, set aside. This
-    holds for the peers that run in this process too."""
+    """Set the garbage collector as `docs/client.md` advises a client to.
+
+    Existing objects are frozen, since a real client does not hold PyTorch's. The peers that run in
+    this process gain from this too.
+    """
     gc.freeze()
     gc.set_threshold(GC_THRESHOLD)
 
 
 def medians(rounds, sides):
-    """Each side's figures. The sides take turns, so that the machine's moods fall on all alike."""
+    """Run each side's function `rounds` times, and return the median of each of its figures.
+
+    The sides alternate, so that changes in the machine's speed affect all alike.
+    """
     as_a_client()
     runs = [{name: side() for name, side in sides.items()} for _ in range(rounds)]
     return {

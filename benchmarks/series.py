@@ -36,6 +36,7 @@ def _trained(options, name, recipe, overrides, train, dev=None):
 
 
 def accuracy(options):
+    """Tabulate the forecasters' errors on ETTh1 and on the cascaded tanks."""
     ett, tanks = (
         options.corpora / "etth1/ETTh1.csv.gz",
         options.corpora / "cascaded-tanks/dataBenchmark.csv.gz",
@@ -62,7 +63,10 @@ def accuracy(options):
 
 
 def _write_system(path, count, seed, changed):
-    """A noisy second-order system. The change negates its input, and moves its poles and level."""
+    """Write samples of a noisy second-order system, and return the path.
+
+    If `changed`, its input is negated, and its poles and level are moved.
+    """
     rng, y, rows = np.random.default_rng(seed), [0.0, 0.0], ["y,u\n"]
     first, second, gain, level = (0.3, 0.3, -0.8, 0.5) if changed else (0.6, -0.2, 1.0, 0.0)
     for u, noise in rng.normal(size=(count, 2)):
@@ -73,7 +77,7 @@ def _write_system(path, count, seed, changed):
 
 
 def _rtrl_memory():
-    """Megabytes after a tenth of a million steps, and after all."""
+    """Return the process's megabytes after 100,000 steps of RTRL, and after a million."""
     weights = (torch.randn(8, 10) / 4).requires_grad_()
     h, sensitivity, sizes = torch.zeros(1, 8), torch.zeros(1, 8, 80), []
     for _ in range(10_000):
@@ -88,6 +92,7 @@ def _rtrl_memory():
 
 
 def adapting(options):
+    """Compare frozen and adapting forecasters, on data that changes and on data that does not."""
     train = _write_system(options.work / "system.csv", 10_000, 0, False)
     ett = options.corpora / "etth1/ETTh1.csv.gz"
     cases = {
@@ -115,7 +120,10 @@ def adapting(options):
 
 
 async def _in_columns(address, pid, values, seconds):
-    """One observation a chunk, on bare stubs. Every stream has one unanswered at all times."""
+    """Measure throughput with `Multiplex` on bare stubs, at one observation a chunk.
+
+    Every stream has one unanswered chunk at all times.
+    """
     groups = [range(at, at + _A_MESSAGE) for at in range(0, _STREAMS, _A_MESSAGE)]
     messages = []
     for group in groups:
@@ -151,12 +159,14 @@ async def _in_columns(address, pid, values, seconds):
 
 
 def sensor_model(options):
+    """Train the small forecaster `sensor` if it is missing, and return its store."""
     file = _write_system(options.work / "sensor.csv", 2000, 0, False)
     settings = ["target_columns=y", "layers=2", "hidden=64", "epochs=2"]
     return _trained(options, "sensor", "default", settings, file)
 
 
 def speed(options):
+    """Measure observations a second from many sensors, in Recurra and in Triton."""
     store = sensor_model(options)
     values = [
         {"values": row} for row in np.random.default_rng(0).normal(size=(_STREAMS, 1)).astype("f")

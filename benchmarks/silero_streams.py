@@ -10,13 +10,16 @@ from recurra.client import AsyncClient
 
 
 def cut(samples, streams, chunks):
-    """[streams, chunks, 512], each from a place of its own."""
+    """Cut the samples into [streams, chunks, 512], with each stream starting at another offset."""
     starts = np.linspace(0, len(samples) - chunks * CHUNK, streams).astype(int)
     return np.stack([samples[at : at + chunks * CHUNK].reshape(chunks, CHUNK) for at in starts])
 
 
 async def largest_gap(address, audio, halfway):
-    """From the wrapper's probabilities. `halfway` is called once, with the streams under way."""
+    """Return the largest difference between the served probabilities and those of Silero's wrapper.
+
+    `halfway` is called once, while the streams are under way.
+    """
     model = silero_wrapper.wrapper()
     wanted = np.array([silero_wrapper.probabilities(model, chunks) for chunks in audio])
     assert (wanted > 0.9).mean() > 0.1 < (wanted < 0.1).mean(), "it should hear speech and pauses"

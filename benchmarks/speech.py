@@ -26,6 +26,7 @@ CARRIED = 750  # live streams, by one core of the machine that the docs describe
 
 
 def clips(options, name):
+    """Return the waveforms and the transcripts in the manifest called `name`."""
     examples = data.read_examples(str(options.speech / f"{name}.csv"), TranscribeRecipe())
     return [soundfile.read(clip.path)[0] for clip in examples], [clip.text for clip in examples]
 
@@ -40,6 +41,8 @@ def chunked(samples, form):
 
 
 def streamed(client, waves, form=PHONE, **decoding):
+    """Stream each waveform in chunks of `CHUNK_S`, and return the transcripts."""
+
     def one(wave):
         chunks = chunked(pcm(wave), form)
         updates = client.stream(NAME, chunks, audio=form, decoding=Decoding(**decoding))
@@ -49,6 +52,7 @@ def streamed(client, waves, form=PHONE, **decoding):
 
 
 def accuracy(options):
+    """Tabulate error rates on the test sets, as they are and at other rates, levels and noise."""
     waves, texts = clips(options, "an4-test")
     rng = np.random.default_rng(0)
 
@@ -97,7 +101,10 @@ def accuracy(options):
 
 
 def boosting(client, waves, texts):
-    """The phrases are the test set's spelled names and places, as a directory would hold them."""
+    """Measure how phrase boosting changes the recall of the phrases, and the WER of the rest.
+
+    The phrases are the test set's spelled names and places, as a directory would hold them.
+    """
     wanted = [" ".join(words_of(text)) for text in texts]
     phrases = {text for text in wanted if re.fullmatch(r"\w( \w){3,}", text)}
 
@@ -112,8 +119,11 @@ def boosting(client, waves, texts):
 
 
 async def real_time(address, pid, chunks, count, seconds, during=None):
-    """Each stream sends a chunk every 100 ms whatever the server does, at a phase of its own.
-    A reply's delay counts from when its chunk was due."""
+    """Measure the CPU cost and reply latency of `count` streams of live audio.
+
+    Each stream sends a chunk every 100 ms whatever the server does, at a phase of its own. Latency
+    counts from when the chunk was due. `during` is a coroutine function to run meanwhile.
+    """
     clock, waits = time.perf_counter, []
 
     async def read(stream, due):
@@ -160,7 +170,10 @@ class Sphinx:
         self._decoder = Decoder(dict=str(files["dic"]), lm=str(files["lm"]), loglevel="FATAL")
 
     def run(self, waves, texts):
-        """In this process, so that it pays for no transport. Resampling is not timed."""
+        """Return PocketSphinx's CPU cost and WER.
+
+        It runs in this process, so it pays for no transport. Resampling is not timed.
+        """
         form, decoder, got = AudioFormat(16_000), self._decoder, []
         scripts = [chunked(pcm(soxr.resample(wave, RATE, form.rate)), form) for wave in waves]
         pin(SERVER_CORE)
@@ -178,6 +191,7 @@ class Sphinx:
 
 
 def speed(options):
+    """Compare the CPU cost of a second of audio in Recurra and in PocketSphinx."""
     waves, texts = clips(options, "an4-test")
     chunks, sphinx = chunked(pcm(np.concatenate(waves)), PHONE)[:-1], Sphinx(options)
     with recurra_server(STARTERS) as (address, pid), Client(address) as client:
@@ -201,7 +215,10 @@ def speed(options):
 
 
 def overload(options):
-    """Twice as many live streams as one core carries. Those refused try again every second."""
+    """Offer twice as many live streams as one core can serve, with and without `--max-streams`.
+
+    Streams that are refused try again every second.
+    """
     waves, _ = clips(options, "an4-test")
     chunks, refusals, seconds = (
         chunked(pcm(np.concatenate(waves)), PHONE)[:-1],

@@ -15,6 +15,12 @@ CURVE = (1, 4, 16, 64, 256, 1024)
 
 
 def measure(connect, pid, pieces, seconds, size=len):
+    """Load a server for `seconds`, and return its throughput, latency and CPU time an item.
+
+    `connect` opens the streams on an exit stack, and returns a function for each that sends a chunk
+    and awaits its answer. `pid` is the server's process id, or None if that is unknown.
+    """
+
     async def run():
         async with AsyncExitStack() as stack:
             exchanges = await connect(stack)
@@ -30,7 +36,8 @@ def measure(connect, pid, pieces, seconds, size=len):
 
 
 def _check_same_labels(ours, theirs, codec):
-    """Both servers must be doing the same job."""
+    """Exit unless Recurra and Triton give the same labels, which shows that they do the same
+    work."""
     words = reference.text(200)
 
     async def ask():
@@ -45,6 +52,7 @@ def _check_same_labels(ours, theirs, codec):
 
 
 def run(options):
+    """Tabulate both servers' throughput and latency, by size of chunk and number of streams."""
     store, repository = options.work / "models", options.work / "triton"
     bundle = reference.publish(store)
     triton.write_repository(repository, bundle)

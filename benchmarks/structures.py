@@ -32,11 +32,13 @@ FOLDS = 10
 
 
 def tree_model(options, cell="lstm"):
+    """Train a tree model on SST if it is missing, and return its store."""
     files = (options.corpora / f"sst/{part}.txt.gz" for part in ("train", "dev"))
     return trained(options, "tree", f"sst-{cell}", [f"cell={cell}"], *files)
 
 
 def trees(options):
+    """Tabulate each tree cell's accuracy on SST's test set."""
     data, rows = tasks.get("tree"), {}
     for cell in ("lstm", "plain"):
         store, test = tree_model(options, cell), options.corpora / "sst/test.txt.gz"
@@ -59,7 +61,7 @@ def trees(options):
 
 
 def write_folds(options, name):
-    """Stratified. For each fold: a file to train on, the next fold to validate on, and itself."""
+    """Write stratified folds of a graph set, and yield each fold's train, dev and test files."""
     graphs = list(tu.read(tu.files_of(str(options.corpora / f"tu-{name}")), "utf-8"))
     random.Random(0).shuffle(graphs)
     graphs.sort(key=lambda graph: graph["graph"]["label"])
@@ -73,6 +75,7 @@ def write_folds(options, name):
 
 
 def graphs(options):
+    """Tabulate the ten-fold accuracy on MUTAG and PROTEINS."""
     rows = {}
     for name in ("mutag", "proteins"):
         found = [
@@ -85,7 +88,7 @@ def graphs(options):
 
 
 def caption_model(options):
-    """With its manifest."""
+    """Train the UCM captioner if it is missing, and return its store and the data's manifest."""
     source, folder = options.corpora / "ucm-captions", options.work / "ucm"
     if not (file := folder / "dataset.json").exists():
         with tarfile.open(source / "imgs.tar.gz") as archive:
@@ -96,6 +99,7 @@ def caption_model(options):
 
 
 def captions(options):
+    """Score the captioner beside a nearest-neighbour baseline, and draw sample captions."""
     (store, file), data = caption_model(options), tasks.get("caption")
     train = [
         e

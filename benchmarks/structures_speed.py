@@ -26,6 +26,7 @@ _CPU = torch.device("cpu")
 
 
 def _rate(answer, inputs, seconds):
+    """Return the inputs a second that `answer` handles on the server's core."""
     pin(SERVER_CORE)
     torch.set_num_threads(1)
     started, done = time.perf_counter(), 0
@@ -40,7 +41,8 @@ def _rate(answer, inputs, seconds):
 
 
 def _recursive(bundle, examples):
-    """A function from an example's number to its nodes' probabilities."""
+    """Return a plain PyTorch recursion that scores a tree's nodes, and the examples as its
+    inputs."""
     recipe = tasks.get("tree").recipe_class(**bundle.manifest.recipe)
     trainable = tasks.get("tree").make_trainable(recipe, examples, examples, bundle.files)
     network = trainable.network.eval()
@@ -67,6 +69,7 @@ def _recursive(bundle, examples):
 
 
 def _one_at_a_time(bundle, examples):
+    """Return a PyTorch function that classifies one graph, and the examples as its inputs."""
     recipe = tasks.get("graph").recipe_class(**bundle.manifest.recipe)
     network = GraphNetwork(recipe).eval()
     network.load_state_dict(safetensors.torch.load(bundle.files[WEIGHTS_FILE]))
@@ -75,11 +78,12 @@ def _one_at_a_time(bundle, examples):
 
 
 def joined_trees(texts):
+    """Join bracketed trees into one right-branching tree."""
     return texts[0] if len(texts) == 1 else f"(2 {texts[0]} {joined_trees(texts[1:])})"
 
 
 def joined_graphs(texts):
-    """With the ids of each moved past those before."""
+    """Join graphs in JSON into their disjoint union, renumbering the nodes."""
     whole = {"nodes": [], "edges": []}
     for graph in map(orjson.loads, texts):
         new = {node["id"]: n for n, node in enumerate(graph["nodes"], len(whole["nodes"]))}
@@ -90,12 +94,14 @@ def joined_graphs(texts):
 
 
 def graph_model(options, name):
-    """With the file that it has not seen."""
+    """Train a graph model on the first fold if it is missing, and return its store and test
+    file."""
     train, dev, test = next(structures.write_folds(options, name))
     return trained(options, "graph", f"{name}-0", [], train, dev), test
 
 
 def run(options):
+    """Tabulate trees and graphs answered a second, by Recurra and by PyTorch."""
     cases = [
         ("tree", "sst-lstm", structures.tree_model(options), options.corpora / "sst/test.txt.gz")
     ]

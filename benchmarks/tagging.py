@@ -21,6 +21,7 @@ STARTERS = Path(__file__).parents[1] / "models"
 
 
 def accuracy(options):
+    """Score the starter taggers, in int8 and in float32."""
     sentences, report = data.read_examples(options.ewt, TagRecipe()), {}
     for name in ("en-pos", "en-pos-live"):
         served, full = (
@@ -40,7 +41,7 @@ def accuracy(options):
 
 
 def speed(options):
-    """Words a second, counting the treebank's words for both."""
+    """Measure the words tagged a second by spaCy and by Recurra, counting the treebank's words."""
     lines = [line[9:] for _, line in read_lines(options.ewt) if line.startswith("# text = ")]
     words = sum(len(sentence.words) for sentence in data.read_examples(options.ewt, TagRecipe()))
     text = options.work / "sentences.txt"

@@ -29,7 +29,7 @@ IN_FLIGHT, PROMPT_WORDS, WRITTEN = 64, 5, 50
 
 @cache
 def _runs(corpora, work):
-    """Each model's task, recipe, and train, dev and test files."""
+    """Return each model's task, recipe, and train, dev and test files."""
     text_data.write(corpora / "trec", corpora / "sst", work)
     splits = "train", "dev", "test"
     wnut = "wnut17train.conll", "emerging.dev.conll", "emerging.test.annotated"
@@ -47,7 +47,8 @@ def _runs(corpora, work):
 
 
 def trained(options, name):
-    """Gives the task's data side, and a reader for each of the model's files."""
+    """Train the model if it is missing, and return its task's data module and a reader for each
+    file."""
     task, recipe, *files = _runs(options.corpora, options.work)[name]
     store, data = options.work / "text-models", tasks.get(task)
     if not (store / name / "live").exists():
@@ -66,6 +67,7 @@ def _scores(options, name):
 
 
 def entities(options):
+    """Compare the entity taggers' F1 with CRFsuite's."""
     report = {}
     for name in ("zh", "wnut"):
         _, peer = crfsuite_tagger.entity_f1(*(read() for read in trained(options, name)[1]))
@@ -74,12 +76,13 @@ def entities(options):
 
 
 def accuracy(options):
+    """Score the classifiers and the language model on their test sets."""
     classes = {name: _scores(options, name) for name in ("trec", "sst", "sst-sentences")}
     return {"Classes": classes, "Language model": {"ptb": _scores(options, "ptb")}}
 
 
 def _served(address, name, texts, seconds, settings):
-    """Texts a second, with `IN_FLIGHT` at once: on the client's streams, and by `Predict` calls."""
+    """Measure texts a second with `IN_FLIGHT` at once, on the client's streams and by `Predict`."""
     pieces = [([text], True) for text in texts]
 
     async def streams(client, number):
@@ -111,6 +114,7 @@ def _served(address, name, texts, seconds, settings):
 
 
 def speed(options):
+    """Compare the throughput of classification and generation with batched PyTorch loops."""
     store, sides = options.work / "text-models", {}
 
     def both(address, name, texts, loop, settings, scale):

@@ -13,7 +13,7 @@ from recurra.training import run
 
 
 def trained(options, task, name, overrides, train, dev=None, recipe="default"):
-    """Gives the store, which holds that task's models."""
+    """Train the model if it is missing, and return the store that holds its task's models."""
     store = Store(options.work / f"{task}-models")
     if not store.versions(name):
         torch.set_num_threads(1)
@@ -23,6 +23,7 @@ def trained(options, task, name, overrides, train, dev=None, recipe="default"):
 
 
 def scores(store, name, file, *overrides):
+    """Evaluate a stored model on a file, with these overrides of its recipe."""
     local = Local(store.root, device="cpu")
     info = local.model(name)
     data = tasks.get(info.task)

@@ -17,7 +17,7 @@ from recurra.training.loop import fit
 
 
 def _sources(options):
-    """Each task's lines, header first, and how many the smaller file has."""
+    """Return each task's lines of data, header first, and how many go in the smaller file."""
 
     def lines(path):
         with (gzip.open if path.suffix == ".gz" else open)(path, "rt") as file:
@@ -51,6 +51,7 @@ def _sources(options):
 
 
 def _times(task, file):
+    """Return the seconds to read the file and to train one epoch, and what exporting needs."""
     data, marks = tasks.get(task), [time.perf_counter()]
     recipe = data.recipe_class(epochs=1)
     examples = data.read_examples(str(file), recipe, training=True)
@@ -66,6 +67,7 @@ def _times(task, file):
 
 
 def run(options):
+    """Tabulate each task's times to read, train and export."""
     torch.set_num_threads(1)
     as_a_client()
     rows, file = {}, options.work / "some-lines"

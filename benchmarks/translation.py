@@ -1,7 +1,7 @@
 """Translation against Joey NMT on one core, at equal size and output length.
 
-Both have random weights, 8,000 pieces a language, embeddings of 256 and layers of 512. Every source
-and every output is 15 pieces long.
+Both have random weights, 8,000 subwords a language, embeddings of 256 and layers of 512. Every
+source and every output is 15 subwords long.
 """
 
 import json
@@ -42,7 +42,7 @@ RECIPE = TranslateRecipe(
 
 
 def sized_translator():
-    """With sentences made of words that are one piece each, so that all are equally long."""
+    """Return an untrained translator, and sentences that are all `LENGTH` subwords long."""
     rng, words = random.Random(0), reference.WORDS[:6700]
     lines = [" ".join(rng.choices(words, k=LENGTH - 1)) for _ in range(8000)]
     pairs = [Pair(line, line) for line in lines]
@@ -76,7 +76,7 @@ def _served(address, lines, seconds):
 
 
 class _Stopwatch(Watcher):
-    """Ends the real training loop after a few steps."""
+    """Records the time of each training step, and ends the loop after a few."""
 
     def __init__(self):
         self.times = []
@@ -98,6 +98,7 @@ def _trained(trainable):
 
 
 def run(options):
+    """Compare the speed of beam search and of training with Joey NMT's."""
     torch.set_num_threads(1)
     trainable, lines = sized_translator()
     size = {"million parameters": sum(p.numel() for p in trainable.network.parameters()) / 1e6}

@@ -37,7 +37,7 @@ def test_the_starter_translates_and_carries_its_credit():
     assert "Tatoeba" in local.model("en-zh").credit
 
 
-def test_the_starter_hears_a_voice_that_it_never_met_and_carries_its_credit():
+def test_the_starter_recognises_an_unseen_speaker_and_carries_its_credit():
     local, noise = Local(STARTERS), np.random.default_rng(0).normal(0, 1e-3, 480_000)
     result = local.predict("en-speech", Audio.read(ROOT / "examples/spoken.flac"))
     assert [one.text for one in result.utterances] == [

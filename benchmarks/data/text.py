@@ -20,7 +20,7 @@ def _questions(path):
 
 
 def _phrases(tree):
-    """Each node's words and label. The root is last."""
+    """Yield the text and label of each node of a tree, with the root last."""
     open_nodes = []
     for part in re.findall(r"\(\d|\)|[^ ()]+", tree):
         if part[0] == "(":
@@ -35,6 +35,7 @@ def _phrases(tree):
 
 
 def write(trec, sst, out):
+    """Write the tables into the folder `out`, as JSON lines."""
     trees = {
         split: [list(_phrases(line)) for _, line in read_lines(str(sst / f"{split}.txt.gz"))]
         for split in ("train", "dev", "test")

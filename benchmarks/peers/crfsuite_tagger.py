@@ -35,7 +35,7 @@ def _features(words):
 
 
 def entity_f1(train, dev, test):
-    """On dev and on test, with the penalties that are best on dev."""
+    """Return CRFsuite's entity F1 on dev and on test, with the penalties that are best on dev."""
     trainer = pycrfsuite.Trainer(verbose=False)
     for sentence in train:
         trainer.append(list(_features(sentence.words)), sentence.labels)

@@ -64,7 +64,7 @@ def batch(size):
 
 
 def best_rate(work, items, repeats):
-    """In float and in bfloat16, whichever is faster here."""
+    """Return the rate in float32 or in bfloat16, whichever is faster on this machine."""
     rates = []
     for enabled in (False, True):
         autocast = {"device_type": "cpu", "dtype": torch.bfloat16, "enabled": enabled}

@@ -39,6 +39,8 @@ class _Loop:
 
 
 class Classifying(_Loop):
+    """Classifies a batch of texts with a stored classifier's weights."""
+
     def __init__(self, bundle):
         recipe = ClassifyRecipe(**bundle.manifest.recipe)
         words = WordInput(recipe, ["a"], [], bundle.files)
@@ -56,7 +58,7 @@ class Classifying(_Loop):
 
 
 class Sampling(_Loop):
-    """For prompts of equal length."""
+    """Samples `tokens` tokens after each of a batch of prompts, which must be equally long."""
 
     def __init__(self, bundle, tokens):
         self.codec, self.tokens = codec.load(bundle.files), tokens

@@ -12,6 +12,7 @@ RATE, CHUNK = 16_000, 512
 
 
 def wrapper():
+    """Load Silero VAD through its makers' own Python wrapper."""
     sys.path.append(str(PACKAGE))
     from silero_vad import load_silero_vad
 
@@ -19,6 +20,6 @@ def wrapper():
 
 
 def probabilities(model, chunks):
-    """Of one stream: [chunks, 512]."""
+    """Return the probability of speech in each chunk of one stream, given as [chunks, 512]."""
     model.reset_states()
     return [model(chunk, RATE).item() for chunk in torch.from_numpy(chunks)]

@@ -1,4 +1,4 @@
-"""Running Triton on the reference model, and the two ways of loading it."""
+"""Running Triton on the reference model, and loading it from Python or with perf_analyzer."""
 
 import asyncio
 import csv
@@ -40,7 +40,7 @@ _sequence_ids = itertools.count(random.SystemRandom().randrange(1 << 40, 1 << 41
 
 
 def write_repository(folder, bundle, config=CONFIG):
-    """A model repository for any Triton whose Python has onnx and onnxruntime."""
+    """Write a model repository for any Triton whose Python has onnx and onnxruntime."""
     version = folder / reference.NAME / "1"
     version.mkdir(parents=True, exist_ok=True)
     (version.parent / "config.pbtxt").write_text(config)
@@ -52,7 +52,7 @@ def write_repository(folder, bundle, config=CONFIG):
 
 @contextmanager
 def server(peers, repository):
-    """Gives the address and process id of a Triton that listens on loopback alone."""
+    """Run Triton on loopback alone, and yield its address and process id."""
     python = peers / "triton/bin/python"
     packages = peers / "triton/lib/python3.11/site-packages"
     home = packages / "pytriton/tritonserver"
@@ -92,8 +92,11 @@ def server(peers, repository):
 
 
 async def exchanges(stack, address, codec, count):
-    """Sequences that share one `ModelStreamInfer` call, on the bare stubs: lighter than
-    tritonclient. Requests go out and come back by sequence id."""
+    """Start `count` sequences on one `ModelStreamInfer` call, and return a send function for each.
+
+    This uses the bare stubs, which are lighter than tritonclient. Answers are matched to requests
+    by sequence id.
+    """
     channel = await stack.enter_async_context(grpc.aio.insecure_channel(address))
     outbox, waiting = asyncio.Queue(), {}
 
@@ -140,8 +143,11 @@ async def exchanges(stack, address, codec, count):
 
 
 def perf_analyzer(peers, address, pid, chunks, count, seconds, name=reference.NAME):
-    """NVIDIA's C++ load generator, which can keep a server busy where Python cannot. It sends
-    `chunks` of ids. CPU time is that of the middle of its run."""
+    """Send `chunks` of ids with NVIDIA's C++ load generator, and return throughput, latency and
+    CPU.
+
+    It can keep a server busy where Python cannot. CPU time is taken from the middle of its run.
+    """
     steps = [{"ids": {"content": ids, "shape": [len(ids)]}} for ids in chunks]
     system = peers / "glibc/x86_64-conda-linux-gnu/sysroot/lib64"
     with tempfile.TemporaryDirectory() as folder:

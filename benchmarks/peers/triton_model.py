@@ -1,7 +1,7 @@
 """A step graph for Triton's Python backend.
 
-It runs Recurra's own tuned int8 graph, ragged batching and state arena, so the comparison is
-between the servers alone. It takes ready ids and returns label ids, or for a
+It runs Recurra's own optimised int8 graph, ragged batching and state arena, so the comparison is
+between the servers alone. It takes word ids and returns label ids, or for a
 forecaster takes scaled rows and returns its answers.
 """
 

@@ -93,7 +93,7 @@ def test_boosting_changes_the_order_and_not_the_probabilities():
     assert heard(sounds, vocabulary=["a", "c"])[0].text == "a c"
 
 
-def test_the_transcripts_settle_a_close_call_and_no_clear_one():
+def test_the_ngram_model_decides_a_close_call_and_no_clear_one():
     file = ngram.count([["a", "c"]] * 6, ngram.count([["b", "b"]] * 6))
     grams, (b, c) = ngram.NgramModel(file, 1), spelled("b c")
     for context in [(".", "."), (".", "a"), ("a", "c"), ("c", "to")]:

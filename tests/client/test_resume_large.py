@@ -63,7 +63,7 @@ def test_the_documented_steps_resume_a_large_state_within_default_message_limits
             assert message in refusal(lambda: list(connect(server).StreamSeries(iter(requests))))[1]  # noqa: B023
 
 
-def test_large_checkpoints_are_spaced_out_and_each_stream_has_its_turn(tmp_path):
+def test_large_checkpoints_are_spaced_out_and_rotate_among_the_streams(tmp_path):
     publish_total(tmp_path, 4 * MIB)
     local = Local(tmp_path)
     engine, model, saves = local._engine, local._catalog.get("total"), []

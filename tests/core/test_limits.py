@@ -86,7 +86,7 @@ from recurra.v1.inference_pb2_grpc import InferenceStub
 from recurra.wire.status import error_of, status_of
 from recurra.wire.tensors import checked
 
-MODELS, HEARS = ROOT / "tests/formats/1", "transcribe-step"
+MODELS, RECOGNISER = ROOT / "tests/formats/1", "transcribe-step"
 PAGE = (ROOT / "docs/limits.md").read_text()
 TRAINING_PAGE = PAGE[PAGE.index("## Training") :]
 ROWS = re.findall(r"^\| (.+?) \| ([\d,]*\d)[^|]*\|(.*)", PAGE, re.MULTILINE)
@@ -347,7 +347,7 @@ class Rig:
     # Models.
 
     def with_(self, name, **decoding):
-        data = {HEARS: Audio(b""), "caption": Image(png(8))}.get(name, "")
+        data = {RECOGNISER: Audio(b""), "caption": Image(png(8))}.get(name, "")
         self.local.predict(name, data, decoding=Decoding(**decoding))
 
     def splits_word(self, local, name, size):
@@ -367,7 +367,7 @@ class Rig:
         make_ready([wide] * count + [Audio(bytes(rest), AudioFormat(48_000, "mulaw"))])
 
     def ends_utterance(self, steps):
-        pipeline, finals = self.catalog.get(HEARS).pipeline, []
+        pipeline, finals = self.catalog.get(RECOGNISER).pipeline, []
         sounds = [(step, 0.0, [(1.0, pipeline._codec.spell("a"))]) for step in range(steps)]
         listener = pipeline.begin(StreamConfig(audio=AudioFormat(8000))).listener
         listener.listen(None, sounds, None, Clock(0, 0.04, math.inf), finals)
@@ -513,13 +513,13 @@ REFUSED = {
     "Seconds of the recordings of one `Predict`": (limits.MAX_RECORDING_S, Rig.recording_seconds),
     "Samples of those, in all channels": (limits.MAX_RECORDING_SAMPLES, Rig.recording_samples),
     "Bytes of a recording's file": (limits.MAX_RECORDING_BYTES, lambda r, n: r.lowered(audio, "MAX_RECORDING_BYTES", n, lambda m: Audio.read(r.file_of(m)))),
-    "Samples a second": (limits.MAX_SAMPLE_RATE, lambda r, n: r.local.predict(HEARS, Audio(b"", AudioFormat(n))), lambda r, n: r.local.predict(HEARS, Audio(b"", AudioFormat(4000 - (n - 384_000))))),
-    "Channels": (limits.MAX_CHANNELS, lambda r, n: r.local.predict(HEARS, Audio(b"", AudioFormat(8000, channels=n)))),
-    "`phrases`": (limits.MAX_PHRASES, lambda r, n: r.with_(HEARS, phrases=["do"] * n)),
-    "Words of `vocabulary`": (limits.MAX_VOCABULARY_WORDS, lambda r, n: r.with_(HEARS, vocabulary=["do"] * n)),
-    "Code points of a phrase, word or stop string": (limits.MAX_PHRASE_CHARS, lambda r, n: r.with_("generate", stop=["a" * n]), lambda r, n: r.with_(HEARS, phrases=["do".ljust(n)]), lambda r, n: r.with_(HEARS, vocabulary=["do".ljust(n)])),
-    "Code points of all the phrases, or all the words": (limits.MAX_LIST_CHARS, lambda r, n: r.with_(HEARS, vocabulary=["do".ljust(50)] * 1999 + ["do".ljust(n - 99_950)])),
-    "`boost`": (limits.MAX_BOOST, lambda r, n: r.with_(HEARS, phrases=["do"], boost=n)),
+    "Samples a second": (limits.MAX_SAMPLE_RATE, lambda r, n: r.local.predict(RECOGNISER, Audio(b"", AudioFormat(n))), lambda r, n: r.local.predict(RECOGNISER, Audio(b"", AudioFormat(4000 - (n - 384_000))))),
+    "Channels": (limits.MAX_CHANNELS, lambda r, n: r.local.predict(RECOGNISER, Audio(b"", AudioFormat(8000, channels=n)))),
+    "`phrases`": (limits.MAX_PHRASES, lambda r, n: r.with_(RECOGNISER, phrases=["do"] * n)),
+    "Words of `vocabulary`": (limits.MAX_VOCABULARY_WORDS, lambda r, n: r.with_(RECOGNISER, vocabulary=["do"] * n)),
+    "Code points of a phrase, word or stop string": (limits.MAX_PHRASE_CHARS, lambda r, n: r.with_("generate", stop=["a" * n]), lambda r, n: r.with_(RECOGNISER, phrases=["do".ljust(n)]), lambda r, n: r.with_(RECOGNISER, vocabulary=["do".ljust(n)])),
+    "Code points of all the phrases, or all the words": (limits.MAX_LIST_CHARS, lambda r, n: r.with_(RECOGNISER, vocabulary=["do".ljust(50)] * 1999 + ["do".ljust(n - 99_950)])),
+    "`boost`": (limits.MAX_BOOST, lambda r, n: r.with_(RECOGNISER, phrases=["do"], boost=n)),
     "Bytes of a chunk of tensors": (limits.MAX_TENSORS_BYTES, Rig.tensor_bytes),
     "Tensors in a chunk": (tensors._MAX_TENSORS, lambda _, n: checked(Tensors.of(dict.fromkeys(map(str, range(n)), b"a"))), lambda _, n: checked(Tensors.of({"x": np.zeros([1] * (16 + n - 256))}))),
     "Bytes of the forecasts that answer one chunk": (limits.MAX_ANSWERS_BYTES, lambda r, n: r.moved(forecast, "MAX_ANSWERS_BYTES", n, lambda: r.rows("forecast", 10), needs=10 * 7 * 8)),

@@ -147,7 +147,7 @@ def test_only_idle_streams_expire(rig):
 
 
 @pytest.mark.parametrize("seconds_a_word, words_between", [(0.001, 256), (0.2, 64)])
-def test_checkpoints_bound_the_replay_and_come_sooner_at_a_persons_pace(
+def test_checkpoints_bound_the_replay_and_come_sooner_for_slow_input(
     rig, seconds_a_word, words_between
 ):
     rig.model = Model(ModelInfo("sum", 1), bytes(32), RunningTotal(), rig.model.arena)

@@ -181,8 +181,8 @@ def test_a_search_that_the_model_fails_on_takes_no_other_with_it(model):
 
 @pytest.mark.parametrize("turns", [1, 3, 7])
 def test_a_stream_moved_in_mid_sentence_loses_and_repeats_nothing(store, turns):
-    twins, results, saved = load_twice(store, "translator-lstm", "int8"), [], None
-    for model in twins:
+    replicas, results, saved = load_twice(store, "translator-lstm", "int8"), [], None
+    for model in replicas:
         engine = Engine(LIMITS)
         call = engine.start_call()
         stream = engine.open(call, 0, model, StreamConfig(False, Decoding(1, 0, 9)))
@@ -198,7 +198,7 @@ def test_a_stream_moved_in_mid_sentence_loses_and_repeats_nothing(store, turns):
         saved = checkpointing.save([stream])[0]
         engine.end_call(call)
     assert len(results) > 3
-    assert join_passages(results) == predict_alone(twins[0], TEXT, Decoding(1, 0, 9))
+    assert join_passages(results) == predict_alone(replicas[0], TEXT, Decoding(1, 0, 9))
 
 
 def test_no_source_is_dropped_however_long(model, trainables, monkeypatch):

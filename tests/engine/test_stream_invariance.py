@@ -56,35 +56,36 @@ def inputs_for(model):
     return SOUNDS if model.pipeline.takes_audio else INPUTS
 
 
-def forms(names):
+def at_every_precision(names):
     return {"params": [(n, p) for n in names for p in PRECISIONS], "ids": "-".join}
 
 
-@pytest.fixture(scope="module", **forms(EVERY_MODEL))
-def twins(request, store):
+@pytest.fixture(scope="module", **at_every_precision(EVERY_MODEL))
+def replicas(request, store):
     return load_twice(store, *request.param)
 
 
-@pytest.fixture(scope="module", **forms(TAGGERS))
+@pytest.fixture(scope="module", **at_every_precision(TAGGERS))
 def taggers(request, store):
     return load_twice(store, *request.param)
 
 
-def pieces(data, draw):
+def random_chunks(data, draw):
     data = data.data if isinstance(data, Audio) else data
     cuts = sorted(draw(st.lists(st.integers(0, len(data)), max_size=12)))
     return [data[a:b] for a, b in zip([0, *cuts], [*cuts, len(data)], strict=True)]
 
 
 @given(data=st.data())
-def test_any_chunking_and_any_batch_mates_give_predicts_result(twins, data):
-    inputs = data.draw(st.lists(inputs_for(twins[0]), min_size=1, max_size=6))
+def test_any_chunking_and_any_batching_give_predicts_result(replicas, data):
+    inputs = data.draw(st.lists(inputs_for(replicas[0]), min_size=1, max_size=6))
     engine = Engine(LIMITS)
     call = engine.start_call()
     streams = [
-        engine.open(call, n, twins[0], config_for(one, bool(n % 2))) for n, one in enumerate(inputs)
+        engine.open(call, n, replicas[0], config_for(one, bool(n % 2)))
+        for n, one in enumerate(inputs)
     ]
-    scripts = [pieces(one, data.draw) for one in inputs]
+    scripts = [random_chunks(one, data.draw) for one in inputs]
     results = [[] for _ in inputs]
     for n in data.draw(st.permutations([n for n, script in enumerate(scripts) for _ in script])):
         engine.feed(streams[n], scripts[n].pop(0))
@@ -93,44 +94,44 @@ def test_any_chunking_and_any_batch_mates_give_predicts_result(twins, data):
         if data.draw(st.integers(0, 3)) == 0:
             run_until_idle(engine, call, results)
     run_until_idle(engine, call, results)
-    assert list(map(join_passages, results)) == [predict_alone(twins[0], one) for one in inputs]
+    assert list(map(join_passages, results)) == [predict_alone(replicas[0], one) for one in inputs]
     assert not call.streams
 
 
 @given(data=st.data())
-def test_a_stream_can_move_to_another_engine_between_any_chunks(twins, data):
-    one, results, saved = data.draw(inputs_for(twins[0])), [[]], None
-    for number, chunk in enumerate([*pieces(one, data.draw), FLUSH]):
+def test_a_stream_can_move_to_another_engine_between_any_chunks(replicas, data):
+    one, results, saved = data.draw(inputs_for(replicas[0])), [[]], None
+    for number, chunk in enumerate([*random_chunks(one, data.draw), FLUSH]):
         engine = Engine(LIMITS)
         call = engine.start_call()
-        stream = engine.open(call, 0, twins[number % 2], config_for(one, False))
+        stream = engine.open(call, 0, replicas[number % 2], config_for(one, False))
         if saved:
             checkpointing.restore(stream, saved.data, output_size(results[0]))
         engine.feed(stream, chunk)
         run_until_idle(engine, call, results)
         saved = checkpointing.save([stream])[0]
         engine.end_call(call)
-    assert join_passages(results[0]) == predict_alone(twins[0], one)
+    assert join_passages(results[0]) == predict_alone(replicas[0], one)
 
 
-def test_a_full_batch_equals_each_alone(twins):
+def test_a_full_batch_equals_each_alone(replicas):
     inputs = [words[: 1 + n % 9] for n, (words, _) in enumerate(sentences(300))] + [TEXT * 80]
     inputs[::3] = map(" ".join, inputs[::3])
     decoding = MODELS_CHOICE
-    if twins[0].pipeline.takes_audio:
+    if replicas[0].pipeline.takes_audio:
         rates, decoding = [8000, 16_000, 22_050], SPEECH_DECODING
         inputs = [
             noise_audio(AudioFormat(rates[n % 3]), n / 100 if n else 35, n) for n in range(70)
         ]
-    expected = [predict_alone(twins[0], one) for one in inputs]
+    expected = [predict_alone(replicas[0], one) for one in inputs]
     assert sum(map(bool, expected)) > len(inputs) / 2
-    for model in twins:
+    for model in replicas:
         together = predict_all(Engine(LIMITS), model, inputs, decoding)
         assert [result.items for result in together] == expected
 
 
 @pytest.mark.parametrize("name", RECOGNISERS)
-def test_audio_in_pieces_of_any_size_and_between_flushes(catalog, name):
+def test_audio_in_chunks_of_any_size_and_between_flushes(catalog, name):
     model, form = catalog.get(name), AudioFormat(16_000, "pcm16", 2)
     for size, seconds in (1, 0.3), (3, 0.3), (321, 1), (6400, 25):
         one, engine, results, saved = noise_audio(form, seconds, 1), Engine(LIMITS), [[]], None
@@ -201,18 +202,18 @@ def catalog(store):
     return Catalog(store, bound_device() if ON_CUDA else Device(), LIMITS)
 
 
-def test_a_guess_is_what_the_finals_would_be_now(catalog):
+def test_a_partial_result_is_what_the_finals_would_be_if_the_input_ended(catalog):
     model, engine = catalog.get("bilstm-tagger"), Engine(LIMITS)
     call = engine.start_call()
-    stream, results, guesses = engine.open(call, 0, model, StreamConfig(False)), [[]], {}
+    stream, results, partials = engine.open(call, 0, model, StreamConfig(False)), [[]], {}
     for length, character in enumerate(TEXT, 1):
         engine.feed(stream, character)
-        run_until_idle(engine, call, results, guesses)
-        assert results[0] + guesses[0] == predict_alone(model, TEXT[:length])
-    assert [token.text for token in guesses[0]] == ["They", "walked", "home"]
+        run_until_idle(engine, call, results, partials)
+        assert results[0] + partials[0] == predict_alone(model, TEXT[:length])
+    assert [token.text for token in partials[0]] == ["They", "walked", "home"]
 
 
-def test_guesses_are_skipped_under_load_and_made_up_after(catalog):
+def test_partial_results_are_skipped_under_load_and_made_up_after(catalog):
     engine, count = Engine(LIMITS), 300
     call = engine.start_call()
     for number in range(count):
@@ -221,12 +222,14 @@ def test_guesses_are_skipped_under_load_and_made_up_after(catalog):
         )
     engine.step()
     assert engine.collect(call).provisional is None
-    guesses = {}
-    run_until_idle(engine, call, [[] for _ in range(count)], guesses)
-    assert list(guesses.values()) == [predict_alone(catalog.get("bigru-tagger"), "old dog")] * count
+    partials = {}
+    run_until_idle(engine, call, [[] for _ in range(count)], partials)
+    assert (
+        list(partials.values()) == [predict_alone(catalog.get("bigru-tagger"), "old dog")] * count
+    )
 
 
-def test_only_a_trickle_of_live_audio_is_should_wait_for_batch_on(store):
+def test_only_a_trickle_of_live_audio_waits_for_a_batch(store):
     catalog = Catalog(store, bound_device() if ON_CUDA else Device(), LIMITS)
     engine, config = Engine(LIMITS), StreamConfig(audio=AudioFormat(8000))
     call = engine.start_call()
@@ -257,8 +260,10 @@ def test_a_damaged_oversized_or_foreign_checkpoint_is_refused(catalog):
     engine.step()
     good = checkpointing.save([stream])[0].data
     stream.codec_state = (9, "", ["too", "many", "words"], [0, 1, 2], 0)
-    hearing = StreamConfig(audio=AudioFormat(8000))
-    heard = checkpointing.save([engine.open(call, 2, catalog.get("speech-lstm"), hearing)])[0].data
+    audio_config = StreamConfig(audio=AudioFormat(8000))
+    heard = checkpointing.save([engine.open(call, 2, catalog.get("speech-lstm"), audio_config)])[
+        0
+    ].data
     for name, config, data, delivered, message in [
         *(
             ("lstm-lookahead-tagger", stream.config, bad, 9, "damaged")
@@ -283,10 +288,10 @@ def test_a_damaged_oversized_or_foreign_checkpoint_is_refused(catalog):
 
 
 @given(data=st.data())
-def test_a_checkpoint_with_a_true_checksum_and_false_values_harms_only_its_stream(twins, data):
-    one, engine = data.draw(inputs_for(twins[0])), Engine(LIMITS)
+def test_a_checkpoint_with_a_true_checksum_and_false_values_harms_only_its_stream(replicas, data):
+    one, engine = data.draw(inputs_for(replicas[0])), Engine(LIMITS)
     call, config, chunk = engine.start_call(), config_for(one, False), getattr(one, "data", one)
-    first = engine.open(call, 0, twins[0], config)
+    first = engine.open(call, 0, replicas[0], config)
     engine.feed(first, chunk)
     run_until_idle(engine, call, [[]])
     body = bytearray(checkpointing.save([first])[0].data[4:])
@@ -295,11 +300,11 @@ def test_a_checkpoint_with_a_true_checksum_and_false_values_harms_only_its_strea
     engine.drop(first)
     with contextlib.suppress(BadInput):
         forged = struct.pack("<I", zlib.crc32(body)) + body
-        engine.resume(call, 1, twins[0], config, forged, first.delivered)
-    engine.open(call, 0, twins[0], config)
+        engine.resume(call, 1, replicas[0], config, forged, first.delivered)
+    engine.open(call, 0, replicas[0], config)
     for stream in call.streams.values():
         engine.feed(stream, chunk)
         engine.close(stream)
     results = [[], []]
     run_until_idle(engine, call, results, may_fail=1)
-    assert join_passages(results[0]) == predict_alone(twins[0], one)
+    assert join_passages(results[0]) == predict_alone(replicas[0], one)

@@ -125,7 +125,7 @@ def test_the_forget_gate_starts_open():
     assert (lstm.bias_ih_l0 + lstm.bias_hh_l0)[4:8].tolist() == [1, 1, 1, 1]
 
 
-def test_a_graph_of_another_equation_is_refused_and_left_untuned(store, trainables):
+def test_a_graph_of_another_equation_is_refused_and_left_unoptimised(store, trainables):
     model = portable(store, "gru-tagger")
     for node in model.graph.node:
         if node.op_type == "GRU":

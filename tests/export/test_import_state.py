@@ -312,7 +312,7 @@ def test_an_unrolled_cell_is_refused(run_import, kind, state):
 
 
 @pytest.mark.parametrize("state", [[], ["auto"]])
-def test_pairs_that_the_graph_does_not_settle_are_listed(run_import, state):
+def test_pairs_that_the_graph_leaves_ambiguous_are_listed(run_import, state):
     text = """(float[?, 1] x, float[?, 2] a, float[?, 2] b)
     => (float[?, 3] y, float[?, 2] p, float[?, 2] q) {
         p = Max(a, b, x)

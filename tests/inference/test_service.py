@@ -66,7 +66,7 @@ def test_stream_text_predict_and_local_agree(stub, store, model):
     assert responses[0].model == whole.model == f"{model}@1"
 
 
-def test_a_bidirectional_stream_revises_then_settles(stub):
+def test_a_bidirectional_stream_revises_partial_results_until_they_are_final(stub):
     call = Duplex(stub.StreamText)
     response = call.ask(first("bilstm-tagger", text="The old d"))
     assert ([t.text for t in response.provisional], list(response.final)) == (

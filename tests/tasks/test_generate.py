@@ -47,7 +47,7 @@ def local(store):
         ({"top_k": 3, "top_p": 0.75}, [0, 4 / 7, 0, 3 / 7]),
     ],
 )
-def test_tokens_are_drawn_with_the_shares_that_paper_gives(settings, wanted):
+def test_tokens_are_drawn_with_the_probabilities_worked_out_by_hand(settings, wanted):
     places, count = [0, 127, 128, 299], 2000
     scores = np.full((count, 300), -np.inf, np.float32)
     scores[:, places] = np.log([0.1, 0.4, 0.2, 0.3])
@@ -56,7 +56,7 @@ def test_tokens_are_drawn_with_the_shares_that_paper_gives(settings, wanted):
     assert np.bincount(ids, minlength=300)[places] / count == pytest.approx(wanted, abs=1e-3)
 
 
-def test_chances_are_even_along_a_text_and_across_seeds():
+def test_random_draws_are_uniform_along_a_text_and_across_seeds():
     count = 20_000
     for seeds, positions in ([2**64 - 1] * count, range(count)), (range(count), [0] * count):
         chances = sampling.uniform(list(seeds), list(positions))

@@ -147,7 +147,7 @@ def gappy(count, seed):
 @pytest.mark.skipif(ON_CUDA, reason="its sums are ordered by the batch's shape")
 @pytest.mark.parametrize("form", PRECISIONS)
 @pytest.mark.parametrize("name", SERIES_MODELS)
-def test_any_chunks_batch_mates_and_checkpoints_give_predicts_result(store, name, form):
+def test_any_chunking_batching_and_checkpoints_give_predicts_result(store, name, form):
     if form == "int8" and name in (
         "forecaster-delay",
         "forecaster-narx",
@@ -156,7 +156,7 @@ def test_any_chunks_batch_mates_and_checkpoints_give_predicts_result(store, name
         "forecaster-window",
     ):
         pytest.skip("it has no product that can be int8")
-    twins = load_twice(store, name, form)
+    replicas = load_twice(store, name, form)
 
     @given(counts=st.lists(st.integers(0, 45), min_size=1, max_size=5), data=st.data())
     def check(counts, data):
@@ -166,7 +166,7 @@ def test_any_chunks_batch_mates_and_checkpoints_give_predicts_result(store, name
             [[] for _ in counts],
         )
         call = engine.start_call()
-        streams = [engine.open(call, n, twins[0], StreamConfig()) for n in range(len(counts))]
+        streams = [engine.open(call, n, replicas[0], StreamConfig()) for n in range(len(counts))]
         cuts = [sorted(data.draw(st.lists(st.integers(0, n), max_size=5))) for n in counts]
         scripts = [
             [*(Tensors.of({"values": part}) for part in np.split(one, at)), FLUSH] * 2
@@ -181,12 +181,12 @@ def test_any_chunks_batch_mates_and_checkpoints_give_predicts_result(store, name
                 saved = checkpointing.save([streams[n]])[0].data
                 engine.drop(streams[n])
                 streams[n] = engine.resume(
-                    call, n, twins[n % 2], StreamConfig(), saved, len(results[n])
+                    call, n, replicas[n % 2], StreamConfig(), saved, len(results[n])
                 )
         run_until_idle(engine, call, results)
         engine.end_call(call)
         for got, one in zip(results, wholes, strict=True):
-            wanted = predict_all(Engine(LIMITS), twins[0], [{"values": one}])[0].items
+            wanted = predict_all(Engine(LIMITS), replicas[0], [{"values": one}])[0].items
             assert [item[:2] for item in got] == [item[:2] for item in wanted * 2]
 
     check()

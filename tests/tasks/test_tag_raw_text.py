@@ -78,7 +78,7 @@ def test_raw_scores_can_be_checked_on_paper(read):
 
 @pytest.mark.parametrize("name", RAW_TEXT_TAGGERS)
 @given(text=TEXTS, size=st.sampled_from([1, 2, 7, 400]))
-def test_words_cover_the_text_and_keep_graphemes_whole_in_any_pieces(local, name, text, size):
+def test_words_cover_the_text_and_keep_graphemes_whole_in_any_chunks(local, name, text, size):
     tokens = local.predict(name, text).tokens
     assert [text[token.start : token.end] for token in tokens] == [token.text for token in tokens]
     assert "".join(token.text for token in tokens) == "".join(text.replace("\u200b", " ").split())
@@ -114,7 +114,7 @@ def test_the_served_segmenter_is_the_trained_one(local, trainables, name):
 
 
 @pytest.mark.parametrize("name", RAW_TEXT_TAGGERS)
-def test_ready_words_and_flushes_end_the_open_word(local, name):
+def test_pretokenised_words_and_flushes_end_the_open_word(local, name):
     tokens = finals(local.stream(name, ["do", "", "g", ["ready made"], "a ", FLUSH, [], "a"]))
     assert [token[:2] for token in tokens[-3:]] == [("ready made", 3), ("a", 14), ("a", 16)]
     assert (tokens[-4].end, tokens[-3].boundary, tokens[-1].boundary) == (3, 0, 1)

@@ -132,7 +132,7 @@ def test_renumbering_the_nodes_changes_no_bit(local, name, rng):
 
 
 @pytest.mark.parametrize("name", TREES | GRAPHS)
-def test_batch_mates_chunks_and_the_wire_change_nothing(local, client, name):
+def test_batching_chunking_and_the_wire_change_nothing(local, client, name):
     rng = random.Random(0)
     texts = [text_for(name, rng) for _ in range(200)]
     alone = [local.predict(name, text) for text in texts]

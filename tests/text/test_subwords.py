@@ -22,7 +22,7 @@ def test_any_text_survives_the_vocabulary_and_decodes_in_order(vocabulary, text)
         assert vocabulary.decode(ids).startswith(vocabulary.decode(ids[:count], whole=False))
 
 
-def test_a_script_with_more_characters_than_pieces_still_fits():
+def test_a_script_with_more_characters_than_subwords_still_fits():
     lines = ["".join(map(chr, range(start, start + 20))) for start in range(0x4E00, 0x5000, 10)]
     chinese = Vocabulary.fit(lines, 300, normalise=False)
     assert (chinese.uses_spaces, len(chinese.encode(lines[3][::2]))) == (False, 10)

@@ -14,7 +14,7 @@ from recurra.training.loop import fit
 
 
 @pytest.mark.parametrize("cell", rtrl.CELLS)
-def test_rtrl_in_pieces_gives_the_gradient_of_full_backpropagation(cell):
+def test_rtrl_in_chunks_gives_the_gradient_of_full_backpropagation(cell):
     torch.manual_seed(0)
     stack, x, goal = (
         RecurrentStack(cell, 3, 5, 1).double(),
