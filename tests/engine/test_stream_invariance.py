@@ -29,6 +29,7 @@ from recurra.catalog.catalog import Catalog
 from recurra.catalog.local import LIMITS, predict_all
 from recurra.core.errors import BadInput, TooLarge
 from recurra.engine import checkpointing
+from recurra.engine.batching_policy import should_gather_audio
 from recurra.engine.engine import Engine
 from recurra.kinds.audio import SAMPLE_BYTES, Audio, AudioFormat
 from recurra.kinds.chunks import FLUSH
@@ -237,11 +238,11 @@ def test_only_a_trickle_of_live_audio_waits_for_a_batch(store):
     waits = []
     for stream in streams[:3]:
         engine.feed(stream, bytes(1600))
-        waits.append(engine.should_wait_for_batch)
+        waits.append(should_gather_audio(engine.backlog()))
     engine.step()
     engine.feed(streams[0], bytes(1600))
     engine.feed(engine.open(call, 99, catalog.get("lstm-tagger"), StreamConfig()), "text")
-    assert [*waits, engine.should_wait_for_batch] == [True, True, False, False]
+    assert [*waits, should_gather_audio(engine.backlog())] == [True, True, False, False]
     engine.end_call(call)
 
 

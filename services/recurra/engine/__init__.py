@@ -1,1 +1,1 @@
-"""Admission, batching and streams. Knows no gRPC and no task."""
+"""The batching engine: admission, scheduling and stream state, with no gRPC and no task code."""

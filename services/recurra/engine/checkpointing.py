@@ -1,9 +1,9 @@
-"""A checkpoint: a stream's state as bytes, which any engine with the same model can take up.
+"""Stream checkpoints: a stream's state as bytes, which any engine with the same model can restore.
 
-    CRC-32 of the rest | header | arena row (little-endian float32) | carry (JSON)
+    CRC-32 of the rest | header | arena row (little-endian float32) | codec state (JSON)
 
-It covers the input that has been answered. The rest must be fed again, and of the output that this
-brings, the engine drops what the client says it already has. A stream's first checkpoint comes as
+A checkpoint covers the input that has been answered. The client replays the rest, and the engine
+drops any resulting output that the client says it already has. A stream's first checkpoint comes as
 it opens, and ends after the header: it only ties the stream to its model's weights.
 """
 
@@ -32,14 +32,14 @@ from recurra.kinds.chunks import audio_cost
 from recurra.kinds.results import Progress
 from recurra.runtime.cuda.device_view import on_host
 
-# A checkpoint is due after this much output or input. A ready word costs 5 or more.
+# A checkpoint is due after this much output or input. A pre-tokenised word costs 5 or more.
 _EVERY_ITEMS, _EVERY_TEXT_COST, _EVERY_AUDIO_S = 256, 1280, 5
 # Text at a person's pace is saved sooner. A server holds thousands of such streams, and the time to
 # replay them all is their pause when it dies.
-_SLOW_S, _SLOW_SHARE = 2.0, 4
+_SLOW_S, _SLOW_DIVISOR = 2.0, 4
 # Making and sending a large checkpoint costs as much as several engine steps of its stream, so one
 # that is due is put off by a step for each KiB past the first 16, within these two bounds.
-_SMALL_BYTES, _BYTES_A_DELAYED_STEP = 16 * 1024, 1024
+_SMALL_BYTES, _BYTES_PER_DELAY = 16 * 1024, 1024
 _MAX_DELAY_STEPS, _MAX_DELAY_COST = 128, 2**22
 # The most that is saved in one go, unless it is a single checkpoint.
 _BYTES_AT_ONCE, _STREAMS_AT_ONCE = 2**23, 256
@@ -50,10 +50,12 @@ _HEADERS = {1: struct.Struct("<B32sIIQQ"), 2: struct.Struct("<B32sIIQQI")}
 
 
 class _Header(NamedTuple):
+    """The fixed fields at the start of a checkpoint, in their stored order."""
+
     format: int
-    digest: bytes  # of the model
+    digest: bytes  # `Model.digest`
     version: int
-    settings: int  # a CRC-32 of those that shape the result
+    settings: int  # a CRC-32 of the stream's settings that affect its results
     position: int
     delivered: int
     numerics: int | None = None  # a CRC-32 of the kind of device and the precision; not in format 1
@@ -68,45 +70,48 @@ def check_resumable(model: Model) -> None:
         )
 
 
-def set_next(stream: Stream, last_bytes: int | None = None) -> None:
-    """Say when the stream's next checkpoint is due, after one of `last_bytes` or as it opens."""
-    slow = last_bytes is None or stream.active_at - stream.saved_when > _SLOW_S
-    audio, every = stream.config.audio, _EVERY_TEXT_COST // (_SLOW_SHARE if slow else 1)
-    stream.saved_when = stream.active_at
+def schedule_next(stream: Stream, last_bytes: int | None = None) -> None:
+    """Set when the stream's next checkpoint is due.
+
+    `last_bytes` is the size of the checkpoint just made, or None for a stream that is opening.
+    """
+    slow = last_bytes is None or stream.active_at - stream.saved_time > _SLOW_S
+    audio, every = stream.config.audio, _EVERY_TEXT_COST // (_SLOW_DIVISOR if slow else 1)
+    stream.saved_time = stream.active_at
     if audio:
         every = min(audio_cost(_EVERY_AUDIO_S * audio.rate * audio.frame_bytes), STREAM_CREDIT // 2)
-    stream.saved_at, stream.save_at = stream.position, stream.position + every
-    stream.save_after = stream.delivered + _EVERY_ITEMS
+    stream.saved_position, stream.save_at_position = stream.position, stream.position + every
+    stream.save_at_delivered = stream.delivered + _EVERY_ITEMS
     excess = max(0, (last_bytes or stream.queue.model.state_bytes) - _SMALL_BYTES)
-    stream.save_delay_steps = min(excess // _BYTES_A_DELAYED_STEP, _MAX_DELAY_STEPS)
+    stream.save_delay_steps = min(excess // _BYTES_PER_DELAY, _MAX_DELAY_STEPS)
 
 
 def streams_at_once(model: Model) -> int:
-    """How many of the model's streams may be saved into one reply."""
+    """Return how many of the model's streams may be saved into one reply."""
     return min(max(1, _BYTES_AT_ONCE // (model.state_bytes or 1)), _STREAMS_AT_ONCE)
 
 
 def save_due(due: list[Stream]) -> list[Checkpoint]:
-    """Save those of one model's `due` streams that need wait no longer. The others stay due."""
+    """Checkpoint those of one model's `due` streams whose delay is over. The others stay due."""
     ready = []
     for stream in due:
-        if stream.save_delay_steps and stream.position - stream.saved_at < _MAX_DELAY_COST:
+        if stream.save_delay_steps and stream.position - stream.saved_position < _MAX_DELAY_COST:
             stream.save_delay_steps -= 1
         else:
             ready.append(stream)
     if len(ready) > (most := streams_at_once(due[0].queue.model)):
-        ready = sorted(filter(_can_save, ready), key=attrgetter("saved_when"))[:most]
-    return save_resting(ready)
+        ready = sorted(filter(_can_save, ready), key=attrgetter("saved_time"))[:most]
+    return save_where_possible(ready)
 
 
-def save_resting(streams: list[Stream]) -> list[Checkpoint]:
+def save_where_possible(streams: list[Stream]) -> list[Checkpoint]:
     """Save each stream that can be saved now, and schedule its next checkpoint."""
-    checkpoints, resting = [], list(filter(_can_save, streams))
-    for stream, checkpoint in zip(resting, save(resting), strict=True):
-        # A carry that is too large now, such as a long utterance's, shrinks when it is answered.
+    checkpoints, savable = [], list(filter(_can_save, streams))
+    for stream, checkpoint in zip(savable, save(savable), strict=True):
+        # An oversized codec state, such as a long utterance's, shrinks once that is finalised.
         if len(checkpoint.data) <= stream.queue.model.state_bytes + MAX_CHECKPOINT_EXTRA_BYTES:
             checkpoints.append(checkpoint)
-            set_next(stream, len(checkpoint.data))
+            schedule_next(stream, len(checkpoint.data))
     return checkpoints
 
 
@@ -123,30 +128,31 @@ def save(streams: list[Stream]) -> list[Checkpoint]:
         states = on_host(model.arena.gather([stream.row for stream in members]))
         for stream, state in zip(members, np.ascontiguousarray(states, "<f4"), strict=True):
             codec_state = model.pipeline.dump_codec_state(stream.codec_state)
-            checkpoints.append(_checkpoint(stream, state.data, codec_state))
+            checkpoints.append(_encode(stream, state.data, codec_state))
     return checkpoints
 
 
 def on_opening(stream: Stream, resumed_from: bytes) -> list[Checkpoint]:
-    """The checkpoint, if any, that a stream's client needs before its first output."""
+    """Return the checkpoint, if any, that a stream's client needs before its first output."""
     if not stream.config.resumable or stream.overlap:
         return []
     if not resumed_from:
-        return [_checkpoint(stream, b"", b"")]
+        return [_encode(stream, b"", b"")]
     # Its client's checkpoint must name the numerics of whichever replica writes the next text.
     return save([stream]) if isinstance(stream.queue.model.pipeline, WritesText) else []
 
 
-def _checkpoint(stream: Stream, state: bytes | memoryview, codec_state: bytes) -> Checkpoint:
+def _encode(stream: Stream, state: bytes | memoryview, codec_state: bytes) -> Checkpoint:
+    """Join a header and the serialised state into a checksummed checkpoint."""
     model = stream.queue.model
     header = _HEADERS[_FORMAT].pack(
         _FORMAT,
         model.digest,
         model.info.version,
-        _settings(stream.config),
+        _settings_crc(stream.config),
         stream.position,
         stream.delivered,
-        _numerics(model.info.device, model.info.precision),
+        _numerics_crc(model.info.device, model.info.precision),
     )
     crc = zlib.crc32(codec_state, zlib.crc32(state, zlib.crc32(header)))
     return Checkpoint(
@@ -155,24 +161,28 @@ def _checkpoint(stream: Stream, state: bytes | memoryview, codec_state: bytes) -
 
 
 def version_in(data: bytes) -> int:
-    return _header(data).version
+    """Return the version number of the model that a checkpoint was made with."""
+    return _parse_header(data).version
 
 
 def restore(stream: Stream, data: bytes, delivered: int, progress: Progress | None = None) -> None:
-    """Carry a newly opened stream on from an untrusted checkpoint, or from its start if `data` is
-    empty. `delivered` and `progress` say how much output the client has."""
-    model, header = stream.queue.model, _header(data) if data else None
+    """Restore a newly opened stream from an untrusted checkpoint.
+
+    If `data` is empty, the stream replays from its start. `delivered` and `progress` say how much
+    output the client already has, which the stream will not send again.
+    """
+    model, header = stream.queue.model, _parse_header(data) if data else None
     if header:
-        _take_up(stream, header, data)
+        _load_state(stream, header, data)
     if delivered < stream.delivered:
         raise BadInput(f"the checkpoint follows {stream.delivered} results, not only {delivered}")
-    stream.credit = UNLIMITED  # what it replays comes on top; its call's limit still holds
+    stream.credit = UNLIMITED  # replayed input may exceed the usual credit; the call's limit holds
     if delivered == stream.delivered:
         return
     if isinstance(model.pipeline, WritesText):
-        ours = _numerics(model.info.device, model.info.precision)
+        ours = _numerics_crc(model.info.device, model.info.precision)
         if header and header.numerics is None:
-            progress = None  # format 1 may have been made amid an overlap, which spoils that count
+            progress = None  # format 1 may date from within an overlap, where its count is wrong
         elif header and header.numerics != ours and progress is None:
             raise diverged()
         if progress and progress.unfinished_text:
@@ -181,14 +191,15 @@ def restore(stream: Stream, data: bytes, delivered: int, progress: Progress | No
     stream.overlap, stream.delivered = Overlap(delivered - stream.delivered, progress), delivered
 
 
-def _take_up(stream: Stream, header: _Header, data: bytes) -> None:
+def _load_state(stream: Stream, header: _Header, data: bytes) -> None:
+    """Validate a checkpoint against the stream's model and settings, and load its state."""
     model, start = stream.queue.model, _CRC.size + _HEADERS[header.format].size
     if header.digest != model.digest:
         raise BadInput(
             f"the checkpoint is not from model {model.info.reference} as this server has it: the "
             "stream began on other weights"
         )
-    if header.settings != _settings(stream.config):
+    if header.settings != _settings_crc(stream.config):
         raise BadInput("the checkpoint is from a stream with another audio format or decoding")
     if len(data) == start and not (header.position or header.delivered):
         return
@@ -203,11 +214,8 @@ def _take_up(stream: Stream, header: _Header, data: bytes) -> None:
         model.arena.commit([stream.row], state[None].copy())
     except (ValueError, FloatingPointError):
         raise BadInput("the checkpoint holds values that no stream could have") from None
-    stream.codec_state, stream.position, stream.delivered = (
-        codec_state,
-        header.position,
-        header.delivered,
-    )
+    stream.codec_state = codec_state
+    stream.position, stream.delivered = header.position, header.delivered
 
 
 def _check_size(data: bytes, limit: int) -> None:
@@ -215,7 +223,8 @@ def _check_size(data: bytes, limit: int) -> None:
         raise TooLarge(f"a checkpoint has {len(data):,} bytes; the limit is {limit:,}")
 
 
-def _header(data: bytes) -> _Header:
+def _parse_header(data: bytes) -> _Header:
+    """Check a checkpoint's size, checksum and format, and return its header."""
     _check_size(data, MAX_CHECKPOINT_BYTES)
     body = memoryview(data)[_CRC.size :]
     if not body or _CRC.unpack_from(data) != (zlib.crc32(body),):
@@ -228,13 +237,17 @@ def _header(data: bytes) -> _Header:
 
 
 @lru_cache(64)
-def _numerics(device: str, precision: str) -> int:
+def _numerics_crc(device: str, precision: str) -> int:
+    """Identify what affects a replica's rounding: the kind of device, and the precision."""
     return zlib.crc32(f"{device.partition(':')[0]} {precision}".encode())
 
 
 @lru_cache(64)
-def _settings(config: StreamConfig) -> int:
-    """Only those that were set count, so that a new setting spoils no checkpoint."""
+def _settings_crc(config: StreamConfig) -> int:
+    """Identify a stream's audio format and decoding settings.
+
+    Defaults are left out, so that adding a setting to the product invalidates no checkpoint.
+    """
     values: tuple[Any, ...] = config.decoding
     given = {
         name: float(value) if isinstance(usual, float) else value

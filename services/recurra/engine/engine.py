@@ -1,7 +1,7 @@
-"""The engine: open streams, feed them, and take turns of choose, run, apply.
+"""The engine, which opens streams, queues their input and runs it in batches.
 
-It has no thread or event loop. Whoever owns it calls `turn` while `has_work`, and empties each
-call's outbox with `collect`.
+Each step chooses a batch, runs it and applies the results. The engine has no thread or event loop:
+its owner calls `step` while `has_work`, and empties each call's outbox with `collect`.
 """
 
 import logging
@@ -16,22 +16,16 @@ from recurra.core.errors import BadInput, InternalError, RecurraError, ServerFul
 from recurra.core.limits import MAX_WORD_CHARS, Limits
 from recurra.engine import checkpointing
 from recurra.engine.admission import Permits
+from recurra.engine.batching_policy import QueueLoad
 from recurra.engine.pipeline import StepOutput
-from recurra.engine.scheduler import SLICE_COST, Batch, Scheduler
-from recurra.engine.streams import (
-    NO_NEWS,
-    Call,
-    CallQueue,
-    Failure,
-    Model,
-    Opened,
-    Reply,
-    Stream,
-)
+from recurra.engine.scheduler import Batch, Scheduler
+from recurra.engine.streams import NO_NEWS, Call, CallQueue, Failure, Model, Opened, Reply, Stream
 from recurra.kinds.chunks import FLUSH, Chunk, cost, split
 from recurra.kinds.columns import Columns, output_size
 from recurra.kinds.results import Progress
 from recurra.kinds.tensors import Tensors
+
+_Groups = list[tuple[CallQueue, list[Stream]]]  # a batch's streams by queue, in the batch's order
 
 _log = logging.getLogger(__name__)
 _queue_of, _active_at = attrgetter("queue"), attrgetter("active_at")
@@ -39,15 +33,21 @@ _KINDS = {str: "text", list: "text", bytes: "bytes", Tensors: "tensors"}
 
 
 class Observer(Protocol):
-    def ran(self, model: Model, streams: int, queued_s: float, ran_s: float) -> None: ...
+    """Receives the engine's events, for metrics."""
+
+    def ran(self, model: Model, streams: int, queued_s: float, ran_s: float) -> None:
+        """Record a batch: its size, how long its oldest input waited, and how long it ran."""
 
     def failed(self, error: RecurraError) -> None:
-        """A stream has failed, and its call goes on."""
+        """Record the failure of a stream whose call goes on."""
 
-    def resumed(self) -> None: ...
+    def resumed(self) -> None:
+        """Record that a stream has resumed."""
 
 
 class Engine:
+    """Batches the streams of many calls and models. Only one thread may use it at a time."""
+
     def __init__(self, limits: Limits, clock: Callable[[], float] = time.monotonic) -> None:
         self.limits, self._clock = limits, clock
         self.stream_permits = Permits(limits.max_streams, "open streams")
@@ -57,6 +57,7 @@ class Engine:
         self._scheduler = Scheduler()
 
     def start_call(self, wake: Callable[[], object] = tuple, *, predict: bool = False) -> Call:
+        """Admit a new call. `wake` is called whenever its outbox gains a message."""
         if len(self.calls) >= self.limits.max_calls:
             raise ServerFull(f"the server is full: it allows {len(self.calls)} calls; try later")
         call = Call(self.predict_permits if predict else self.stream_permits, wake, predict)
@@ -71,7 +72,7 @@ class Engine:
         del self.calls[call]
 
     def open(self, call: Call, stream_id: int, model: Model, config: StreamConfig) -> Stream:
-        """`config` has been checked."""
+        """Admit a new stream in the model's initial state. The caller has validated `config`."""
         if stream_id in call.streams:
             raise BadInput(f"stream {stream_id} is already open on this call")
         if (config.audio is not None) != model.pipeline.takes_audio:
@@ -83,7 +84,7 @@ class Engine:
         try:
             row = model.arena.allocate()
         except ServerFull:
-            call.permits.give_back()
+            call.permits.release()
             raise
         key = model, model.pipeline.gives_partials and not config.finals_only
         if key not in call.queues:
@@ -92,7 +93,7 @@ class Engine:
             stream_id, call.queues[key], row, config, codec_state, self._clock()
         )
         if config.resumable:
-            checkpointing.set_next(stream)
+            checkpointing.schedule_next(stream)
         return stream
 
     def resume(
@@ -105,6 +106,7 @@ class Engine:
         delivered: int,
         progress: Progress | None = None,
     ) -> Stream:
+        """Open a stream and restore it from a checkpoint, as `checkpointing.restore` describes."""
         stream = self.open(call, stream_id, model, config)
         try:
             checkpointing.restore(stream, checkpoint, delivered, progress)
@@ -112,29 +114,31 @@ class Engine:
             self.drop(stream)
             raise
         if config.resumable:
-            checkpointing.set_next(stream)
+            checkpointing.schedule_next(stream)
         if self.observer:
             self.observer.resumed()
         return stream
 
     def hand_over(self, call: Call) -> Iterator[Reply]:
-        """Give the call no more turns. Its last checkpoints are made as they are asked for."""
+        """Stop scheduling a call that is moving to another server, and return its last checkpoints.
+
+        They are made lazily, a reply at a time, which bounds the memory that they take.
+        """
         for queue in call.queues.values():
             queue.ready.clear()
             queue.partials_due.clear()
         streams = [s for s in call.streams.values() if s.config.resumable]
-        unsaved = [s for s in streams if s.position > s.saved_at and not s.is_decoding]
-        size = min(
-            [checkpointing.streams_at_once(queue.model) for queue in call.queues.values()],
-            default=1,
-        )
+        unsaved = [s for s in streams if s.position > s.saved_position and not s.is_decoding]
+        models = [queue.model for queue in call.queues.values()]
+        size = min(map(checkpointing.streams_at_once, models), default=1)
         groups = (unsaved[at : at + size] for at in range(0, len(unsaved), size))
-        # One may expire meanwhile, and its row then holds another stream's state.
+        # A stream may expire meanwhile, and its row then holds another stream's state.
         alive = ([s for s in group if s.id in call.streams] for group in groups)
-        return (NO_NEWS._replace(checkpoints=checkpointing.save_resting(group)) for group in alive)
+        saved = map(checkpointing.save_where_possible, alive)
+        return (NO_NEWS._replace(checkpoints=checkpoints) for checkpoints in saved)
 
     def feed(self, stream: Stream, chunk: Chunk) -> None:
-        """Queue a chunk. One that is refused changes nothing."""
+        """Queue a chunk of a stream's input. A chunk that is refused changes nothing."""
         if stream.closing:
             raise BadInput("the stream is closed, and takes no more input")
         queue = stream.queue
@@ -146,7 +150,7 @@ class Engine:
         if size <= MAX_WORD_CHARS:
             stream.inbox.append(chunk)
         else:
-            stream.inbox += split(chunk, SLICE_COST * queue.budget_multiplier)
+            stream.inbox += split(chunk, queue.slice_work)
         stream.unanswered += size
         queue.call.unanswered += size
         if not queue.ready:
@@ -166,16 +170,17 @@ class Engine:
         queue.model.pipeline.release(stream.row)
         queue.model.arena.release(stream.row)
         queue.call.unanswered -= stream.unanswered
-        queue.call.permits.give_back()
+        queue.call.permits.release()
         del queue.call.streams[stream.id]
 
     def fail(self, call: Call, stream_id: int, error: RecurraError) -> None:
+        """End a stream if it is open, and report `error` to its client."""
         if stream_id in call.streams:
             self.drop(call.streams[stream_id])
         call.post(Failure(stream_id, error.with_traceback(None)))
 
     def collect(self, call: Call) -> Reply | Failure | Opened:
-        """The call's oldest unsent message."""
+        """Pop the call's oldest unsent message, and unpause the call if its outbox was full."""
         if call.outbox_full:
             for queue in call.queues.values():
                 if queue.ready:
@@ -183,7 +188,7 @@ class Engine:
         return call.outbox.popleft()
 
     def expire(self) -> None:
-        """End the streams that have had no turn within the idle limit."""
+        """Fail the streams that have been in no batch within the idle timeout."""
         timeout_s = self.limits.idle_timeout_s
         oldest = self._clock() - timeout_s
         error = StreamExpired(f"the stream was idle for over {timeout_s:g} s, and has ended")
@@ -193,7 +198,7 @@ class Engine:
                     self.fail(call, stream.id, error)
 
     def drop_empty_queues(self) -> None:
-        """Or a long call would keep alive every version that it ever used."""
+        """Drop queues with no streams, so that a long call does not keep old models loaded."""
         for call in self.calls:
             if len(call.queues) > bool(call.streams):
                 used = set(map(_queue_of, call.streams.values()))
@@ -201,102 +206,99 @@ class Engine:
 
     @property
     def has_work(self) -> bool:
-        return self._scheduler.has_work
+        """Whether any input, unfinished decoding or skipped partial result waits for a step."""
+        return bool(self._scheduler.ready or self._scheduler.partials_due)
 
-    @property
-    def should_wait_for_batch(self) -> bool:
-        """Whether a moment's wait would make the next turn much cheaper for each stream."""
-        return self._scheduler.should_wait_for_batch
+    def backlog(self) -> Iterator[QueueLoad]:
+        """Describe the waiting input for the batching policy."""
+        return self._scheduler.backlog()
 
     def step(self) -> None:
+        """Choose one batch, run it, and post its results to the calls' outboxes."""
         batch = self._scheduler.choose()
         if not batch.streams:
             return
         model = batch.streams[0].queue.model
-        guess = model.pipeline.partials_are_cheap or not self._scheduler.busy
+        # Partial results that cost much are skipped while other input waits.
+        with_partials = model.pipeline.gives_partials and (
+            model.pipeline.partials_are_cheap or not self._scheduler.ready
+        )
         if self.observer is None:
-            self._run(batch, guess)
+            self._run(model, batch, with_partials)
             return
         started, since = self._clock(), min(map(_active_at, batch.streams))
-        self._run(batch, guess)
+        self._run(model, batch, with_partials)
         self.observer.ran(model, len(batch.streams), started - since, self._clock() - started)
 
-    def _run(self, batch: Batch, guess: bool) -> None:
-        """Run and apply a batch. One that fails is tried in halves, so only its culprit fails."""
+    def _run(self, model: Model, batch: Batch, with_partials: bool) -> None:
+        """Run and apply a batch. One that fails is bisected, so only the faulty stream fails."""
         streams = batch.streams
-        model = streams[0].queue.model
-        queues = [(queue, list(members)) for queue, members in groupby(streams, _queue_of)]
+        groups = [(queue, list(members)) for queue, members in groupby(streams, _queue_of)]
         try:
             rows, codec_states = [s.row for s in streams], [s.codec_state for s in streams]
-            advance = model.pipeline.advance(model.arena, rows, codec_states, batch.inputs)
-            guesses = (
-                _guess(model, queues, advance) if guess and model.pipeline.gives_partials else {}
-            )
-            if advance.state is not None:
-                model.arena.commit(advance.rows, advance.state)
+            output = model.pipeline.advance(model.arena, rows, codec_states, batch.inputs)
+            partials = _partial_results(model, groups, output) if with_partials else {}
+            if output.state is not None:
+                model.arena.commit(output.rows, output.state)
         except Exception as error:
-            if len(streams) == 1 and streams[0].continue_on_error and not streams[0].closing:
-                streams[0].queue.call.post(Failure(streams[0].id, _blame(model, error)))
-            elif len(streams) == 1:
-                self.fail(streams[0].queue.call, streams[0].id, _blame(model, error))
-            else:
+            if len(streams) > 1:
                 for half in batch.halves():
-                    self._run(half, guess)
+                    self._run(model, half, with_partials)
+            elif (stream := streams[0]).continue_on_error and not stream.closing:
+                stream.queue.call.post(Failure(stream.id, _error_for_client(model, error)))
+            else:
+                self.fail(stream.queue.call, stream.id, _error_for_client(model, error))
         else:
-            self._apply(batch, queues, advance, guesses)
+            self._apply(batch, groups, output, partials)
 
     def _apply(
-        self,
-        batch: Batch,
-        queues: list[tuple[CallQueue, list[Stream]]],
-        advance: StepOutput,
-        guesses: dict[CallQueue, Columns],
+        self, batch: Batch, groups: _Groups, output: StepOutput, partials: dict[CallQueue, Columns]
     ) -> None:
-        if advance.is_decoding:
-            self._keep_working(batch, advance.is_decoding)
-        now, output, repeating = self._clock(), advance.final, False
-        for stream, codec_state, size, made in zip(
-            batch.streams, advance.codec_states, batch.costs, output.sizes(), strict=True
+        """Update each stream of a batch that succeeded, and post one reply for each queue."""
+        if output.is_decoding:
+            self._continue_decoding(batch, output.is_decoding)
+        now, finals, any_overlap = self._clock(), output.final, False
+        for stream, codec_state, answered, produced in zip(
+            batch.streams, output.codec_states, batch.costs, finals.sizes(), strict=True
         ):
             stream.codec_state, stream.active_at = codec_state, now
-            stream.position += size
-            stream.delivered += made
+            stream.position += answered
+            stream.delivered += produced
             if stream.overlap:
-                repeating = True
-        if repeating:
-            output = _without_repeats(batch.streams, output)
-        finals = output.split([len(members) for _, members in queues])
-        at = 0
-        for (queue, members), final in zip(queues, finals, strict=True):
+                any_overlap = True
+        if any_overlap:
+            finals = _without_repeats(batch.streams, finals)
+        sizes, start = [len(members) for _, members in groups], 0
+        for (queue, members), size, final in zip(groups, sizes, finals.split(sizes), strict=True):
             ids, closed, due = [], [], []
-            for stream in members:
-                ids.append(stream.id)
-                if stream.closing and not stream.inbox and not stream.is_decoding:
-                    closed.append(stream.id)
-                    self.drop(stream)
+            for s in members:
+                ids.append(s.id)
+                if s.closing and not s.inbox and not s.is_decoding:
+                    closed.append(s.id)
+                    self.drop(s)
                     continue
-                if stream.position >= stream.save_at or stream.delivered >= stream.save_after:
-                    due.append(stream)
-                if queue in guesses:
-                    queue.partials_due.pop(stream, None)
+                if s.position >= s.save_at_position or s.delivered >= s.save_at_delivered:
+                    due.append(s)
+                if queue in partials:
+                    queue.partials_due.pop(s, None)
                 elif queue.wants_partials:
-                    self._scheduler.defer_partial(stream)
-            costs = batch.costs[at : at + len(ids)]
-            at += len(ids)
-            saved, spans = (
-                checkpointing.save_due(due) if due else (),
-                queue.model.pipeline.marks_spans,
-            )
-            reply = Reply(ids, costs, final, guesses.get(queue), closed, saved, spans)
-            reply = _with_news(reply) if advance.is_decoding else reply
+                    self._scheduler.defer_partial(s)
+            costs = batch.costs[start : start + size]
+            start += size
+            saved = checkpointing.save_due(due) if due else ()
+            spans = queue.model.pipeline.marks_spans
+            reply = Reply(ids, costs, final, partials.get(queue), closed, saved, spans)
+            if output.is_decoding:
+                reply = _without_silent_streams(reply)
             if reply.ids:
                 queue.call.post(reply)
 
-    def _keep_working(self, batch: Batch, is_decoding: Sequence[bool]) -> None:
-        """Give more turns to streams under search, and hold back their credit until they finish."""
+    def _continue_decoding(self, batch: Batch, is_decoding: Sequence[bool]) -> None:
+        """Requeue the streams that are still decoding, and withhold their credit until they end."""
         for index, stream in enumerate(batch.streams):
-            owed, stream.is_decoding = stream.owed + batch.costs[index], is_decoding[index]
-            stream.owed, batch.costs[index] = (owed, 0) if stream.is_decoding else (0, owed)
+            owed, stream.is_decoding = stream.decoding_cost + batch.costs[index], is_decoding[index]
+            stream.decoding_cost = owed if stream.is_decoding else 0
+            batch.costs[index] = owed - stream.decoding_cost
             if stream.is_decoding or stream.inbox:
                 stream.queue.ready[stream] = None
                 self._scheduler.add(stream.queue)
@@ -308,11 +310,12 @@ def _wrong_kind(model: Model, given: str) -> BadInput:
     )
 
 
-def _with_news(reply: Reply) -> Reply:
-    """Without the streams that have nothing to say at this step of their search."""
-    news = list(map(or_, reply.costs, reply.final.counts))
-    ids, costs, counts = (list(compress(c, news)) for c in (*reply[:2], reply.final.counts))
-    return Reply(ids, costs, reply.final._replace(counts=counts), None, *reply[4:])
+def _without_silent_streams(reply: Reply) -> Reply:
+    """Remove from a reply the streams that got neither output nor credit at this decoding step."""
+    keep = list(map(or_, reply.costs, reply.final.counts))
+    ids, costs = list(compress(reply.ids, keep)), list(compress(reply.costs, keep))
+    final = reply.final._replace(counts=list(compress(reply.final.counts, keep)))
+    return Reply(ids, costs, final, None, reply.closed, reply.checkpoints, reply.spans)
 
 
 def _without_repeats(streams: list[Stream], output: Columns) -> Columns:
@@ -327,29 +330,18 @@ def _without_repeats(streams: list[Stream], output: Columns) -> Columns:
     return Columns.of(output.kind, rows)
 
 
-def _guess(
-    model: Model, queues: list[tuple[CallQueue, list[Stream]]], advance: StepOutput
-) -> dict[CallQueue, Columns]:
-    """The provisional results of each queue that wants them."""
-    owners = (queue for queue, members in queues for _ in members)
-    codec_states = [
-        codec_state
-        for queue, codec_state in zip(owners, advance.codec_states, strict=True)
-        if queue.wants_partials
-    ]
-    if not codec_states:
+def _partial_results(model: Model, groups: _Groups, output: StepOutput) -> dict[CallQueue, Columns]:
+    """Compute the partial results of each queue that wants them, in one call to the pipeline."""
+    sizes = {queue: len(members) for queue, members in groups if queue.wants_partials}
+    if not sizes:
         return {}
-    sizes = {queue: len(members) for queue, members in queues if queue.wants_partials}
-    return dict(
-        zip(
-            sizes,
-            model.pipeline.partial_results(codec_states).split([*sizes.values()]),
-            strict=True,
-        )
-    )
+    wanted = (queue.wants_partials for queue, members in groups for _ in members)
+    partials = model.pipeline.partial_results(list(compress(output.codec_states, wanted)))
+    return dict(zip(sizes, partials.split([*sizes.values()]), strict=True))
 
 
-def _blame(model: Model, error: Exception) -> RecurraError:
+def _error_for_client(model: Model, error: Exception) -> RecurraError:
+    """Return the error to report. An unexpected one is logged, and its details are withheld."""
     if isinstance(error, RecurraError):
         return error
     _log.error("a model failed on a stream", exc_info=error, extra={"model": model.info.reference})

@@ -1,4 +1,4 @@
-"""What the engine asks of a task."""
+"""The interface between the engine and a task, and the work budgets of an engine step."""
 
 import base64
 import json
@@ -48,42 +48,43 @@ class Takes(Enum):
 
 
 class StepOutput(NamedTuple, Generic[CodecStateT]):
-    """What a batch of input would do. None of it has happened until the engine applies it."""
+    """The results and new state of one batch. Nothing changes until the engine applies it."""
 
-    final: Columns
+    final: Columns  # the final results, which never change afterwards
     codec_states: list[CodecStateT]  # one for each stream
     rows: Sequence[int] = ()  # the arena rows that `state` replaces
     state: State | None = None
-    # Under search, whether each stream has more to say. Such a stream gets turns with no input.
+    # Whether each stream has more output to decode. Such a stream gets steps with no new input.
     is_decoding: Sequence[bool] = ()
 
 
 class Pipeline(ABC, Generic[CodecStateT]):
-    """Turns the chunks of many streams into results.
+    """Turns the chunks of many streams into results, with a task's codec and graphs.
 
-    A stream's whole state is its arena row and its *carry*: what the codec holds back, as an
-    immutable value that can be dumped. So a failed batch leaves no trace, and a stream can be
-    saved between any two batches. A pipeline may cache work by row, but must do without it.
+    A stream's whole state is its arena row (the recurrent state) and its *codec state*: what pre-
+    and postprocessing hold between chunks, such as half a word. A codec state is immutable and
+    serialisable, so a failed batch leaves no trace, and a stream can be saved between any two
+    batches. A pipeline may cache work by row, but must also run without that cache.
     """
 
     state_size: int = 0  # the width of an arena row
-    start: CodecStateT = None  # type: ignore[assignment]  # what `begin` gives, unless it is overridden
+    start: CodecStateT = None  # type: ignore[assignment]  # what `begin` returns by default
     labels: Sequence[str] = ()
     takes: Takes = Takes.TEXT
-    sample: Data = "A first try."  # to warm it up with
+    sample: Data = "A first try."  # an input for warming the model up
     marks_spans: bool = False  # whether its labels are those of entities
-    budget_multiplier: int = 1  # how many times the usual input a turn may take
+    budget_multiplier: int = 1  # scales the work budgets, for a model that is cheap to run
     # Input that costs no more than this is scheduled by its cost, with no call to `estimate_work`.
     estimate_above: float = math.inf
-    gives_partials: bool = False  # whether `guess` has anything to say
-    partials_are_cheap: bool = False  # so that it need never be skipped
+    gives_partials: bool = False  # whether it implements `partial_results`
+    partials_are_cheap: bool = False  # if so, they are computed even under load
 
     @property
     def takes_audio(self) -> bool:
         return self.takes is Takes.AUDIO
 
     def begin(self, config: StreamConfig) -> CodecStateT:
-        """A new stream's carry."""
+        """Return a new stream's codec state, or refuse settings that this model does not take."""
         config.decoding.only("this model writes no text, so it")
         return self.start
 
@@ -102,7 +103,7 @@ class Pipeline(ABC, Generic[CodecStateT]):
         return cost, 0
 
     def release(self, row: int) -> None:
-        """A stream has ended. Stop any work for it."""
+        """Cancel and free any cached work for the stream in `row`, which has ended."""
 
     @abstractmethod
     def advance(
@@ -112,21 +113,27 @@ class Pipeline(ABC, Generic[CodecStateT]):
         codec_states: list[CodecStateT],
         inputs: list[list[Chunk]],
     ) -> StepOutput[CodecStateT]:
-        """Take each stream's chunks. The result must not depend on how its input was chunked."""
+        """Run one batch, given each stream's arena row, codec state and new chunks.
+
+        It must not write to the arena, and its results must not depend on how the input was
+        chunked.
+        """
 
     def partial_results(self, codec_states: list[CodecStateT]) -> Columns:
-        """Provisional results for what each stream holds back."""
+        """Compute a partial result for the input that each stream has not yet finalised."""
         raise NotImplementedError
 
     def can_save(self, codec_state: CodecStateT) -> bool:
-        """Whether a checkpoint may be made now."""
+        """Return whether a stream in this state may be checkpointed."""
         return True
 
     def dump_codec_state(self, codec_state: CodecStateT) -> bytes:
-        """What `parse_carry` needs. The parts that `begin` makes may be left out."""
+        """Serialise a codec state for a checkpoint. What `begin` sets up may be left out."""
         return _to_json(codec_state).encode()
 
     @abstractmethod
     def parse_codec_state(self, data: bytes, fresh: CodecStateT) -> CodecStateT:
-        """The carry of a `fresh` stream from an untrusted dump. Raises `ValueError` unless the
-        stream could have had it."""
+        """Rebuild a codec state from an untrusted dump and the `fresh` state that `begin` gave.
+
+        Raises `ValueError` unless a stream could have reached that state.
+        """

@@ -1,155 +1,138 @@
-"""Choosing the next batch: whatever waits, within a budget of work.
+"""The scheduler, which chooses the next batch from the waiting input, within a budget of work.
 
 A stream's credit and position count its input's *cost*, which the protocol fixes. The budget counts
 *work*, which is the pipeline's estimate of what that input will make the server do.
 """
 
+from collections.abc import Iterator
 from itertools import islice
 from typing import NamedTuple
 
-from recurra.engine.pipeline import ALWAYS_ESTIMATE, MAX_BATCH_STREAMS, MAX_BATCH_WORK, SLICE_WORK
-from recurra.engine.streams import CallQueue, Model, Stream
+from recurra.engine.batching_policy import QueueLoad
+from recurra.engine.pipeline import ALWAYS_ESTIMATE, MAX_BATCH_WORK, SLICE_WORK
+from recurra.engine.streams import CallQueue, Stream
 from recurra.kinds.chunks import Chunk, cost
 
 # Work is never less than cost, so the budgets bound cost too.
 SLICE_COST, MAX_BATCH_COST = SLICE_WORK, MAX_BATCH_WORK
-_MAX_BATCH_STATE_FLOATS = 2**24
-_ENOUGH_TO_RUN, _THIN_SHARE = 64, 8
 
 
 class Batch(NamedTuple):
-    """Streams of one model with a slice of each one's input. A queue's streams are neighbours."""
+    """Streams of one model with a slice of each one's input. A queue's streams are adjacent."""
 
     streams: list[Stream]
     inputs: list[list[Chunk]]
     costs: list[int]
 
     def halves(self) -> list["Batch"]:
+        """Split the batch in two, in order."""
         parts = slice(len(self.streams) // 2), slice(len(self.streams) // 2, None)
         return [Batch(self.streams[p], self.inputs[p], self.costs[p]) for p in parts]
 
 
 class Scheduler:
-    """Round robin over queues, and within a queue over its streams."""
+    """Fills batches by round robin over queues, and within a queue over its streams."""
 
     def __init__(self) -> None:
-        self._ready: dict[CallQueue, None] = {}
-        self._partials_due: dict[CallQueue, None] = {}
-
-    @property
-    def busy(self) -> bool:
-        """Whether input is waiting."""
-        return bool(self._ready)
-
-    @property
-    def has_work(self) -> bool:
-        return bool(self._ready or self._partials_due)
-
-    @property
-    def should_wait_for_batch(self) -> bool:
-        """Whether only live audio waits, and from so few of its model's streams that more is sure
-        to follow."""
-        count = 0
-        for queue in self._ready:
-            count += len(queue.ready)
-            if not queue.takes_audio or queue.call.predict or count >= _ENOUGH_TO_RUN:
-                return False
-            if count * _THIN_SHARE >= queue.model.arena.in_use:
-                return False
-        return bool(count)
+        # Both are ordered sets, oldest first.
+        self.ready: dict[CallQueue, None] = {}  # the queues with streams that need a step
+        self.partials_due: dict[CallQueue, None] = {}  # those with skipped partial results
 
     def add(self, queue: CallQueue) -> None:
-        self._ready[queue] = None
+        """Put a queue at the end of the round robin, unless it is already there."""
+        self.ready[queue] = None
 
     def defer_partial(self, stream: Stream) -> None:
+        """Note that a stream's partial result was skipped, to compute it when no input waits."""
         stream.queue.partials_due[stream] = None
-        self._partials_due[stream.queue] = None
+        self.partials_due[stream.queue] = None
+
+    def backlog(self) -> Iterator[QueueLoad]:
+        """Describe each ready queue for the batching policy."""
+        for queue in self.ready:
+            yield queue.is_live_audio, len(queue.ready), queue.model.arena.in_use
 
     def choose(self) -> Batch:
-        if not self._ready and self._partials_due:
-            self._ready_guesses()
+        """Take the next batch, which may be empty. The oldest ready queue decides its model."""
+        if not self.ready and self.partials_due:
+            self._requeue_deferred_partials()
         batch = Batch([], [], [])
-        if not self._ready:
+        if not self.ready:
             return batch
-        model = next(iter(self._ready)).model
-        visited, room = [], MAX_BATCH_WORK * model.pipeline.budget_multiplier
-        max_streams = _max_streams(model)
-        for queue in self._ready:
-            if room <= 0 or len(batch.streams) == max_streams:
+        oldest = next(iter(self.ready))
+        visited, budget = [], MAX_BATCH_WORK * oldest.model.pipeline.budget_multiplier
+        for queue in self.ready:
+            vacancies = oldest.max_batch_streams - len(batch.streams)
+            if budget <= 0 or not vacancies:
                 break
             if queue.call.outbox_full:  # the engine adds it again when its client reads
                 visited.append(queue)
-            elif queue.model is model:
+            elif queue.model is oldest.model:
                 visited.append(queue)
-                room = _take(queue, batch, room, max_streams)
+                budget = _fill(batch, queue, budget, vacancies)
         for queue in visited:
-            del self._ready[queue]
+            del self.ready[queue]
             if queue.ready and not queue.call.outbox_full:
-                self._ready[queue] = None
+                self.ready[queue] = None
         return batch
 
-    def _ready_guesses(self) -> None:
-        """With nothing else to do, queue one batch of the streams whose partial result was skipped.
-        Any more would keep the scheduler busy, and so be skipped again."""
-        queue = next(iter(self._partials_due))
-        room = MAX_BATCH_WORK * queue.budget_multiplier
-        for stream in list(islice(queue.partials_due, _max_streams(queue.model))):
-            if room <= 0:
+    def _requeue_deferred_partials(self) -> None:
+        """Make ready one batch of the streams whose partial result was skipped.
+
+        Any more would leave the scheduler busy, and so their results would be skipped again.
+        """
+        queue = next(iter(self.partials_due))
+        pipeline = queue.model.pipeline
+        budget = MAX_BATCH_WORK * pipeline.budget_multiplier
+        for stream in list(islice(queue.partials_due, queue.max_batch_streams)):
+            if budget <= 0:
                 break
             queue.ready[stream] = queue.partials_due.pop(stream)
-            room -= sum(queue.model.pipeline.estimate_work(stream.codec_state, [], 0))
+            budget -= sum(pipeline.estimate_work(stream.codec_state, [], 0))
         if not queue.partials_due:
-            del self._partials_due[queue]
-        self._ready[queue] = None
+            del self.partials_due[queue]
+        self.ready[queue] = None
 
 
-def _max_streams(model: Model) -> int:
-    """How many streams a batch may hold. Each one's recurrent state is copied in and out."""
-    size = model.pipeline.state_size
-    if size * MAX_BATCH_STREAMS <= _MAX_BATCH_STATE_FLOATS:
-        return MAX_BATCH_STREAMS
-    return _MAX_BATCH_STATE_FLOATS // size or 1
-
-
-def _take(queue: CallQueue, batch: Batch, room: int, max_streams: int) -> int:
-    """Move input from the queue's streams into the batch, and return the room left for work."""
+def _fill(batch: Batch, queue: CallQueue, budget: int, vacancies: int) -> int:
+    """Move the input of up to `vacancies` streams into the batch, and return the budget left."""
     streams, inputs, costs = batch
-    ready, pipeline, most = queue.ready, queue.model.pipeline, SLICE_WORK * queue.budget_multiplier
-    plain = min(most, pipeline.estimate_above)  # input up to this cost needs no estimate
-    first = len(streams)
-    for stream in list(islice(ready, max_streams - first)):
-        if room <= 0:
+    ready, pipeline, slice_work = queue.ready, queue.model.pipeline, queue.slice_work
+    estimate_above, taken = queue.estimate_above, 0
+    for stream in list(islice(ready, vacancies)):
+        if budget <= 0:
             break
         del ready[stream]
         if stream.is_decoding:
             chunks: list[Chunk] = []
             size = 0
-            if plain == ALWAYS_ESTIMATE:
-                room -= sum(pipeline.estimate_work(stream.codec_state, chunks, size))
-        elif (size := stream.unanswered) <= plain:
+            if estimate_above == ALWAYS_ESTIMATE:
+                budget -= sum(pipeline.estimate_work(stream.codec_state, chunks, size))
+        elif (size := stream.unanswered) <= estimate_above:
             chunks, stream.inbox, stream.unanswered = stream.inbox, [], 0
-            room -= size
+            budget -= size
         else:
             chunks = stream.inbox
-            if size <= most:
+            if size <= slice_work:
                 work, overhead = pipeline.estimate_work(stream.codec_state, chunks, size)
-            if size <= most and work <= most:
+            if size <= slice_work and work <= slice_work:
                 stream.inbox, stream.unanswered = [], 0
             else:
-                chunks, size = _slice(stream, most)
+                chunks, size = _slice(stream, slice_work)
                 work, overhead = pipeline.estimate_work(stream.codec_state, chunks, size)
                 if stream.inbox:
                     ready[stream] = None
-            room -= work + overhead
+            budget -= work + overhead
         streams.append(stream)
         inputs.append(chunks)
         costs.append(size)
-    queue.call.unanswered -= sum(costs[first:])
-    return room
+        taken += size
+    queue.call.unanswered -= taken
+    return budget
 
 
-def _slice(stream: Stream, most: int) -> tuple[list[Chunk], int]:
-    """Take chunks worth `most` work from the front of the inbox, and return them with their cost.
+def _slice(stream: Stream, max_work: int) -> tuple[list[Chunk], int]:
+    """Take chunks worth `max_work` from the front of the inbox, and return them with their cost.
 
     The first is taken even if it is worth more. It is not split, because the protocol promises that
     a checkpoint never falls inside a chunk that costs `SLICE_COST` or less.
@@ -159,7 +142,7 @@ def _slice(stream: Stream, most: int) -> tuple[list[Chunk], int]:
     for chunk in inbox:
         chunk_cost = cost(chunk)
         work += estimate(stream.codec_state, [chunk], chunk_cost)[0]
-        if count and work > most:
+        if count and work > max_work:
             break
         count, size = count + 1, size + chunk_cost
     chunks = inbox[:count]

@@ -1,1 +1,1 @@
-"""The inference service: thin gRPC adapters over one engine."""
+"""The inference service: gRPC adapters over one engine."""

@@ -1,4 +1,4 @@
-"""Driving the engine from the event loop.
+"""Runs the engine on the event loop, at the times that the batching policy chooses.
 
 Batches run on the loop's own thread: handing them to another costs more than it frees.
 """
@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING
 from recurra.api.decoding import Decoding
 from recurra.catalog.catalog import Catalog
 from recurra.core.limits import HEARTBEAT_S
+from recurra.engine import batching_policy as policy
 from recurra.engine.engine import Engine
 from recurra.engine.predict import Ready, predicting
 from recurra.engine.streams import Model
@@ -20,18 +21,9 @@ from recurra.kinds.results import Result
 if TYPE_CHECKING:
     from recurra.inference.call_handler import CallHandler
 
-# How long nothing must arrive before the next turn: a share of the last turn's time, up to a limit.
-_QUIET_SHARE = 0.05
-_LONGEST_QUIET_S = 200e-6
-# Live audio trickles in evenly, and a turn for two chunks costs nearly as much as one for ten.
-_GATHER_S = 0.015
-# gRPC hands over unary calls one by one, so each would get a turn to itself however many wait.
-# While they overlap, a turn waits until none comes. Now and then a lone one waits, to find out.
-_CALLS_QUIET_S, _CALLS_LONGEST_S, _CALLS_BETWEEN_PROBES = 300e-6, 0.01, 32
-
 
 class Signal:
-    """`asyncio.Event` for one waiter, which clears itself. It costs a third as much."""
+    """A self-clearing `asyncio.Event` for one waiter, at a third of the cost."""
 
     __slots__ = ("_loop", "_waiter")
 
@@ -40,25 +32,32 @@ class Signal:
         self._waiter: asyncio.Future[None] | None = None
 
     def wait(self) -> Awaitable[None]:
+        """Return a future that the next `set` completes. Earlier calls to `set` do not count."""
         self._waiter = self._loop.create_future()
         return self._waiter
 
     def set(self) -> None:
+        """Wake the waiter, if there is one."""
         if self._waiter is not None and not self._waiter.done():
             self._waiter.set_result(None)
 
 
 class Driver:
+    """Owns a worker's engine: schedules its steps, and looks after the open streaming calls."""
+
     def __init__(self, catalog: Catalog) -> None:
         self.catalog = catalog
         self.engine = Engine(catalog.limits)
         self.handlers: set[CallHandler] = set()
         self._loop = asyncio.get_running_loop()
-        self._scheduled = self._poked = self.draining = False
-        self._predicting = self._until_probe = 0
-        self._gathering: asyncio.TimerHandle | None = None
+        self.draining = False
+        self._step_scheduled = False
+        self._audio_timer: asyncio.TimerHandle | None = None  # a step that is delayed for audio
+        self._request_arrived = False  # since `_step_when_quiet` last looked
+        self._predicts_in_flight = self._calls_until_probe = 0
 
     async def model(self, reference: str) -> Model:
+        """Return the model for `NAME` or `NAME@VERSION`, loading it on another thread if needed."""
         return self.catalog.loaded(reference) or await asyncio.to_thread(
             self.catalog.get, reference
         )
@@ -66,64 +65,65 @@ class Driver:
     async def predict(
         self, model: Model, inputs: Sequence[Ready], decoding: Decoding
     ) -> list[Result]:
-        news = Signal()
-        with predicting(self.engine, model, inputs, decoding, news.set) as prediction:
-            self._until_probe = 0 if self._predicting else self._until_probe - 1
-            if self._until_probe < 0 and not (self._scheduled or self._gathering):
-                self._scheduled, self._until_probe, now = (
-                    True,
-                    _CALLS_BETWEEN_PROBES,
-                    perf_counter(),
-                )
-                times = _CALLS_QUIET_S, now + _CALLS_QUIET_S, now + _CALLS_LONGEST_S
-                self._loop.call_soon(self._let_in, *times)
-            self._predicting += 1
+        """Run whole inputs through the engine, batched with all other work."""
+        replied = Signal()
+        with predicting(self.engine, model, inputs, decoding, replied.set) as prediction:
+            step_pending = self._step_scheduled or self._audio_timer is not None
+            waits, self._calls_until_probe = policy.on_predict_call(
+                self._calls_until_probe, self._predicts_in_flight, step_pending
+            )
+            if waits:
+                self._step_after(policy.wait_for_predict_calls(perf_counter()))
+            self._predicts_in_flight += 1
             try:
                 while not prediction.collect():
                     self.schedule_step()
-                    await news.wait()
+                    await replied.wait()
             finally:
-                self._predicting -= 1
+                self._predicts_in_flight -= 1
         return prediction.results()
 
     def schedule_step(self) -> None:
-        """Take a turn once the messages that have arrived are all queued."""
-        self._poked = True
-        if self._scheduled or not self.engine.has_work:
+        """Arrange an engine step for when the requests that have arrived are all queued."""
+        self._request_arrived = True
+        if self._step_scheduled or not self.engine.has_work:
             return
-        if self.engine.should_wait_for_batch:
-            self._gathering = self._gathering or self._loop.call_later(_GATHER_S, self._turn)
-        else:
-            self._scheduled = True
-            if self._gathering:
-                self._gathering.cancel()
-            self._loop.call_soon(self._turn)
+        if not policy.should_gather_audio(self.engine.backlog()):
+            self._step_scheduled = True
+            if self._audio_timer:
+                self._audio_timer.cancel()
+            self._loop.call_soon(self._step)
+        elif not self._audio_timer:
+            self._audio_timer = self._loop.call_later(policy.AUDIO_GATHER_S, self._step)
 
-    def _turn(self) -> None:
-        self._gathering = None
-        self._scheduled, started = False, perf_counter()
+    def _step(self) -> None:
+        """Run one engine step, and schedule the next if work remains."""
+        self._audio_timer, self._step_scheduled, started = None, False, perf_counter()
         self.engine.step()
         if self.engine.has_work:
-            self._scheduled, now = True, perf_counter()
-            quiet_s = min((now - started) * _QUIET_SHARE, _LONGEST_QUIET_S)
-            self._loop.call_soon(self._let_in, quiet_s, now + quiet_s, 2 * now - started)
+            now = perf_counter()
+            self._step_after(policy.wait_between_steps(now - started, now))
 
-    def _let_in(self, quiet_s: float, quiet_at: float, deadline: float) -> None:
-        """Between turns, keep the loop spinning until nothing more arrives.
+    def _step_after(self, wait: policy.QuietWait) -> None:
+        self._step_scheduled = True
+        self._loop.call_soon(self._step_when_quiet, wait)
 
-        A new call needs several passes of the loop and of gRPC's threads. At a turn a pass, calls
-        would queue up outside the engine while it ran small batches.
+    def _step_when_quiet(self, wait: policy.QuietWait) -> None:
+        """Keep the event loop and gRPC's threads running until `wait` is over, and then step.
+
+        This polls, because the waits are shorter than the loop's timers can measure.
         """
         os.sched_yield()
         now = perf_counter()
-        if self._poked:
-            self._poked, quiet_at = False, now + quiet_s
-        if now < min(quiet_at, deadline):
-            self._loop.call_soon(self._let_in, quiet_s, quiet_at, deadline)
+        if self._request_arrived:
+            self._request_arrived, wait = False, wait.after_arrival(now)
+        if wait.is_over(now):
+            self._loop.call_soon(self._step)
         else:
-            self._loop.call_soon(self._turn)
+            self._loop.call_soon(self._step_when_quiet, wait)
 
     async def expire_forever(self) -> None:
+        """Periodically end the streams and calls that have passed the idle timeout."""
         timeout_s = self.engine.limits.idle_timeout_s
         while True:
             await asyncio.sleep(timeout_s / 8)
@@ -132,6 +132,7 @@ class Driver:
                 handler.expire(self._loop.time(), timeout_s)
 
     async def housekeep_forever(self) -> None:
+        """Periodically send heartbeats, end calls that are too old, and drop empty queues."""
         while True:
             await asyncio.sleep(min(HEARTBEAT_S / 2, self.engine.limits.max_call_age_s / 4))
             for handler in self.handlers:
@@ -139,6 +140,7 @@ class Driver:
             self.engine.drop_empty_queues()
 
     def drain(self) -> None:
+        """Refuse new streaming calls, and have the open ones hand over their streams and end."""
         self.draining = True
         for handler in self.handlers:
             handler.leave("the server is shutting down")
