@@ -12,8 +12,9 @@ from recurra.api.decoding import Decoding
 from recurra.audio import ctc_search, ngram
 from recurra.audio.codec import SpeechCodec
 from recurra.audio.lexicon import Lexicon, Phrases
+from recurra.audio.utterances import Clock
 from recurra.core.errors import BadInput
-from recurra.tasks.transcribe.endpointing import Clock, UtteranceDecoder
+from recurra.tasks.transcribe.decoder import UtteranceDecoder
 from recurra.tasks.transcribe.recipe import TranscribeRecipe
 
 CODEC = SpeechCodec.fit(["a", "b", "c", "six", "sixty", "to", "too"], 8000)
@@ -30,11 +31,11 @@ def sure(text, start=0, every=2):
 
 
 def heard(sounds, grams=NO_LANGUAGE, **decoding):
-    listener = UtteranceDecoder(
+    decoder = UtteranceDecoder(
         Decoding(**decoding), TranscribeRecipe(), CODEC, Lexicon(CODEC.words, CODEC), grams
     )
     finals = []
-    assert listener.listen(None, sounds, None, CLOCK, finals) is None
+    assert decoder.decode(None, sounds, None, CLOCK, finals) is None
     return finals
 
 
@@ -56,8 +57,8 @@ def test_a_wide_beam_sums_every_path(seed):
                 beam, step, False, row[0], [*zip(row, units, strict=True)][1:]
             )
             log_scale += change
-    endings = searcher.end(beam, log_scale)
-    assert {tuple(w[0] for w in e.words): e.probability for e in endings} == pytest.approx(wanted)
+    endings = searcher.n_best(beam, log_scale)
+    assert {tuple(w.text for w in e.words): e.probability for e in endings} == pytest.approx(wanted)
     assert endings[0].probability == pytest.approx(max(wanted.values()))
 
 
@@ -98,7 +99,7 @@ def test_the_ngram_model_decides_a_close_call_and_no_clear_one():
     grams, (b, c) = ngram.NgramModel(file, 1), spelled("b c")
     for context in [(".", "."), (".", "a"), ("a", "c"), ("c", "to")]:
         assert sum(
-            math.exp(grams.score(*context, word) - grams._usual) for word in "abc."
+            math.exp(grams.score(*context, word) - grams._word_bonus) for word in "abc."
         ) == pytest.approx(1)
     for chance, text in (0.7, "a c"), (0.9999, "a b"):
         assert heard([*sure("a"), (2, 0.0, [(chance, b), (1 - chance, c)])], grams)[0].text == text

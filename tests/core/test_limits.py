@@ -31,7 +31,7 @@ from fixtures.web import TEXT, read, serving
 from recurra import tasks
 from recurra.api.config import StreamConfig
 from recurra.api.model_info import ModelInfo
-from recurra.audio import ctc_search
+from recurra.audio.utterances import MAX_UTTERANCE_STEPS, Clock
 from recurra.catalog.catalog import Catalog
 from recurra.catalog.local import Local
 from recurra.cli import serve, trainer
@@ -77,7 +77,6 @@ from recurra.tasks.generate import lines
 from recurra.tasks.graph import features
 from recurra.tasks.graph import training as graph
 from recurra.tasks.tag import segmenter
-from recurra.tasks.transcribe.endpointing import Clock
 from recurra.tasks.tree import training as tree
 from recurra.training.plan import CHECKPOINT_FILE
 from recurra.training.service import queue, runner, runs, uploads
@@ -369,8 +368,8 @@ class Rig:
     def ends_utterance(self, steps):
         pipeline, finals = self.catalog.get(RECOGNISER).pipeline, []
         sounds = [(step, 0.0, [(1.0, pipeline._codec.spell("a"))]) for step in range(steps)]
-        listener = pipeline.begin(StreamConfig(audio=AudioFormat(8000))).listener
-        listener.listen(None, sounds, None, Clock(0, 0.04, math.inf), finals)
+        decoder = pipeline.begin(StreamConfig(audio=AudioFormat(8000))).decoder
+        decoder.decode(None, sounds, None, Clock(0, 0.04, math.inf), finals)
         return finals[0].forced
 
     def rows(self, name, count):
@@ -556,7 +555,7 @@ HANDLED = {
     "Words of a bidirectional tagger's sentence": (default("tag", "max_sentence_tokens"), lambda r, n: r.splits(r.starters, "en-pos", ["dog"] * n)),
     "Pieces of a sentence to translate": (default("translate", "max_sentence_pieces"), lambda r, n: r.splits(r.starters, "en-zh", "the " * n, max_tokens=1)),
     "Code points of a line to score": (lines.LONGEST, lambda r, n: r.splits(r.local, "generate", "x" * n, score_only=True)),
-    "Steps of 40 ms in an utterance": (ctc_search.MAX_UTTERANCE_STEPS, Rig.ends_utterance),
+    "Steps of 40 ms in an utterance": (MAX_UTTERANCE_STEPS, Rig.ends_utterance),
     "Days that a failed job's run is kept for `recurra jobs retry`, and then deleted": (runs._KEPT_S / (24 * 3600), Rig.drops_run),
     "Deaths of one job's process": (runner._MOST_CRASHES, Rig.gives_up),
 }  # fmt: skip

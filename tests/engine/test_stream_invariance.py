@@ -160,8 +160,12 @@ def test_audio_in_chunks_of_any_size_and_between_flushes(catalog, name):
 def test_a_recogniser_serves_what_pytorch_computes_from_training_features(store, trainables, name):
     model, trainable = Catalog(store, Device(), LIMITS, int8=False).get(name), trainables[name]
     rate, lookahead = trainable.codec.sample_rate, model.info.recipe["lookahead"]
-    one, heard, hear = noise_audio(AudioFormat(rate, "float32"), 1, 3), [], model.pipeline._hear
-    model.pipeline._hear = lambda *given: heard.append(hear(*given)) or heard[-1]
+    one, heard, hear = (
+        noise_audio(AudioFormat(rate, "float32"), 1, 3),
+        [],
+        model.pipeline._model.run,
+    )
+    model.pipeline._model.run = lambda *given: heard.append(hear(*given)) or heard[-1]
     predict_alone(model, one)
     samples = torch.frombuffer(bytearray(one.data), dtype=torch.float32)
     logits = trainable.logits(samples[None], torch.tensor([26]))

@@ -1,7 +1,10 @@
-"""What training and serving share: the framing of audio, and the spelling of words in units.
+"""The speech codec that training and serving share: frame sizes, and the output units.
 
-A unit is a character in one of three places: alone as a word, first in a word, or later in one.
-So no unit is spent on spaces, and the letter "s" is not confused with the start of "six". A
+A *hop* is 10 ms of audio, a *frame* is the window that ends with a hop, and a *step* is the frames
+that the network takes at once.
+
+A *unit* is a character in one of three positions: alone as a word, first in a word, or later in
+one. So no unit is spent on spaces, and the letter "s" is not confused with the start of "six". A
 *spelling* is a string with one code point for each unit: its number. Number 0 is CTC's blank.
 """
 
@@ -23,12 +26,16 @@ _ALONE, _FIRST, _LATER = "=", "^", "+"
 
 
 class _Stored(BaseModel):
+    """The content of `codec.json`."""
+
     sample_rate: int
-    units: list[str]  # each a place and a character
+    units: list[str]  # each a position and a character
     words: list[str]  # commonest first
 
 
 class SpeechCodec:
+    """A model's sample rate, its output units and its vocabulary."""
+
     def __init__(self, stored: _Stored) -> None:
         self._stored = stored
         self.sample_rate, self.words = stored.sample_rate, stored.words
@@ -39,12 +46,13 @@ class SpeechCodec:
 
     @classmethod
     def fit(cls, words: Iterable[str], sample_rate: int) -> "SpeechCodec":
+        """Collect the units and the vocabulary from the words of the training transcripts."""
         ranked = [word for word, _ in Counter(words).most_common()]
         units = sorted({unit for word in ranked for unit in _units(word)})
         return cls(_Stored(sample_rate=sample_rate, units=units, words=ranked))
 
     def with_words(self, words: Iterable[str]) -> "SpeechCodec":
-        """The same units, for more words."""
+        """Return a codec with the same units and more words, for fine-tuning."""
         known = list(dict.fromkeys([*self.words, *words]))
         if unspelled := [word for word in known if self.spell(word) is None]:
             raise BadInput(
@@ -54,13 +62,15 @@ class SpeechCodec:
 
     @classmethod
     def from_bytes(cls, data: bytes) -> "SpeechCodec":
+        """Read a codec from the content of its file."""
         return cls(_Stored.model_validate_json(data))
 
     def to_bytes(self) -> bytes:
+        """Return the content of the codec's file."""
         return self._stored.model_dump_json().encode()
 
     def spell(self, word: str) -> str | None:
-        """None if the word has a character that training never saw in that place."""
+        """Return the word's spelling, or None if it needs a unit that training never saw."""
         try:
             return "".join([self._codes[unit] for unit in _units(word)])
         except KeyError:

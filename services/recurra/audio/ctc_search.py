@@ -1,163 +1,201 @@
-"""CTC prefix beam search over one utterance, held to a lexicon. It never sees a model.
+"""CTC prefix beam search over one utterance, with a lexicon, an n-gram model and phrase boosting.
 
-It is given only the steps at which some unit has a chance. Any other step counts as a sure blank,
-so silence costs nothing.
+The search sees only posteriors, and only for the steps at which some unit is likely. Any other
+step counts as a certain blank, so silence costs nothing. Units and spellings are as in `codec.py`.
+
+Checkpoints store the fields of `Hypothesis` and `Bias` in order.
 """
 
 import math
+from dataclasses import dataclass
 from operator import itemgetter
-from typing import Annotated, Any, NamedTuple
+from typing import Annotated, NamedTuple
 
 from pydantic import Field
 
 from recurra.audio.lexicon import Lexicon, Phrases
-from recurra.audio.ngram import EDGE, NgramModel
+from recurra.audio.ngram import BOUNDARY, NgramModel
+from recurra.audio.utterances import MAX_UTTERANCE_STEPS, Transcript, Weight, WordHypothesis
 
-MAX_UTTERANCE_STEPS = 750
 _BEAM_RANGE = math.log(1e-4)  # how far behind the best a hypothesis may fall
-_MISSING_UNIT = 1e-3  # the probability of a word's last unit going unheard
-_MOST_MISSING = 4
+_MISSING_UNIT = 1e-3  # the probability that the model missed a unit at the end of a word
+_MAX_MISSING = 4  # further missing units cost nothing more
 
-Step = Annotated[int, Field(ge=0, lt=2**40)]
-Share = Annotated[float, Field(ge=0, le=1e100)]
+# A step builds dozens of named tuples. This takes 108 ns for one, and the constructor 178 ns.
+_new = tuple.__new__
+
 _Spelling = Annotated[str, Field(max_length=MAX_UTTERANCE_STEPS)]
-# A word, the steps of its first and last units, and the least probability among its units.
-WordHypothesis = tuple[Annotated[str, Field(max_length=4096)], Step, Step, Share]
-Hypothesis = tuple[
-    _Spelling,  # of all of it
-    Share,  # the probability of its paths that end in a blank, over the beam's `scale`
-    Share,  # and of those that end in its last unit
-    Annotated[
-        tuple[WordHypothesis, ...], Field(max_length=MAX_UTTERANCE_STEPS)
-    ],  # its finished words
-    WordHypothesis,  # the open word, as a spelling
-    # The phrase that it is in, what its words and phrases have earned, and the boost that is lent.
-    tuple[_Spelling, Annotated[float, Field(ge=-1e6, le=1e6)], Share],
-]
-START: tuple[Hypothesis, ...] = (("", 1.0, 0.0, (), ("", 0, 0, 1.0), ("", 0.0, 0.0)),)
+Units = list[tuple[float, str]]  # a step's likely units, each after its probability
 
 
-class Ending(NamedTuple):
+class Bias(NamedTuple):
+    """What the n-gram model and phrase boosting add to a hypothesis's log probability."""
+
+    phrase_prefix: _Spelling  # the start of a boosted phrase that the hypothesis ends with
+    score: Annotated[float, Field(ge=-1e6, le=1e6)]  # for its complete words and phrases
+    provisional: Weight  # for `phrase_prefix`; withdrawn unless the phrase is completed
+
+
+class Hypothesis(NamedTuple):
+    """A prefix, with the summed probability of its alignments relative to the beam's scale."""
+
+    spelling: _Spelling
+    p_blank: Weight  # of the alignments that end in a blank
+    p_unit: Weight  # of those that end in its last unit
+    words: Annotated[tuple[WordHypothesis, ...], Field(max_length=MAX_UTTERANCE_STEPS)]
+    open_word: WordHypothesis  # follows `words`; its text is still a spelling
+    bias: Bias
+
+
+@dataclass(slots=True)
+class _Candidate:
+    """A hypothesis for the next beam, while its alignments are being summed."""
+
+    p_blank: float
+    p_unit: float
     words: tuple[WordHypothesis, ...]
-    probability: float
+    open_word: WordHypothesis
+    bias: Bias
 
 
+Beam = tuple[Hypothesis, ...]  # best first
+START: Beam = (Hypothesis("", 1.0, 0.0, (), WordHypothesis("", 0, 0, 1.0), Bias("", 0.0, 0.0)),)
+
+
+@dataclass(frozen=True, slots=True)
 class PrefixBeamSearch:
-    def __init__(
-        self,
-        lexicon: Lexicon,
-        language: NgramModel,
-        phrases: Phrases | None,
-        word_starts: frozenset[str],
-        width: int,
-    ) -> None:
-        self.lexicon, self._language, self._phrases = lexicon, language, phrases
-        self._word_starts, self._width = word_starts, width
+    """The search's settings. Beams are immutable values that the caller keeps."""
+
+    lexicon: Lexicon
+    ngrams: NgramModel
+    phrases: Phrases | None
+    word_starts: frozenset[str]  # the units that begin a word
+    width: int
 
     def advance(
-        self,
-        beam: tuple[Hypothesis, ...],
-        step: int,
-        after_blank: bool,
-        blank: float,
-        units: list[tuple[float, str]],
-    ) -> tuple[tuple[Hypothesis, ...], float]:
-        """The beam after `step`, best first, and the log of what its probabilities were divided
-        by. `units` are the step's likely ones, best first, with their probabilities."""
-        lexicon, phrases, word_starts = self.lexicon, self._phrases, self._word_starts
-        blank = max(blank, 1e-12)  # so that some hypothesis always lives
-        grown: dict[str, list[Any]] = {
-            one[0]: [(one[1] + one[2]) * blank, 0.0, *one[3:]] for one in beam
+        self, beam: Beam, step: int, after_blank: bool, blank: float, units: Units
+    ) -> tuple[Beam, float]:
+        """Extend the beam by one step. Return it, and the log of the factor it was divided by.
+
+        `blank` is the blank's probability, and `units` are sorted best first. `after_blank` says
+        that steps were skipped since the last call.
+        """
+        allows, phrases, word_starts = self.lexicon.allows, self.phrases, self.word_starts
+        blank = max(blank, 1e-12)  # so that some hypothesis always survives
+        candidates = {
+            spelling: _Candidate((p_blank + p_unit) * blank, 0.0, words, word, bias)
+            for spelling, p_blank, p_unit, words, word, bias in beam
         }
-        # Paths far behind the best so far are never made, unless a boost might lift them.
-        reach = 0.0 if phrases else math.exp(_BEAM_RANGE)
-        floor = (beam[0][1] + beam[0][2]) * blank * reach
-        for spelling, ends_blank, ends_unit, words, word, boost in beam:
-            finished = None
+        # Extensions far behind the best so far are skipped, unless a boost might lift them.
+        ratio = 0.0 if phrases else math.exp(_BEAM_RANGE)
+        floor = (beam[0].p_blank + beam[0].p_unit) * blank * ratio
+        for spelling, p_blank, p_unit, words, word, bias in beam:
+            closed = None
             if after_blank:
-                ends_blank, ends_unit = ends_blank + ends_unit, 0.0
+                p_blank, p_unit = p_blank + p_unit, 0.0
             for probability, unit in units:
-                if unit == spelling[-1:]:
-                    grown[spelling][1] += ends_unit * probability
-                    mass = ends_blank * probability
+                if unit == spelling[-1:]:  # a repeat is a new unit only after a blank
+                    candidates[spelling].p_unit += p_unit * probability
+                    mass = p_blank * probability
                 else:
-                    mass = (ends_blank + ends_unit) * probability
+                    mass = (p_blank + p_unit) * probability
                 if mass <= floor:
                     continue
+                new_words, text, first, confidence = words, unit, step, probability
                 if unit not in word_starts:
-                    done, opened = words, (word[0] + unit, word[1], step, min(word[3], probability))
-                elif word[0]:
-                    finished = finished or self._finish(word)
-                    done, opened = (*words, finished[1]), (unit, step, step, probability)
-                    mass *= finished[0]
-                else:
-                    done, opened = words, (unit, step, step, probability)
-                if mass <= floor or not lexicon.allows(opened[0]):
+                    text, first = word.text + unit, word.first_step
+                    confidence = min(word.confidence, probability)
+                elif word.text:
+                    penalty, last_word = closed = closed or self._close(word)
+                    new_words, mass = (*words, last_word), mass * penalty
+                if mass <= floor or not allows(text):
                     continue
-                if mass * reach > floor:
-                    floor = mass * reach
-                known = grown.get(spelling + unit)
-                if known is None:
-                    now = boost
-                    if done is not words:
-                        now = boost[0], boost[1] + self._worth(words, done[-1][0]), boost[2]
+                if mass * ratio > floor:
+                    floor = mass * ratio
+                open_word = _new(WordHypothesis, (text, first, step, confidence))
+                if known := candidates.get(spelling + unit):
+                    if mass > known.p_blank + known.p_unit:  # times follow the likeliest alignment
+                        known.words, known.open_word = new_words, open_word
+                    known.p_unit += mass
+                    continue
+                new_bias = bias
+                if phrases or new_words is not words:
+                    prefix, score, provisional = bias
+                    if new_words is not words:
+                        score += self._ngram_score(words, new_words[-1].text)
                     if phrases:
-                        match, earned, lent = phrases.follow(boost[0], unit)
-                        now = match, now[1] + earned, lent
-                    grown[spelling + unit] = [0.0, mass, done, opened, now]
-                    continue
-                if mass > known[0] + known[1]:  # its times are those of its likeliest path
-                    known[2:4] = done, opened
-                known[1] += mass
+                        prefix, earned, provisional = phrases.follow(prefix, unit)
+                        score += earned
+                    new_bias = _new(Bias, (prefix, score, provisional))
+                candidates[spelling + unit] = _Candidate(0.0, mass, new_words, open_word, new_bias)
+        return self._prune(candidates)
 
-        # The best by what it has earned always stays, since the others may lose what is lent.
+    def _prune(self, candidates: dict[str, _Candidate]) -> tuple[Beam, float]:
+        """Keep the best candidates, rescaled so that their probabilities cannot underflow."""
         ranked = [
-            (math.log(total) + one[4][1], spelling, one)
-            for spelling, one in grown.items()
-            if (total := one[0] + one[1])
+            (math.log(total) + one.bias.score, spelling, one)
+            for spelling, one in candidates.items()
+            if (total := one.p_blank + one.p_unit)
         ]
         ranked.sort(key=itemgetter(0), reverse=True)
-        if phrases:
-            lent_to = [(score + one[4][2], key, one) for score, key, one in ranked[1:]]
-            ranked[1:] = sorted(lent_to, key=itemgetter(0), reverse=True)
-        kept = [one for one in ranked[: self._width] if one[0] >= ranked[0][0] + _BEAM_RANGE]
-        scale = max([one[0] + one[1] for _, _, one in kept])
-        return tuple(
-            [(key, one[0] / scale, one[1] / scale, one[2], one[3], one[4]) for _, key, one in kept]
-        ), math.log(scale)
+        if self.phrases:
+            # The best without a provisional boost always stays, since the others may lose theirs.
+            boosted = [(score + one.bias.provisional, key, one) for score, key, one in ranked[1:]]
+            ranked[1:] = sorted(boosted, key=itemgetter(0), reverse=True)
+        best_score, _, _ = ranked[0]
+        cutoff = best_score + _BEAM_RANGE
+        kept = [(key, one) for score, key, one in ranked[: self.width] if score >= cutoff]
+        scale = max([one.p_blank + one.p_unit for _, one in kept])
+        beam = [
+            _new(Hypothesis, (s, c.p_blank / scale, c.p_unit / scale, c.words, c.open_word, c.bias))
+            for s, c in kept
+        ]
+        return tuple(beam), math.log(scale)
 
-    def best_words(self, beam: tuple[Hypothesis, ...]) -> tuple[WordHypothesis, ...]:
-        words, word = beam[0][3:5]
-        return (*words, self._finish(word)[1]) if word[0] else words
+    def best_words(self, beam: Beam) -> tuple[WordHypothesis, ...]:
+        """Return the best hypothesis's words, with its open word completed from the lexicon."""
+        best = beam[0]
+        if not best.open_word.text:
+            return best.words
+        _, last_word = self._close(best.open_word)
+        return (*best.words, last_word)
 
-    def end(self, beam: tuple[Hypothesis, ...], log_scale: float) -> list[Ending]:
-        """The distinct transcripts, best first. The language model and boosting move their order,
-        and not their probabilities."""
+    def n_best(self, beam: Beam, log_scale: float) -> list[Transcript]:
+        """End the search, and return its distinct transcripts, best first.
+
+        The n-gram model and boosting affect their order, but not their probabilities.
+        """
         found: dict[tuple[str, ...], tuple[float, tuple[WordHypothesis, ...], float]] = {}
-        for _, ends_blank, ends_unit, words, word, (match, earned, _) in beam:
-            mass = ends_blank + ends_unit
-            if word[0]:
-                chance, finished = self._finish(word)
-                earned += self._worth(words, finished[0])
-                words, mass = (*words, finished), mass * chance
-                earned += self._worth(words, EDGE)
-            if self._phrases:
-                earned += self._phrases.follow(match, "")[1]
-            texts = tuple([one[0] for one in words])
-            before, words, earned = found.get(texts, (0.0, words, earned))
-            found[texts] = before + mass, words, earned
-        ranked = sorted(found.values(), key=lambda one: -math.log(one[0] or 1e-300) - one[2])
+        for one in beam:
+            words, mass, score = one.words, one.p_blank + one.p_unit, one.bias.score
+            if one.open_word.text:
+                penalty, last_word = self._close(one.open_word)
+                score += self._ngram_score(words, last_word.text)
+                words, mass = (*words, last_word), mass * penalty
+                score += self._ngram_score(words, BOUNDARY)
+            if self.phrases:
+                _, earned, _ = self.phrases.follow(one.bias.phrase_prefix, "")
+                score += earned
+            texts = tuple([word.text for word in words])
+            earlier_mass, words, score = found.get(texts, (0.0, words, score))
+            found[texts] = earlier_mass + mass, words, score
         scale = math.exp(log_scale)
-        return [Ending(words, min(1.0, mass * scale)) for mass, words, _ in ranked]
+        ranked = [
+            (-math.log(mass or 1e-300) - score, Transcript(words, min(1.0, mass * scale)))
+            for mass, words, score in found.values()
+        ]
+        return [transcript for _, transcript in sorted(ranked, key=itemgetter(0))]
 
-    def _worth(self, before: tuple[WordHypothesis, ...], word: str) -> float:
-        far = before[-2][0] if before[1:] else EDGE
-        return self._language.score(far, before[-1][0] if before else EDGE, word)
+    def _ngram_score(self, history: tuple[WordHypothesis, ...], word: str) -> float:
+        far = history[-2].text if history[1:] else BOUNDARY
+        return self.ngrams.score(far, history[-1].text if history else BOUNDARY, word)
 
-    def _finish(self, word: WordHypothesis) -> tuple[float, WordHypothesis]:
-        """The open word as a whole one, with the chance of any units that it lacks. Were a part
-        word a dead end, one unheard letter could cost the rest of the utterance."""
-        missing, text = self.lexicon.complete(word[0])
-        if not missing:
-            return 1.0, (text, word[1], word[2], word[3])
-        return _MISSING_UNIT ** min(missing, _MOST_MISSING), (text, *word[1:3], _MISSING_UNIT)
+    def _close(self, word: WordHypothesis) -> tuple[float, WordHypothesis]:
+        """Complete an open word from the lexicon. Return the penalty for missing units, and it.
+
+        If a partial word were a dead end, one missed letter could cost the rest of the utterance.
+        """
+        missing, text = self.lexicon.complete(word.text)
+        confidence = _MISSING_UNIT if missing else word.confidence
+        closed = _new(WordHypothesis, (text, word.first_step, word.last_step, confidence))
+        return _MISSING_UNIT ** min(missing, _MAX_MISSING) if missing else 1.0, closed

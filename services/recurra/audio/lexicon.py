@@ -1,6 +1,7 @@
-"""The words that a search may write, and the phrases that it favours, by their spellings.
+"""The lexicon that constrains a search, and the phrases that it boosts, indexed by spelling.
 
-Both are sorted lists and not tries, so a request's own take little more memory than its text did.
+Both are sorted lists and not tries, so those that a request brings take little more memory than its
+text did.
 """
 
 from bisect import bisect_left
@@ -11,10 +12,11 @@ from recurra.audio.codec import SpeechCodec
 from recurra.core.errors import BadInput
 
 _COMPLETIONS_TRIED = 16
-_REMEMBERED = 1024
+_CACHE_SIZE = 1024
 
 
 def _spelling(word: str, codec: SpeechCodec) -> str:
+    """Spell a word in the model's units, or raise `BadInput` if it cannot be spelled."""
     spelling = codec.spell(word)
     if spelling is None:
         raise BadInput(
@@ -24,27 +26,29 @@ def _spelling(word: str, codec: SpeechCodec) -> str:
     return spelling
 
 
-def _next_with(prefix: str, spellings: Sequence[str]) -> str | None:
+def _first_with_prefix(prefix: str, spellings: Sequence[str]) -> str | None:
+    """Return the first of the sorted `spellings` that starts with `prefix`, if any does."""
     at = bisect_left(spellings, prefix)
     return spellings[at] if at < len(spellings) and spellings[at].startswith(prefix) else None
 
 
 class Lexicon:
-    """Some words, with those of a `base`, which is shared and not copied."""
+    """The words that a search may output: `words`, and those of `base`, which is not copied."""
 
     def __init__(self, words: Iterable[str], codec: SpeechCodec, base: "Lexicon | None" = None):
         self._words, self._base = {_spelling(word, codec): word for word in words}, base
         self._sorted = sorted(self._words)
-        self.allows = lru_cache(_REMEMBERED)(self._allows)
-        self.complete = lru_cache(_REMEMBERED)(self._complete)
+        self.allows = lru_cache(_CACHE_SIZE)(self._allows)
+        self.complete = lru_cache(_CACHE_SIZE)(self._complete)
 
     def _allows(self, prefix: str) -> bool:
-        if _next_with(prefix, self._sorted) is not None:
+        """Return whether some word's spelling starts with `prefix`."""
+        if _first_with_prefix(prefix, self._sorted) is not None:
             return True
         return self._base is not None and self._base.allows(prefix)
 
     def _complete(self, prefix: str) -> tuple[int, str]:
-        """How many units an allowed prefix lacks to be a word, and that word."""
+        """Return how many units an allowed prefix lacks to be a short word, and that word."""
         if prefix in self._words:
             return 0, self._words[prefix]
         at = bisect_left(self._sorted, prefix)
@@ -56,26 +60,32 @@ class Lexicon:
 
 
 class Phrases:
-    """A phrase earns `boost` for each of its words. One that is begun is lent a share of that,
-    which it loses if it is not finished."""
+    """Contextual biasing: a complete phrase adds `boost` to the log score for each word.
+
+    A partly matched phrase gets a provisional boost in proportion to the units matched, which keeps
+    it in the beam. That boost is withdrawn if the match fails.
+    """
 
     def __init__(self, phrases: Iterable[list[str]], boost: float, codec: SpeechCodec) -> None:
-        self._worth = {
+        self._boosts = {
             "".join([_spelling(word, codec) for word in words]): boost * len(words)
             for words in phrases
         }
-        self._sorted, self._word_starts = sorted(self._worth), codec.word_starts
+        self._sorted, self._word_starts = sorted(self._boosts), codec.word_starts
 
     def follow(self, match: str, unit: str) -> tuple[str, float, float]:
-        """`match` is the part of a phrase that a hypothesis ends with, and `unit` comes next, or
-        is "" at the end. Gives the new match, what has just been earned, and what is lent."""
+        """Advance the phrase matcher by one unit, or by "" at the end of the utterance.
+
+        `match` is the start of a phrase that the hypothesis ends with. Return the new match, the
+        boost of any phrases just completed, and the provisional boost of the new match.
+        """
         match, earned = match + unit, 0.0
         while match:
-            if unit and (phrase := _next_with(match, self._sorted)):
-                return match, earned, self._worth[phrase] * len(match) / len(phrase)
+            if unit and (phrase := _first_with_prefix(match, self._sorted)):
+                return match, earned, self._boosts[phrase] * len(match) / len(phrase)
             starts = [at for at in range(1, len(match)) if match[at] in self._word_starts]
             ends = starts if unit else [*starts, len(match)]
-            whole = max((at for at in ends if match[:at] in self._worth), default=0)
-            earned += self._worth.get(match[:whole], 0.0)
+            whole = max((at for at in ends if match[:at] in self._boosts), default=0)
+            earned += self._boosts.get(match[:whole], 0.0)
             match = match[whole or (starts[0] if starts else len(match)) :]
         return "", earned, 0.0

@@ -1,4 +1,4 @@
-"""Raw samples of any encoding as mono floats in [-1, 1]."""
+"""Decoding raw samples of any supported encoding into mono floats in [-1, 1]."""
 
 import numpy as np
 
@@ -11,6 +11,7 @@ _LOUDEST = 16.0  # floats may overshoot, but not so far as 16-bit values that we
 
 
 def _g711(flipped: int, mu: bool) -> Samples:
+    """Return the decoding table of mu-law or A-law. `flipped` has the bits that it inverts."""
     code = np.arange(256) ^ flipped
     exponent, mantissa = code >> 4 & 7, code & 15
     if mu:
@@ -24,7 +25,7 @@ _TABLES = {"mulaw": _g711(0xFF, True), "alaw": _g711(0x55, False)}
 
 
 def to_mono(data: bytes, form: AudioFormat) -> Samples:
-    """`data` holds whole frames."""
+    """Decode whole frames of interleaved samples, and average their channels."""
     samples: Samples
     if form.encoding == "pcm16":
         samples = np.frombuffer(data, "<i2") * np.float32(1 / 32768)

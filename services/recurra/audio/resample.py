@@ -1,8 +1,8 @@
-"""Changing audio's rate a *hop* of 10 ms at a time.
+"""Resampling audio a *hop* of 10 ms at a time.
 
-A hop comes out as a pure function of its samples and half a hop on each side, so chunking cannot
-change it and there is no state to save. A hop is a whole number of samples. At a rate that 100
-does not divide, the audio is thus heard a trifle fast or slow: by 0.2% at 22,050 Hz.
+An output hop is a pure function of its input samples and half a hop on each side, so chunking
+cannot change it and there is no state to save. A hop is a whole number of samples. At a rate that
+100 does not divide, the audio is thus taken slightly fast or slow: by 0.2% at 22,050 Hz.
 """
 
 import threading
@@ -25,23 +25,24 @@ _cache_lock = threading.Lock()
 
 
 def hop_of(rate: int) -> int:
+    """Return the number of samples in a hop at this sample rate."""
     return round(rate / HOPS_PER_S)
 
 
 def margin(hop: int, new_hop: int) -> int:
-    """How many samples a hop needs on each side."""
+    """Return how many samples of context a hop needs on each side to be resampled."""
     return 0 if hop == new_hop else hop // 2
 
 
 def resample_hops(samples: Samples, starts: NDArray[np.int64], hop: int, new_hop: int) -> Samples:
-    """[hops, new_hop], for two or more hops whose margins begin at `starts`."""
+    """Resample two or more hops, whose left margins begin at `starts`, to [hops, new_hop]."""
     windows = sliding_window_view(samples, hop + 2 * margin(hop, new_hop))[starts]
-    (hops,) = _product().run(["y"], {"x": windows, "filters": _filters(hop, new_hop)})
+    (hops,) = _matmul_graph().run(["y"], {"x": windows, "filters": _filters(hop, new_hop)})
     return np.asarray(hops)
 
 
 def resample(samples: Samples, hop: int, new_hop: int) -> Samples:
-    """A whole recording, with silence to fill its last hop."""
+    """Resample a whole recording, padded with silence to a whole number of hops."""
     if hop == new_hop:
         return samples
     count, side = max(2, -(-len(samples) // hop)), margin(hop, new_hop)
@@ -50,12 +51,12 @@ def resample(samples: Samples, hop: int, new_hop: int) -> Samples:
 
 
 def taps_to_build(hop: int, new_hop: int) -> int:
-    """How many filter taps must be computed before such hops can be resampled: 0 if cached."""
+    """Return how many filter taps this pair of rates needs computed: 0 if they are cached."""
     return 0 if hop == new_hop or (hop, new_hop) in _cached else 2 * hop * new_hop
 
 
 def _filters(hop: int, new_hop: int) -> Samples:
-    """The filters for a pair of rates, from a cache that is bounded in bytes."""
+    """Return the filters for a pair of rates, from an LRU cache that is bounded in bytes."""
     with _cache_lock:
         filters = _cached.pop((hop, new_hop), None)
         if filters is None:
@@ -68,7 +69,7 @@ def _filters(hop: int, new_hop: int) -> Samples:
 
 
 def _build_filters(hop: int, new_hop: int) -> Samples:
-    """[window, new_hop]: a Blackman-windowed sinc around each new sample."""
+    """Compute a Blackman-windowed sinc around each new sample, as [window, new_hop]."""
     side, cutoff = margin(hop, new_hop), min(1, new_hop / hop)
     centres = side + np.arange(new_hop, dtype=np.float32) * (hop / new_hop)
     offsets = np.arange(hop + 2 * side, dtype=np.float32)[:, None] - centres
@@ -78,15 +79,16 @@ def _build_filters(hop: int, new_hop: int) -> Samples:
 
 
 @cache
-def _product() -> Graph:
-    """ONNX Runtime rounds a row alike in any batch of two or more, and NumPy does not."""
+def _matmul_graph() -> Graph:
+    """Return a graph of one matrix product.
+
+    ONNX Runtime rounds a row alike in any batch of two or more, and NumPy does not.
+    """
     x, filters, y = (
         helper.make_tensor_value_info(name, TensorProto.FLOAT, [None, None])
         for name in ("x", "filters", "y")
     )
     node = helper.make_node("MatMul", ["x", "filters"], ["y"])
     graph = helper.make_graph([node], "resample", [x, filters], [y])
-    return Graph(helper.make_model_gen_version(graph, opset_imports=[_OPSET]), Device())
-
-
-_OPSET = helper.make_opsetid("", 18)
+    opsets = [helper.make_opsetid("", 18)]
+    return Graph(helper.make_model_gen_version(graph, opset_imports=opsets), Device())

@@ -23,9 +23,9 @@ class TranscribeTask(Task[TranscribeRecipe, Clip]):
     pack = staticmethod(data.pack)
 
     def import_pipeline(self) -> PipelineFactory:
-        from recurra.tasks.transcribe.pipeline import load
+        from recurra.tasks.transcribe.pipeline import Recogniser
 
-        return load
+        return Recogniser
 
     def import_trainable(self) -> TrainableFactory[TranscribeRecipe, Clip]:
         from recurra.tasks.transcribe.training import TranscribeTraining
