@@ -30,7 +30,7 @@ ALWAYS_ESTIMATE = -1
 CodecStateT = TypeVar("CodecStateT", default=Any)
 """The type of a pipeline's codec state. The engine, which never looks inside one, omits it."""
 
-_to_json = json.JSONEncoder(
+to_json = json.JSONEncoder(
     ensure_ascii=False,
     check_circular=False,
     separators=(",", ":"),
@@ -129,7 +129,7 @@ class Pipeline(ABC, Generic[CodecStateT]):
 
     def dump_codec_state(self, codec_state: CodecStateT) -> bytes:
         """Serialise a codec state for a checkpoint. What `begin` sets up may be left out."""
-        return _to_json(codec_state).encode()
+        return to_json(codec_state).encode()
 
     @abstractmethod
     def parse_codec_state(self, data: bytes, fresh: CodecStateT) -> CodecStateT:
