@@ -32,7 +32,7 @@ from recurra.api.config import StreamConfig
 from recurra.catalog.catalog import Catalog
 from recurra.catalog.local import LIMITS, Local
 from recurra.client import Audio, AudioFormat, Image, Tensors
-from recurra.client.pending_requests import Config, Drafts
+from recurra.client.pending_requests import PendingRequests
 from recurra.core.errors import InternalError, RecurraError
 from recurra.engine import checkpointing
 from recurra.engine.engine import Engine
@@ -150,12 +150,12 @@ def test_checkpoints():
 
 def test_multiplexed_messages():
     def message(name):
-        drafts = Drafts(tuple)
+        requests = PendingRequests(tuple)
         for stream in (1, 2):
-            drafts.open(stream, Config(name, config_of(name)), None)
+            requests.open(stream, name, config_of(name), None)
             for one in (CHUNKS[name], FLUSH):
-                drafts.put(stream, one, cost(one))
-        return drafts.take().SerializeToString()
+                requests.put(stream, one, cost(one))
+        return requests.take().SerializeToString()
 
     def take(data):
         """Most damage spoils the framing, so each column is also given odd values."""

@@ -196,30 +196,30 @@ def test_a_quiet_resumable_call_gets_heartbeats(server):
 
 def test_input_that_kills_every_server_is_given_up_on_and_its_neighbours_go_on():
     call = mux.Mux(tuple, 30)
-    poisoned, other = (BareStream(call, mux.Config("m", StreamConfig())) for _ in range(2))
-    poisoned._try_send("poison", 6)
+    poisoned, other = (BareStream(call, "m", StreamConfig()) for _ in range(2))
+    poisoned.try_send([("poison", 6)])
     servers = 0
-    while not poisoned._error:
+    while not poisoned.error:
         call.receive(OPENED)
-        other._try_send("a", 1)
-        credits, final = [other._replaying + 1], {"counts": [0]}
+        other.try_send([("a", 1)])
+        credits, final = [other.repeated_credit + 1], {"counts": [0]}
         call.receive(pb.MultiplexResponse(streams=[2], credits=credits, final=final))
-        assert call.lost(errors.Unavailable("gone")) is not None
+        assert call.call_lost(errors.Unavailable("gone")) is not None
         servers += 1
     assert servers == 3
-    assert str(poisoned._error).startswith("gone; 3 servers in a row")
+    assert str(poisoned.error).startswith("gone; 3 servers in a row")
     assert list(call.streams.values()) == [other]
 
 
 def test_servers_that_drain_are_not_held_against_a_stream():
     call = mux.Mux(tuple, 30)
-    stream = BareStream(call, mux.Config("m", StreamConfig()))
-    stream._try_send("slow work", 9)
+    stream = BareStream(call, "m", StreamConfig())
+    stream.try_send([("slow work", 9)])
     for _ in range(9):
         call.receive(OPENED)
         call.receive(pb.MultiplexResponse(leaving=True))
-        call.lost(errors.Unavailable("draining"))
-    assert not stream._error
+        call.call_lost(errors.Unavailable("draining"))
+    assert not stream.error
 
 
 @pytest.mark.parametrize("piece", [bytes(64), "ab"])
@@ -227,16 +227,16 @@ def test_the_replay_is_bounded_when_no_checkpoint_comes(monkeypatch, piece):
     monkeypatch.setattr("recurra.client.replay.MAX_REPLAY_BYTES_COST", 100)
     monkeypatch.setattr("recurra.client.replay.MAX_REPLAY_TEXT_COST", 200)
     call = mux.Mux(tuple, 30)
-    saved, unsaved = (BareStream(call, mux.Config("m", StreamConfig())) for _ in range(2))
+    saved, unsaved = (BareStream(call, "m", StreamConfig()) for _ in range(2))
     call.receive(OPENED)
     for _ in range(1000):
         for stream in (saved, unsaved):
-            stream._try_send(piece, 2)
-            assert sum(map(cost, stream._replay.chunks)) <= 202
+            stream.try_send([(piece, 2)])
+            assert sum(map(cost, stream.replay.chunks)) <= 202
     call.receive(pb.MultiplexResponse(checkpoints=[{"stream": 1, "position": 1998}]))
-    call.lost(errors.Unavailable("gone"))
-    assert (saved._error, saved._replay.chunks) == (None, [piece])
-    assert "than a client keeps to replay" in str(unsaved._error)
+    call.call_lost(errors.Unavailable("gone"))
+    assert (saved.error, saved.replay.chunks) == (None, [piece])
+    assert "than a client keeps to replay" in str(unsaved.error)
 
 
 def test_a_stream_does_not_go_on_in_other_weights_of_the_same_name(tmp_path):

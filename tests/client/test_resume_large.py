@@ -29,7 +29,7 @@ def test_the_largest_state_resumes_and_a_larger_one_is_refused_as_its_stream_ope
         for number in range(1, 1000):
             stream.send(ONE)
             assert totals(stream.receive().final) == [number]
-            if stream._mux.calls_lost and stream._replay.position:
+            if stream._state.mux.calls_lost and stream._state.replay.position:
                 break
         stream.send(ONE)
         assert totals(stream.receive().final) == [number + 1] != [1000]

@@ -48,7 +48,7 @@ from recurra.client import (
     Trainer,
     errors,
     mux,
-    timeouts,
+    stream_state,
 )
 from recurra.core import limits
 from recurra.core.limits import Limits
@@ -259,28 +259,28 @@ class Rig:
     def replay(self, size, unit):
         """Lose a server that answered `size` of cost, and one more chunk, with no checkpoint."""
         call = mux.Mux(tuple, 30)
-        stream = BareStream(call, mux.Config("m", StreamConfig()))
+        stream = BareStream(call, "m", StreamConfig())
         call.receive(OPENED)
-        stream._put = lambda *_: None  # no connection takes what it writes
+        call.requests.put = lambda *_: None  # no connection takes what it writes
         count, rest = divmod(size, limits.STREAM_CREDIT)
         for chunk in filter(None, [unit * limits.STREAM_CREDIT] * count + [unit * rest, unit]):
-            assert stream._try_send(chunk, cost(chunk))
+            assert not stream.try_send([(chunk, cost(chunk))])
             answer = {"streams": [1], "credits": [cost(chunk)], "final": {"counts": [0]}}
             call.receive(pb.MultiplexResponse(**answer))
-            stream._take()
-        call.lost(errors.Unavailable("gone"))
-        if stream._error:
-            raise stream._error
+            stream.take_update()
+        call.call_lost(errors.Unavailable("gone"))
+        if stream.error:
+            raise stream.error
 
     def servers_tried(self, count):
         call = mux.Mux(tuple, 30)
-        stream = BareStream(call, mux.Config("m", StreamConfig()))
-        stream._try_send("a", 1)
+        stream = BareStream(call, "m", StreamConfig())
+        stream.try_send([("a", 1)])
         for _ in range(count - 1):
             call.receive(OPENED)
-            call.lost(errors.Unavailable("gone"))
-        if stream._error:
-            raise stream._error
+            call.call_lost(errors.Unavailable("gone"))
+        if stream.error:
+            raise stream.error
 
     # Messages, to a real server.
 
@@ -496,13 +496,13 @@ REFUSED = {
     "Inputs of one `Predict`": (limits.MAX_PREDICT_INPUTS, lambda r, n: r.ask("Predict", pb.PredictRequest(model="tag-step", inputs=[{"text": "a"}] * n))),
     "Opens and chunks of one `Multiplex` message": (limits.MAX_MESSAGE_ENTRIES, Rig.entries),
     "A multiplexed stream's unanswered cost (its credit)": (limits.STREAM_CREDIT, Rig.credit),
-    "Seconds that the Python client's `send` waits for credit": (timeouts.SEND_TIMEOUT_S, Rig.wait_for_credit),
+    "Seconds that the Python client's `send` waits for credit": (stream_state.SEND_TIMEOUT_S, Rig.wait_for_credit),
     "Bytes of a resumable stream's recurrent state": (limits.MAX_STATE_BYTES, Rig.state_bytes),
     "Bytes of a checkpoint": (limits.MAX_CHECKPOINT_BYTES, Rig.checkpoint_bytes, Rig.checkpoint_parts_bytes),
     "Bytes of a checkpoint beside its recurrent state": (limits.MAX_CHECKPOINT_EXTRA_BYTES, lambda r, n: r.resume_from(r.tagger, r.tagger.state_bytes + n)),
     "Cost of the audio, images or tensors kept to replay": (limits.MAX_REPLAY_BYTES_COST, lambda r, n: r.replay(n, bytes(32))),
     "Cost of the text kept to replay": (limits.MAX_REPLAY_TEXT_COST, lambda r, n: r.replay(n, "a")),
-    "Servers in a row that a stream's unanswered input is sent to": (mux._MOST_SERVERS_LOST, Rig.servers_tried),
+    "Servers in a row that a stream's unanswered input is sent to": (stream_state._MOST_SERVERS_LOST, Rig.servers_tried),
     "Code points of a ready word, or of a leaf": (limits.MAX_WORD_CHARS, lambda r, n: r.local.predict("tag-step", ["a" * n]), lambda r, n: r.local.predict("tree", f"(S {'a' * n})")),
     "`beam`, and `alternatives`": (limits.MAX_BEAM, lambda r, n: r.with_("translate", beam=n), lambda r, n: r.with_("translate", alternatives=n)),
     "`max_tokens` of a translation or caption": (limits.MAX_SENTENCE_TOKENS, lambda r, n: r.with_("translate", max_tokens=n), lambda r, n: r.with_("caption", max_tokens=n)),

@@ -1,4 +1,4 @@
-"""The asyncio client."""
+"""The asyncio client: tasks and futures around the shared `ClientCore`."""
 
 import asyncio
 import weakref
@@ -12,14 +12,13 @@ import grpc
 from recurra.api.config import StreamConfig
 from recurra.api.decoding import MODELS_CHOICE, Decoding
 from recurra.api.model_info import ModelInfo
-from recurra.api.predictor import requests
-from recurra.api.sources import END
-from recurra.client import channel, fork, timeouts
+from recurra.client import fork
+from recurra.client.channel import translated
+from recurra.client.core import ClientCore
 from recurra.client.endpoint import QUICK_PINGS, Endpoint
-from recurra.client.feed import Feed
-from recurra.client.mux import TICK_S, BaseStream, Mux, choose
-from recurra.client.pending_requests import Config
-from recurra.client.unary import Attempts, Stubs
+from recurra.client.mux import TICK_S, Mux
+from recurra.client.stream_state import SEND_TIMEOUT_S, StreamState
+from recurra.client.unary import UnaryCaller
 from recurra.core.errors import RecurraError, Unavailable
 from recurra.core.limits import DEFAULT_ADDRESS
 from recurra.kinds.audio import AudioFormat
@@ -27,102 +26,179 @@ from recurra.kinds.chunks import FLUSH, Arrays, Data, Sent
 from recurra.kinds.results import Result, Update
 from recurra.v1 import inference_pb2 as pb
 from recurra.v1.inference_pb2_grpc import InferenceStub
-from recurra.wire.messages import read_info
 from recurra.wire.tokens import INFERENCE_TOKEN
 
 # The event loop holds tasks weakly, and these may outlive whatever started them.
 _background: set[asyncio.Task[None]] = set()
 
 
-def _start(work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
+def _start_task(work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
+    """Start a task that is kept alive until it finishes."""
     _background.add(task := asyncio.create_task(work))
     task.add_done_callback(_background.discard)
     return task
 
 
 class _Call(Mux):
-    """Each call is on a connection of its own, so that a balancer may send it anywhere."""
+    """A `Multiplex` call run by three tasks: a reader, a writer and a watchdog."""
 
     def __init__(self, endpoint: Endpoint, resume_timeout_s: float) -> None:
-        self._drafted = asyncio.Event()
-        super().__init__(self._drafted.set, resume_timeout_s)
-        self.orphaned = False  # set once the client is collected; the call ends with its streams
-        self.task = _start(self._run(endpoint))
+        self._queued = asyncio.Event()
+        super().__init__(self._queued.set, resume_timeout_s)
+        self.reader = _start_task(self._stay_connected(endpoint))
 
-    async def _run(self, endpoint: Endpoint) -> None:
+    async def _stay_connected(self, endpoint: Endpoint) -> None:
+        """Make one call after another, until the streams are over or cannot resume."""
         try:
-            while (delay_s := self.lost(await self._converse(endpoint))) is not None:
+            while (delay_s := self.call_lost(await self._run_call(endpoint))) is not None:
                 await asyncio.sleep(delay_s)
         finally:
-            self.fail(Unavailable("the client is closed"))
+            self.close()
 
-    async def _converse(self, endpoint: Endpoint) -> RecurraError:
-        async with endpoint.connect_async() as connection:
-            call = InferenceStub(connection).Multiplex(metadata=endpoint.metadata)
-            helpers = [asyncio.create_task(job) for job in (self._write(call), self._watch(call))]
+    async def _run_call(self, endpoint: Endpoint) -> RecurraError:
+        """Connect, read responses until the call ends, and return why it ended."""
+        async with endpoint.connect_async() as channel:
+            rpc = InferenceStub(channel).Multiplex(metadata=endpoint.metadata)
+            helpers = [asyncio.create_task(job) for job in (self._write(rpc), self._watchdog(rpc))]
             try:
-                while isinstance(response := await call.read(), pb.MultiplexResponse):
+                while isinstance(response := await rpc.read(), pb.MultiplexResponse):
                     self.receive(response)
             except grpc.RpcError as error:
-                return channel.translated(error, endpoint.address)
+                return translated(error, endpoint.address)
             except asyncio.CancelledError:
-                if self.task.cancelling():  # otherwise it was the call alone
+                if self.reader.cancelling():  # otherwise only the RPC was cancelled
                     raise
             finally:
                 for helper in helpers:
                     helper.cancel()
         return Unavailable(f"the call to {endpoint.address} has ended")
 
-    async def _write(self, call: Any) -> None:
-        with suppress(grpc.RpcError, asyncio.InvalidStateError):  # the reader hears why
+    async def _write(self, rpc: Any) -> None:
+        """Write requests as they are queued."""
+        with suppress(grpc.RpcError, asyncio.InvalidStateError):  # the reader reports the error
             while True:
-                if (request := self.drafts.take()) is not None:
-                    await call.write(request)
+                if (request := self.requests.take()) is not None:
+                    await rpc.write(request)
                 else:
-                    self._drafted.clear()
-                    await self._drafted.wait()
+                    self._queued.clear()
+                    await self._queued.wait()
 
-    async def _watch(self, call: Any) -> None:
-        while not self.gone_quiet():
+    async def _watchdog(self, rpc: Any) -> None:
+        """Cancel the call once its server has gone silent, or nobody can use it any more."""
+        while not self.tick():
             await asyncio.sleep(TICK_S)
             if self.orphaned and not self.streams:
                 break
-        call.cancel()
+        rpc.cancel()
 
 
-class AsyncStream(BaseStream):
-    """One live stream. Leaving its `async with` block cancels whatever is unfinished."""
+class _State(StreamState):
+    """A stream whose waits are futures."""
 
-    def __init__(self, mux: Mux, config: Config) -> None:
+    def __init__(self, call: _Call, model: str, config: StreamConfig) -> None:
         self._loop = asyncio.get_running_loop()
-        self._waiters: list[asyncio.Future[None]] = []
-        self._generation = fork.generation
-        super().__init__(mux, config)
+        self._waiters: list[asyncio.Future[bool]] = []
+        super().__init__(call, model, config)
 
-    async def send(self, chunk: Sent, *, timeout_s: float | None = timeouts.SEND_TIMEOUT_S) -> None:
-        """Send raw text, a list of ready words, audio or arrays. Waits while too much is unread."""
-        if self._generation != fork.generation:
+    def wake(self) -> None:
+        while self._waiters:
+            if not (waiter := self._waiters.pop()).done():
+                waiter.set_result(True)
+
+    def changed(self, timeout_s: float | None = None) -> Awaitable[bool]:
+        if self.fork_generation != fork.generation:
             raise fork.inherited_stream()
-        for piece, size in self._pieces(chunk):
-            while not self._try_send(piece, size):
-                await self._wait_for_credit(timeout_s)
+        self._waiters.append(waiter := self._loop.create_future())
+        return waiter if timeout_s is None else _false_after(timeout_s, waiter)
+
+
+async def _false_after(timeout_s: float, waiter: Awaitable[bool]) -> bool:
+    """Await `waiter`, or return False if that takes longer than `timeout_s`."""
+    with suppress(TimeoutError):
+        async with asyncio.timeout(timeout_s):
+            return await waiter
+    return False
+
+
+class _Core(ClientCore[_Call, _State]):
+    """The shared core on gRPC's asyncio API."""
+
+    def _open_channel(self) -> UnaryCaller:
+        channel = self._endpoint.connect_async(QUICK_PINGS)
+        loop = None
+        with suppress(RuntimeError):  # no event loop is running
+            loop = asyncio.get_running_loop()
+        self._close_when_collected = weakref.finalize(self, _close_soon, channel, loop)
+        self._close_when_collected.atexit = False
+        return UnaryCaller(self._endpoint, channel, lambda rpc: rpc, asyncio.sleep)
+
+    def _start_call(self) -> _Call:
+        return _Call(self._endpoint, self._resume_timeout_s)
+
+    def _new_stream(self, call: _Call, model: str, config: StreamConfig) -> _State:
+        return _State(call, model, config)
+
+    def _run_in_background(self, work: Coroutine[Any, Any, None]) -> None:
+        _start_task(work)
+
+    async def _disconnect(self) -> None:
+        for call in self.calls:
+            call.reader.cancel()
+        await asyncio.gather(*(call.reader for call in self.calls), return_exceptions=True)
+        self._close_when_collected.detach()
+        await self._unary.channel.close()
+
+
+def _close_soon(channel: grpc.aio.Channel, loop: asyncio.AbstractEventLoop | None) -> None:
+    """Close a collected client's channel. The garbage collector runs this in any thread."""
+    if loop and loop.is_running():
+        with suppress(RuntimeError):  # the loop has just been closed
+            loop.call_soon_threadsafe(lambda: _start_task(channel.close()))
+
+
+class AsyncStream:
+    """One live stream, made by `AsyncClient.open`.
+
+    `async for` yields its updates. Leaving its `async with` block cancels whatever is unfinished.
+    """
+
+    def __init__(self, state: _State) -> None:
+        self._state = state
+
+    @property
+    def model(self) -> str:
+        """The version that the stream runs on, as NAME@VERSION."""
+        return self._state.model
+
+    @property
+    def pending(self) -> int:
+        """The cost of the input whose answer has not been read; 0 when the stream has caught up."""
+        return self._state.pending
+
+    async def send(self, chunk: Sent, *, timeout_s: float | None = SEND_TIMEOUT_S) -> None:
+        """Send a chunk, waiting while too much input is pending. See `Stream.send`."""
+        state = self._state
+        if rest := state.try_send(state.split(chunk)):
+            await state.send(rest, timeout_s)
 
     async def flush(self) -> None:
-        """End the word and the sentence, or the utterance."""
+        """End the current sentence, utterance, text to classify or prompt."""
         await self.send(FLUSH)
 
     async def close(self) -> None:
         """End the input. The last updates are still to be read."""
-        self._close()
+        self._state.close()
 
     async def cancel(self) -> None:
-        self._cancel()
+        """End the stream at once, without answers to the pending input."""
+        self._state.cancel()
 
     async def receive(self) -> Update | None:
-        """The next update, or None once the stream has ended."""
-        while not (self._updates or self._ended):
-            await self._changed()
-        return self._take()
+        """Wait for the next update and return it, or None once the stream has ended."""
+        state = self._state
+        while not (state.updates or state.ended):
+            await state.changed()
+        return state.take_update()
 
     async def __aiter__(self) -> AsyncIterator[Update]:
         while update := await self.receive():
@@ -132,31 +208,14 @@ class AsyncStream(BaseStream):
         return self
 
     async def __aexit__(self, *_: object) -> None:
-        self._cancel()
-
-    async def _wait_for_credit(self, timeout_s: float | None) -> None:
-        try:
-            async with asyncio.timeout(timeout_s):
-                await self._changed()
-        except TimeoutError:
-            self._cancel(timeouts.stalled())
-
-    def _changed(self) -> Awaitable[None]:
-        if self._generation != fork.generation:
-            raise fork.inherited_stream()
-        self._waiters.append(waiter := self._loop.create_future())
-        return waiter
-
-    def _wake(self) -> None:
-        while self._waiters:
-            waiter = self._waiters.pop()
-            if not waiter.done():
-                waiter.set_result(None)
+        self._state.cancel()
 
 
 class AsyncClient:
-    """Make it and use it within one running event loop. `timeout_s` bounds each unary call, and
-    the wait for a stream to open."""
+    """An asyncio client of the inference service, with the arguments and methods of `Client`.
+
+    Make it and use it within one running event loop.
+    """
 
     def __init__(
         self,
@@ -167,47 +226,28 @@ class AsyncClient:
         token: str | None = None,
         ca: str | Path | None = None,
     ) -> None:
-        self._endpoint = Endpoint(address, token, INFERENCE_TOKEN, ca)
-        self._timeout_s, self._resume_timeout_s = timeout_s, resume_timeout_s
-        self._channel = self._endpoint.connect_async(QUICK_PINGS)
-        self._stubs = Stubs(self._channel)
-        self._calls: list[_Call] = []
-        self._generation = fork.generation
-        self._finalizer = weakref.finalize(self, _orphan, self._calls, self._channel, _loop())
-        self._finalizer.atexit = False
+        endpoint = Endpoint(address, token, INFERENCE_TOKEN, ca)
+        self._core = _Core(endpoint, timeout_s, resume_timeout_s)
 
     async def models(self, *, every_version: bool = False) -> list[ModelInfo]:
-        response = await self._ask("ListModels", pb.ListModelsRequest(every_version=every_version))
-        return [read_info(info) for info in response.models]
+        """List the live version of each served model, or with `every_version` all versions."""
+        return await self._core.models(every_version)
 
     async def model(self, model: str) -> ModelInfo:
-        return read_info(await self._ask("GetModel", pb.GetModelRequest(model=model)))
+        """Describe the model that NAME or NAME@VERSION stands for."""
+        return await self._core.model(model)
 
     async def predict(
         self, model: str, data: Data | Arrays, *, decoding: Decoding = MODELS_CHOICE
     ) -> Result:
-        """The result for a text, for one sentence as a list of words, or for a recording."""
-        return (await self.predict_many(model, [data], decoding=decoding))[0]
+        """Run a model on one whole input: a text, a list of words, `Audio`, `Image` or arrays."""
+        return (await self._core.predict_many(model, [data], decoding))[0]
 
     async def predict_many(
         self, model: str, inputs: Iterable[Data | Arrays], *, decoding: Decoding = MODELS_CHOICE
     ) -> list[Result]:
-        """A result for each input, in order. There is no limit on their number or size."""
-        results = []
-        for request in requests(inputs):
-            try:
-                if request.fits:
-                    message = channel.predict_request(model, request.inputs, decoding)
-                    results += channel.predict_results(await self._ask("Predict", message))
-                else:
-                    chunks, audio = request.as_stream()
-                    updates = self.stream(
-                        model, chunks, finals_only=True, decoding=decoding, audio=audio
-                    )
-                    results.append(channel.joined([update async for update in updates]))
-            except RecurraError as error:
-                raise request.blame(error) from None
-        return results
+        """Return a result for each input, in order. See `Client.predict_many`."""
+        return await self._core.predict_many(model, inputs, decoding)
 
     async def open(
         self,
@@ -217,23 +257,8 @@ class AsyncClient:
         decoding: Decoding = MODELS_CHOICE,
         audio: AudioFormat | None = None,
     ) -> AsyncStream:
-        """A new stream, once the server has admitted it. One of audio needs its format."""
-        fork.check_can_connect(with_asyncio=True)
-        stream = AsyncStream(
-            choose(self._calls, lambda: _Call(self._endpoint, self._resume_timeout_s)),
-            Config(model, StreamConfig(finals_only, decoding, audio)),
-        )
-        try:
-            async with asyncio.timeout(self._timeout_s):
-                while not stream._is_open():
-                    await stream._changed()
-        except TimeoutError:
-            await stream.cancel()
-            raise timeouts.unanswered(self._timeout_s) from None
-        except asyncio.CancelledError:
-            await stream.cancel()
-            raise
-        return stream
+        """Open a stream, and return it once the server has admitted it. See `Client.open`."""
+        return AsyncStream(await self._core.open(model, StreamConfig(finals_only, decoding, audio)))
 
     async def stream(
         self,
@@ -244,82 +269,19 @@ class AsyncClient:
         decoding: Decoding = MODELS_CHOICE,
         audio: AudioFormat | None = None,
     ) -> AsyncIterator[Update]:
-        """Send `chunks` as they come, and yield the updates.
-
-        If the caller stops early, the chunks that it has had no answer to go to the next stream
-        that is given the same iterator.
-        """
-        async with await self.open(
-            model, finals_only=finals_only, decoding=decoding, audio=audio
-        ) as stream:
-            feed = Feed(stream, chunks)
+        """Open a stream, send `chunks` as they come, and yield the updates. See `Client.stream`."""
+        config = StreamConfig(finals_only, decoding, audio)
+        with await self._core.feed(model, chunks, config) as feed:
             del chunks  # or the source would seem to be in use when the feed stops
-            _start(_send_all(stream, feed))
-            try:
-                while True:
-                    while not (stream._updates or stream._ended):
-                        await stream._changed()
-                    if (update := feed.take()) is None:
-                        return
-                    yield update
-            finally:
-                feed.stop()
+            while update := await feed.receive():
+                yield update
 
     async def close(self) -> None:
-        self._finalizer.detach()
-        if self._generation != fork.generation:
-            return  # the connections are the parent's
-        for call in self._calls:
-            call.fail(Unavailable("the client is closed"))
-            call.task.cancel()
-        await asyncio.gather(*(call.task for call in self._calls), return_exceptions=True)
-        await self._channel.close()
+        """End every open stream with `Unavailable`, and close the connections."""
+        await self._core.close()
 
     async def __aenter__(self) -> Self:
         return self
 
     async def __aexit__(self, *_: object) -> None:
         await self.close()
-
-    async def _ask(self, method: str, request: Any) -> Any:
-        fork.check_can_connect(with_asyncio=True)
-        attempts = Attempts(self._endpoint, method, request, self._timeout_s)
-        while True:
-            try:
-                response = await attempts.start(self._stubs)
-            except grpc.RpcError as failure:
-                await asyncio.sleep(attempts.delay_s(failure))
-                continue
-            if (delay_s := attempts.delay_after_s(response)) is None:
-                return response
-            await asyncio.sleep(delay_s)
-
-
-def _loop() -> asyncio.AbstractEventLoop | None:
-    try:
-        return asyncio.get_running_loop()
-    except RuntimeError:
-        return None
-
-
-def _orphan(
-    calls: list[_Call], connection: grpc.aio.Channel, loop: asyncio.AbstractEventLoop | None
-) -> None:
-    """Release what a collected client held. The garbage collector runs this in any thread."""
-    for call in calls:
-        call.orphaned = True
-    if loop and loop.is_running():
-        with suppress(RuntimeError):  # the loop has just been closed
-            loop.call_soon_threadsafe(lambda: _start(connection.close()))
-
-
-async def _send_all(stream: AsyncStream, feed: Feed) -> None:
-    chunks = feed.chunks
-    try:
-        while (chunk := await chunks.read_async() if chunks.is_async else chunks.read()) is not END:
-            for piece, size in feed.pieces(chunk):
-                while not stream._try_send(piece, size):
-                    await stream._changed()
-        await stream.close()
-    except BaseException as error:
-        feed.fail(error)

@@ -1,24 +1,18 @@
-"""What the two clients share about a gRPC channel: its errors and unary messages."""
+"""Translating gRPC's errors into Recurra's, for every client."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
 import grpc
 
-from recurra.api.decoding import Decoding
 from recurra.core.errors import RecurraError, ServerFull, TooLarge, Unavailable
 from recurra.core.limits import MAX_MESSAGE_BYTES
-from recurra.kinds.chunks import Data
-from recurra.kinds.results import Result, Update
-from recurra.v1 import inference_pb2 as pb
-from recurra.wire.messages import write_decoding, write_input
-from recurra.wire.results import read_result
 from recurra.wire.status import error_of_call
 
 
-def translated(error: Any, address: str, request: Any = None) -> RecurraError:
-    """Our error for a `grpc.RpcError`. `request` is that of a unary call."""
+def translated(error: grpc.RpcError, address: str, request: Any = None) -> RecurraError:
+    """Return Recurra's error for a failed call to `address`. `request` is that of a unary call."""
     ours = error_of_call(error)
     # gRPC itself refuses an oversized message, with the code that we use for a full server.
     if isinstance(ours, ServerFull) and request and request.ByteSize() > MAX_MESSAGE_BYTES:
@@ -28,22 +22,8 @@ def translated(error: Any, address: str, request: Any = None) -> RecurraError:
 
 @contextmanager
 def translating(address: str, request: Any = None) -> Iterator[None]:
+    """Raise a `grpc.RpcError` from inside the block as Recurra's error."""
     try:
         yield
     except grpc.RpcError as error:
         raise translated(error, address, request) from None
-
-
-def predict_request(model: str, inputs: Iterable[Data], decoding: Decoding) -> pb.PredictRequest:
-    request = pb.PredictRequest(model=model, decoding=write_decoding(decoding))
-    for data in inputs:
-        write_input(data, request.inputs)
-    return request
-
-
-def predict_results(response: pb.PredictResponse) -> list[Result]:
-    return list(map(read_result, response.results))
-
-
-def joined(updates: Iterable[Update]) -> Result:
-    return Result.of([item for update in updates for item in update.final])

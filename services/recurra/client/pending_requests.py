@@ -1,4 +1,4 @@
-"""The requests of a `Multiplex` call that are still to be sent."""
+"""The outgoing queue of a `Multiplex` call, which packs many streams' chunks into each request."""
 
 from collections import deque
 from collections.abc import Callable
@@ -18,18 +18,22 @@ _TEXT, _WORDS = pb.CHUNK_KIND_TEXT, pb.CHUNK_KIND_WORDS
 _ENTRY_SIZE = 4 * REQUEST_SIZE // MAX_MESSAGE_ENTRIES
 
 
-class Config(NamedTuple):
+class _OpenGroup(NamedTuple):
+    """What the streams have in common that one `open` entry of a request can open together."""
+
     model: str
-    settings: StreamConfig
+    config: StreamConfig
+    resumed: bool
 
 
-class _Draft:
+class _Request:
+    """A `MultiplexRequest` that is still being filled, as plain lists."""
+
     __slots__ = ("cancels", "data", "entries", "opens", "part", "size", "strings", "tensors")
 
     def __init__(self) -> None:
-        # By configuration and whether they are resumed.
-        self.opens: dict[tuple[Config, bool], dict[int, pb.Resume | None]] = {}
-        self.entries: list[tuple[int, Any, int]] = []  # stream, kind, length
+        self.opens: dict[_OpenGroup, dict[int, pb.Resume | None]] = {}  # then by stream id
+        self.entries: list[tuple[int, Any, int]] = []  # a chunk each: stream id, kind, length
         self.strings: list[str] = []
         self.data: list[bytes] = []
         self.tensors: list[Tensors] = []
@@ -38,73 +42,90 @@ class _Draft:
         self.cancels = False
 
     def message(self) -> pb.MultiplexRequest:
+        """Build the protobuf message."""
         request = pb.MultiplexRequest(
             strings=self.strings, data=self.data, checkpoint_part=self.part
         )
         if self.tensors:
             write_tensor_columns(self.tensors, request.tensors)
-        for (config, _), streams in self.opens.items():
+        for group, streams in self.opens.items():
             resumes = [resume for resume in streams.values() if resume is not None]
-            request.open.add(config=write_config(*config), streams=streams, resumes=resumes)
+            config = write_config(group.model, group.config)
+            request.open.add(config=config, streams=streams, resumes=resumes)
         columns: list[Any] = [request.streams, request.kinds, request.lengths]
         for column, values in zip(columns, zip(*self.entries, strict=True), strict=False):
             column.extend(values)
         return request
 
 
-class Drafts:
+class PendingRequests:
+    """The requests that wait to be written. Whatever is queued joins the last one while it fits.
+
+    So the slower the connection, the more each message carries. `wake_writer` is called when a
+    new request is begun.
+    """
+
     def __init__(self, wake_writer: Callable[[], object]) -> None:
         self._wake_writer = wake_writer
-        self._queue: deque[_Draft] = deque()
+        self._queue: deque[_Request] = deque()
 
-    def open(self, stream_id: int, config: Config, resume: pb.Resume | None) -> None:
+    def open(
+        self, stream_id: int, model: str, config: StreamConfig, resume: pb.Resume | None
+    ) -> None:
+        """Queue the opening of a stream, or with `resume` its reopening on another server."""
         if self._queue and self._queue[-1].cancels:
-            # A message's opens come first, but the cancelled stream's place must be free by then.
-            self._queue.append(_Draft())
-        decoding = config.settings.decoding
-        size = cost([config.model, *decoding.phrases, *decoding.vocabulary, *decoding.stop])
+            # A message's opens come first, but the cancelled stream's slot must be free by then.
+            self._queue.append(_Request())
+        decoding = config.decoding
+        size = cost([model, *decoding.phrases, *decoding.vocabulary, *decoding.stop])
         size += resume.ByteSize() // AUDIO_BYTES_A_SIZE if resume else 0
-        self._last(size).opens.setdefault((config, resume is not None), {})[stream_id] = resume
+        group = _OpenGroup(model, config, resume is not None)
+        self._reserve(size).opens.setdefault(group, {})[stream_id] = resume
 
     def checkpoint_part(self, stream_id: int, data: bytes) -> None:
         """Queue a part of a large checkpoint, which fills a request."""
-        self._last(REQUEST_SIZE).part = pb.CheckpointPart(stream=stream_id, data=data)
+        self._reserve(REQUEST_SIZE).part = pb.CheckpointPart(stream=stream_id, data=data)
 
     def put(self, stream_id: int, chunk: Chunk, size: int) -> None:
+        """Queue a chunk of input whose cost is `size`."""
         if isinstance(chunk, list):
-            draft = self._last(size)
-            draft.entries.append((stream_id, _WORDS, len(chunk)))
-            draft.strings += chunk
+            request = self._reserve(size)
+            request.entries.append((stream_id, _WORDS, len(chunk)))
+            request.strings += chunk
         elif isinstance(chunk, str):
-            draft = self._last(size)
-            draft.entries.append((stream_id, _TEXT, 1))
-            draft.strings.append(chunk)
+            request = self._reserve(size)
+            request.entries.append((stream_id, _TEXT, 1))
+            request.strings.append(chunk)
         elif isinstance(chunk, Tensors):
-            draft = self._last(len(chunk.data) // AUDIO_BYTES_A_SIZE)
-            draft.entries.append((stream_id, pb.CHUNK_KIND_TENSORS, 0))
-            draft.tensors.append(chunk)
+            request = self._reserve(len(chunk.data) // AUDIO_BYTES_A_SIZE)
+            request.entries.append((stream_id, pb.CHUNK_KIND_TENSORS, 0))
+            request.tensors.append(chunk)
         elif chunk is FLUSH:
-            self.mark(stream_id, pb.CHUNK_KIND_FLUSH)
+            self.signal(stream_id, pb.CHUNK_KIND_FLUSH)
         else:
-            draft = self._last(len(chunk) // AUDIO_BYTES_A_SIZE)
-            draft.entries.append((stream_id, pb.CHUNK_KIND_BYTES, 0))
-            draft.data.append(chunk)
+            request = self._reserve(len(chunk) // AUDIO_BYTES_A_SIZE)
+            request.entries.append((stream_id, pb.CHUNK_KIND_BYTES, 0))
+            request.data.append(chunk)
 
-    def mark(self, stream_id: int, kind: Any) -> None:
-        draft = self._last(0)
-        draft.entries.append((stream_id, kind, 0))
-        draft.cancels |= kind == pb.CHUNK_KIND_CANCEL
+    def signal(self, stream_id: int, kind: pb.ChunkKind.ValueType) -> None:
+        """Queue an entry with no payload: a flush, a close or a cancel."""
+        request = self._reserve(0)
+        request.entries.append((stream_id, kind, 0))
+        request.cancels |= kind == pb.CHUNK_KIND_CANCEL
 
     def take(self) -> pb.MultiplexRequest | None:
+        """Remove and return the oldest request, or None if there is none."""
         return self._queue.popleft().message() if self._queue else None
 
     def clear(self) -> None:
+        """Drop every request, because the call that they were meant for is lost."""
         self._queue.clear()
 
-    def _last(self, size: int) -> _Draft:
+    def _reserve(self, size: int) -> _Request:
+        """Reserve `size` in the last request, or in a new one if that is full, and return it."""
         if not self._queue or self._queue[-1].size + size > REQUEST_SIZE:
-            self._queue.append(_Draft())
+            self._queue.append(_Request())
             self._wake_writer()
-        draft = self._queue[-1]
-        draft.size += size + _ENTRY_SIZE
-        return draft
+        request = self._queue[-1]
+        request.size += size + _ENTRY_SIZE
+        return request

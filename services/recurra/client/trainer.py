@@ -11,7 +11,7 @@ import grpc
 from recurra.api.jobs import Job, JobSpec
 from recurra.client import channel
 from recurra.client.endpoint import Endpoint
-from recurra.client.retry import FIRST_PATIENCE_S, Backoff, is_loss
+from recurra.client.retry import FIRST_TIMEOUT_S, Backoff, is_connection_loss
 from recurra.core.limits import DEFAULT_TRAINER_ADDRESS
 from recurra.io.files import open_bytes
 from recurra.v1 import training_pb2 as pb
@@ -81,7 +81,7 @@ class Trainer:
     def watch(self, job: int) -> Iterator[tuple[Job, list[str]]]:
         """The job as it changes, with its new messages, until it is over. This outlasts a restart
         of the trainer."""
-        told, backoff = 0, Backoff(FIRST_PATIENCE_S)
+        told, backoff = 0, Backoff(FIRST_TIMEOUT_S)
         while True:
             request = pb.WatchRequest(id=job, skip=told)
             try:
@@ -91,7 +91,9 @@ class Trainer:
                 return
             except grpc.RpcError as error:
                 ours = channel.translated(error, self._endpoint.address)
-                if not is_loss(ours, False) or (delay_s := backoff.delay_s()) is None:
+                if not is_connection_loss(ours, answered_before=False):
+                    raise ours from None
+                if (delay_s := backoff.delay_s()) is None:
                     raise ours from None
                 time.sleep(delay_s)
 
