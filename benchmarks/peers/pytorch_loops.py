@@ -11,12 +11,12 @@ import safetensors.torch
 import torch
 from torch.nn.utils.rnn import pad_sequence
 
-from recurra.tasks.classify.network import ClassifyNetwork
 from recurra.tasks.classify.recipe import ClassifyRecipe
 from recurra.tasks.generate import codec, network
 from recurra.tasks.generate.recipe import GenerateRecipe
 from recurra.text import segmentation
 from recurra.text.subwords import END
+from recurra.trainables.pooling_network import ClassifyNetwork
 from recurra.trainables.word_input import WordInput
 from recurra.training.plan import WEIGHTS_FILE
 

@@ -70,7 +70,6 @@ from recurra.series import tables
 from recurra.store.store import Store
 from recurra.tasks.caption import pixels
 from recurra.tasks.classify import data as classify_data
-from recurra.tasks.classify import training as classify
 from recurra.tasks.forecast import backbones
 from recurra.tasks.forecast import pipeline as forecast
 from recurra.tasks.generate import lines
@@ -78,6 +77,7 @@ from recurra.tasks.graph import features
 from recurra.tasks.graph import training as graph
 from recurra.tasks.tag import segmenter
 from recurra.tasks.tree import training as tree
+from recurra.trainables import classifier as classify
 from recurra.training.plan import CHECKPOINT_FILE
 from recurra.training.service import queue, runner, runs, uploads
 from recurra.v1 import inference_pb2 as pb

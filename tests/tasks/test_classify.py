@@ -15,7 +15,7 @@ from recurra.catalog.local import Local
 from recurra.client import FLUSH, Client, Decoding, errors
 from recurra.tasks.classify import data
 from recurra.tasks.classify.recipe import ClassifyRecipe
-from recurra.tasks.classify.training import ClassifyTraining, _split
+from recurra.tasks.classify.training import ClassifyTraining, _tokenise
 from recurra.v1 import inference_pb2 as pb
 from recurra.wire.results import read_verdicts
 
@@ -101,7 +101,7 @@ def local(store):
 @pytest.mark.parametrize("name", CLASSIFIERS)
 def test_what_is_served_is_what_training_computes(local, trainables, name):
     trainable, texts = trainables[name], ["dog", "the old dog", TEXT, TEXT * 3]
-    encoded = trainable.encoded(_split([(text, "") for text in texts]))
+    encoded = trainable.encoded(_tokenise([(text, "") for text in texts]))
     features, lengths, shares = encoded.batch(np.arange(len(texts)), torch.device("cpu"))
     wanted = (
         shares @ trainable.network.logits(trainable.network.embed(features), lengths)

@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Sequence
 
+from recurra.kinds.results import Result
 from recurra.metrics.base import Metric, Scores
 
 ACCURACY = Metric("accuracy", higher_is_better=True)
@@ -29,3 +30,8 @@ def classification_scores(predictions: Sequence[str], references: Sequence[str])
         F1.name: 100 * sum(f1) / len(f1),
         "examples": len(wanted),
     }
+
+
+def score_results(results: Sequence[Result], references: Sequence[str]) -> Scores:
+    """Score the top class of each result. A result with no verdict counts as wrong."""
+    return classification_scores([result.label or "" for result in results], references)

@@ -1,34 +1,10 @@
-"""The classifier's settings. `docs/classification.md` explains each."""
+"""The text classifier's settings. `docs/classification.md` explains each."""
 
-from typing import Literal
-
-from pydantic import Field
-
-from recurra.recipes.base import Cell, Recipe
+from recurra.recipes.pooling import PoolingRecipe
 from recurra.recipes.text import WordRecipe
 
 
-class PoolingRecipe(Recipe):
-    """Of any classifier of sequences."""
-
-    label_column: str = ""
-
-    cell: Cell = "lstm"
-    taps: int = Field(3, ge=2, le=64)
-    layers: int = Field(1, ge=1, le=16)
-    hidden: int = Field(128, ge=1, le=4096)
-    bidirectional: bool = True
-    pooling: Literal["last", "mean", "max"] = "max"
-    window_words: int = Field(512, ge=2, le=1024)
-
-    epochs: int = Field(12, ge=1)
-    learning_rate: float = Field(0.01, gt=0)
-    batch_tokens: int = Field(1000, ge=1)
-    dropout: float = Field(0.2, ge=0, lt=1)
-    adversarial: float = Field(0.3, ge=0)
-    label_smoothing: float = Field(0.05, ge=0, lt=1)
-    int8_max_loss: float = Field(0.3, ge=0)
-
-
 class ClassifyRecipe(PoolingRecipe, WordRecipe):
+    """The settings of a classifier whose inputs are words."""
+
     text_column: str = ""

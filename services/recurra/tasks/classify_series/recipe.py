@@ -4,12 +4,12 @@ from typing import Self
 
 from pydantic import BaseModel, Field, model_validator
 
+from recurra.recipes.pooling import PoolingRecipe
 from recurra.series.tables import SeriesRecipe
-from recurra.tasks.classify.recipe import PoolingRecipe
 
 
 class Fitted(BaseModel):
-    """What the training part decides, beside the weights."""
+    """The preprocessing fitted to the training set: the columns, their scaling, and the classes."""
 
     columns: list[str]
     mean: list[float]
@@ -18,6 +18,8 @@ class Fitted(BaseModel):
 
 
 class SeriesClassifyRecipe(SeriesRecipe, PoolingRecipe):
+    """The settings of a one-way classifier whose inputs are rows of measurements."""
+
     input_columns: str = ""
     fitted: Fitted | None = None
 

@@ -1,4 +1,4 @@
-"""Training the classifier's network on rows of numbers in place of words."""
+"""Training a classifier of time series: scaling and encoding its examples."""
 
 from collections.abc import Mapping, Sequence
 
@@ -8,15 +8,16 @@ import torch
 from recurra.core.errors import BadInput
 from recurra.core.limits import MAX_CLASSIFIED_ROWS
 from recurra.series.scaling import Scaling, fit_scale
-from recurra.tasks.classify.network import ClassifyNetwork
-from recurra.tasks.classify.training import Classifying, Encoded
 from recurra.tasks.classify_series.data import Example
 from recurra.tasks.classify_series.recipe import Fitted, SeriesClassifyRecipe
+from recurra.trainables.classifier import ClassifierTraining, EncodedSequences
+from recurra.trainables.pooling_network import ClassifyNetwork
 
 
 def fit_preprocessing(
     recipe: SeriesClassifyRecipe, train: Sequence[Example], dev: Sequence[Example]
 ) -> tuple[SeriesClassifyRecipe, Sequence[Example], Sequence[Example]]:
+    """Store the training set's columns, scaling and classes in the recipe."""
     columns, classes = train[0].columns, sorted({one.label for one in train})
     if dev[0].columns != columns:
         raise BadInput(f"the dev file's columns must be {', '.join(columns)}, in that order")
@@ -25,7 +26,9 @@ def fit_preprocessing(
     return recipe.model_copy(update={"fitted": fitted}), train, dev
 
 
-class SeriesClassifyTraining(Classifying):
+class SeriesClassifyTraining(ClassifierTraining):
+    """The series classifier's `Trainable`."""
+
     def __init__(
         self,
         recipe: SeriesClassifyRecipe,
@@ -44,7 +47,7 @@ class SeriesClassifyTraining(Classifying):
             raise BadInput(f"a series has {longest:,} rows; the limit is {MAX_CLASSIFIED_ROWS:,}")
         scaling, width = Scaling(fitted.columns, fitted.mean, fitted.scale), 2 * len(fitted.columns)
         self._train, self._dev = (
-            Encoded(
+            EncodedSequences(
                 [torch.from_numpy(scaling.scaled(np.array(one.rows))) for one in part],
                 [one.label for one in part],
                 fitted.classes,
@@ -57,4 +60,5 @@ class SeriesClassifyTraining(Classifying):
         self.summary += f"; from {', '.join(fitted.columns):.300}"
 
     def codec_files(self) -> dict[str, bytes]:
+        """Return no files, since the recipe holds the scaling."""
         return {}

@@ -15,11 +15,12 @@ from recurra.kinds.chunks import FLUSH, Chunk
 from recurra.kinds.objects import as_text, json_line
 from recurra.kinds.results import Result
 from recurra.metrics.base import Scores
+from recurra.metrics.classification import classification_scores, score_results
 from recurra.tasks.base import Input, Pack, Predict
-from recurra.tasks.classify import data as classify
 from recurra.tasks.graph import tu
 from recurra.tasks.graph.node_link import Graph, graph_of, loads
 from recurra.tasks.graph.recipe import GraphRecipe, Predicts
+from recurra.tasks.rendering import verdict_line
 
 _TARGET_NAMES = "label", "class", "y", "target", "value"
 _FEW_GRAPHS = 10
@@ -151,19 +152,19 @@ def read_chunks(source: str, recipe: GraphRecipe) -> Iterator[Chunk]:
 
 
 def _as_line(result: Result) -> str:
-    return classify.as_line(result) if result.verdicts else as_text(result) + "\n"
+    return verdict_line(result) if result.verdicts else as_text(result) + "\n"
 
 
 def evaluate(examples: Sequence[Example], predict: Predict) -> Scores:
     results, predicts = predict([one.graph.text() for one in examples]), examples[0].predicts
     answers = [answer for one in examples for answer in one.answers]
     if predicts == "class":
-        return classify.score(classify.labels_of(results), answers)
+        return score_results(results, answers)
     if predicts == "nodes":
         got = [token.label for result in results for token in result.tokens]
         if not (pairs := [pair for pair in zip(got, answers, strict=True) if pair[1] is not None]):
             raise BadInput("no node has a label")
-        return classify.score(*zip(*pairs, strict=True))
+        return classification_scores(*zip(*pairs, strict=True))
     values = [value for result in results for value in result.tensors[0].lists()["value"]]
     if len(values) != len(answers):
         raise BadInput(f"the model gives {len(values) // len(results)} values for each graph")

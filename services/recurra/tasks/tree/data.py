@@ -9,8 +9,8 @@ from recurra.io.tables import ROWS_BEFORE_HEADER
 from recurra.kinds.chunks import FLUSH, Chunk
 from recurra.kinds.results import Result
 from recurra.metrics.base import Scores
+from recurra.metrics.classification import classification_scores
 from recurra.tasks.base import Input, Predict
-from recurra.tasks.classify.data import score
 from recurra.tasks.tree.brackets import Tree, parse, written
 from recurra.tasks.tree.recipe import TreeRecipe
 
@@ -77,5 +77,5 @@ def evaluate(examples: Sequence[Example], predict: Predict) -> Scores:
         for node, label in zip(result.verdicts[0].nodes, one.tree.labels, strict=True)
         if label
     ]
-    scores = score(*zip(*roots, strict=True)) if roots else {}
+    scores = classification_scores(*zip(*roots, strict=True)) if roots else {}
     return scores | {"node_accuracy": 100 * sum(right) / len(right)}
