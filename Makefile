@@ -15,7 +15,7 @@ ewt = $(or $(firstword $(wildcard $(EWT)/en_ewt-ud-$(1).conllu*)),$(error set EW
 
 COMPOSE := docker compose -f deploy/compose.yaml
 
-.PHONY: install demo test lint test-wheel client-tools test-clients up down deploy-tools test-deploy soak-proxy format proto
+.PHONY: install demo test lint test-wheel client-tools test-clients up down deploy-tools test-deploy soak-proxy format proto docs
 .PHONY: soak fuzz deploy-images up-gpu test-gpu bench-gpu test-gpu-image taggers translator recogniser left-out-speaker bench
 
 install: $(VENV)/installed
@@ -133,6 +133,10 @@ deploy/wheelhouse/filled-gpu: deploy/wheelhouse/filled
 format: install
 	$(BIN)/ruff check -q --fix-only .
 	$(BIN)/ruff format .
+
+# Regenerates docs/cli.md and docs/api.md.
+docs: install
+	$(BIN)/python docs/generate.py
 
 proto: install
 	PATH=$(BIN):$$PATH python -m grpc_tools.protoc -Iproto --python_out=proto \

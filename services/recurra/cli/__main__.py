@@ -1,3 +1,5 @@
+"""Lets `python -m recurra.cli` run the `recurra` command."""
+
 from recurra.cli.main import main
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""`recurra console`."""
+"""`recurra console`: serves the web console."""
 
 from typing import Annotated
 
@@ -12,20 +12,26 @@ from recurra.core.limits import DEFAULT_ADDRESS, DEFAULT_TRAINER_ADDRESS
 def command(
     listen: options.Listen = "127.0.0.1:8080",
     server: Annotated[
-        str, typer.Option(metavar="HOST:PORT", help="The inference service.")
+        str, typer.Option(metavar="HOST:PORT", help="The inference service's address.")
     ] = DEFAULT_ADDRESS,
     trainer: Annotated[
-        str, typer.Option(metavar="HOST:PORT", help="The training service.")
+        str, typer.Option(metavar="HOST:PORT", help="The training service's address.")
     ] = DEFAULT_TRAINER_ADDRESS,
     hosts: Annotated[
         list[str] | None,
-        typer.Option("--host", metavar="NAME", help="Another name that browsers use. Repeatable."),
+        typer.Option(
+            "--host", metavar="NAME", help="Also accept requests for this host name. Repeatable."
+        ),
     ] = None,
     allow_anyone: Annotated[
-        bool, typer.Option("--allow-anyone", help="Listen where other machines can reach it.")
+        bool,
+        typer.Option(
+            "--allow-anyone",
+            help="Allow an address that other machines can reach. There is no login.",
+        ),
     ] = False,
 ) -> None:
-    """Serve a web page that shows models and jobs, and tries each model."""
+    """Serve a web page that shows models and jobs, and lets you try each model."""
     import ipaddress
 
     from aiohttp import web

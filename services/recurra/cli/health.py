@@ -1,4 +1,4 @@
-"""`recurra health`."""
+"""`recurra health`: a readiness probe for either service."""
 
 from typing import Annotated, Any
 
@@ -9,9 +9,11 @@ from recurra.core.limits import DEFAULT_ADDRESS
 
 
 def command(
-    server: Annotated[str, typer.Argument(metavar="[HOST:PORT]")] = DEFAULT_ADDRESS,
+    server: Annotated[
+        str, typer.Argument(metavar="[HOST:PORT]", help="The address to check.")
+    ] = DEFAULT_ADDRESS,
 ) -> None:
-    """Exit with 0 if either service is ready at this address. It needs no token."""
+    """Exit with 0 if an inference or training service is ready. It needs no token."""
     from grpc_health.v1 import health_pb2, health_pb2_grpc
 
     from recurra.client.channel import translating

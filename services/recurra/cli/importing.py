@@ -1,8 +1,9 @@
-"""`recurra import`."""
+"""`recurra import`: publishes an ONNX model that was trained elsewhere."""
 
 import json
 import sys
 from collections.abc import Callable
+from functools import partial
 from typing import TYPE_CHECKING, Annotated, Any, TypeVar
 
 import typer
@@ -18,46 +19,56 @@ _MAX_SAMPLE_BYTES = 2**28
 
 
 def _repeated(flag: str, metavar: str, text: str) -> Any:
+    """Declare an option that may be given several times."""
     return typer.Option(flag, metavar=metavar, help=f"{text} Repeatable.")
 
 
 def command(
-    file: Annotated[str, typer.Argument(metavar="MODEL.onnx")],
-    name: Annotated[str, typer.Option("--name", metavar="NAME", help="The name to publish under.")],
+    file: Annotated[str, typer.Argument(metavar="MODEL.onnx", help="The ONNX file to import.")],
+    name: options.PublishAs,
     state: Annotated[
         list[str] | None,
         _repeated(
             "--state",
             "INPUT=OUTPUT|auto|none",
-            "Feed this output back to this input; auto finds the state in the graph.",
+            "The recurrent state: feed this output back to this input. auto finds it in the graph.",
         ),
     ] = None,
     constants: Annotated[
-        list[str] | None, _repeated("--constant", "INPUT=JSON", "Fix this input.")
+        list[str] | None, _repeated("--constant", "INPUT=JSON", "Give this input a constant value.")
     ] = None,
     context: Annotated[
         list[str] | None,
-        _repeated("--context", "INPUT=N", "Put the last N values before each chunk."),
+        _repeated("--context", "INPUT=N", "Prefix each chunk with this input's last N values."),
     ] = None,
     shapes: Annotated[
-        list[str] | None, _repeated("--shape", "INPUT=N,M", "One stream's shape; -1 is free.")
+        list[str] | None,
+        _repeated("--shape", "INPUT=N,M", "This input's shape for one stream; -1 is any size."),
     ] = None,
     batch_axes: Annotated[
-        list[str] | None, _repeated("--batch-axis", "NAME=N|none", "Found by trial otherwise.")
+        list[str] | None,
+        _repeated(
+            "--batch-axis",
+            "NAME=N|none",
+            "A tensor's batch axis, which is otherwise found by trial.",
+        ),
     ] = None,
     config: Annotated[
         str | None, typer.Option(metavar="FILE", help="Take the state from Triton's config.pbtxt.")
     ] = None,
     sample: Annotated[
-        str | None, typer.Option(metavar="FILE.npz", help="A real stream's chunks, to try int8 on.")
+        str | None,
+        typer.Option(
+            metavar="FILE.npz", help="A real stream's chunks, to check int8 quantisation on."
+        ),
     ] = None,
     int8_max_error: Annotated[
         float, typer.Option(min=0, help="The largest error that int8 may make on the sample.")
     ] = 0.01,
-    promote: Annotated[bool, typer.Option(help="Make the new version the live one.")] = True,
+    promote: options.Promote = True,
     store: options.Models = options.DEFAULT_STORE,
 ) -> None:
-    """Check an ONNX model that was made elsewhere, and publish it as tensors in and out."""
+    """Check an ONNX model that was made elsewhere, and publish it to be served as tensors."""
     from recurra.export.outside import importing, reading
     from recurra.kinds.signature import Hints
     from recurra.store.store import Store, check_name
@@ -77,15 +88,14 @@ def command(
     elif state:
         hints.state = {} if state == ["none"] else _pairs("--state", state, str)
     arrays = _arrays(sample) if sample else None
-    bundle = importing.import_model(model, hints, _say, arrays, int8_max_error)
+    bundle = importing.import_model(
+        model, hints, partial(print, file=sys.stderr), arrays, int8_max_error
+    )
     print(f"{name}@{Store(store).publish(name, bundle, promote=promote)}")
 
 
-def _say(line: str) -> None:
-    print(line, file=sys.stderr)
-
-
 def _pairs(flag: str, given: list[str] | None, parse: Callable[[str], _T]) -> dict[str, _T]:
+    """Parse the KEY=VALUE arguments of a repeatable option."""
     found = {}
     for text in given or ():
         try:
@@ -103,11 +113,13 @@ def _positive(text: str) -> int:
 
 
 def _shape(text: str) -> tuple[int, ...]:
+    """Parse sizes separated by commas, where -1 stands for any size."""
     sizes = [size.strip() for size in text.strip("[]").split(",") if size.strip()]
     return tuple(-1 if size == "-1" else _positive(size) for size in sizes)
 
 
 def _arrays(source: str) -> dict[str, "Array"]:
+    """Read the arrays of an .npz file."""
     import io
     import zipfile
 

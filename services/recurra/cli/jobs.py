@@ -1,4 +1,4 @@
-"""`recurra jobs`."""
+"""`recurra jobs`: lists and controls a training service's jobs."""
 
 from typing import TYPE_CHECKING, Annotated
 
@@ -11,8 +11,17 @@ from recurra.core.limits import DEFAULT_TRAINER_ADDRESS
 if TYPE_CHECKING:
     from recurra.client.trainer import Trainer
 
-Address = Annotated[str | None, typer.Option("--server", metavar="HOST:PORT", help="The trainer.")]
-Number = Annotated[int, typer.Argument(metavar="JOB", min=1, max=2**63 - 1)]
+Address = Annotated[
+    str | None,
+    typer.Option(
+        "--server",
+        metavar="HOST:PORT",
+        help=f"The training service's address; {DEFAULT_TRAINER_ADDRESS} if not given.",
+    ),
+]
+Number = Annotated[
+    int, typer.Argument(metavar="JOB", min=1, max=2**63 - 1, help="The job's number.")
+]
 
 app = typer.Typer(rich_markup_mode=None)
 
@@ -54,7 +63,7 @@ def retry(
     server: Address = None,
     detach: Annotated[bool, typer.Option("--detach", help="Do not wait for the job.")] = False,
 ) -> None:
-    """Go on with a failed job. If it had finished training, publish its model."""
+    """Resume a failed job. If it had finished training, publish its model."""
     with _trainer(context, server) as trainer:
         state = trainer.retry(job).state
         if detach:
@@ -64,6 +73,7 @@ def retry(
 
 
 def follow(trainer: "Trainer", number: int) -> None:
+    """Show a job's progress until it is over. Then print its model, or raise why it has none."""
     from recurra.cli.progress import ProgressBar
 
     with ProgressBar(f"job {number}") as bar:
@@ -89,6 +99,7 @@ def follow(trainer: "Trainer", number: int) -> None:
 
 
 def _trainer(context: typer.Context, server: str | None) -> "Trainer":
+    """Connect to the address given after the subcommand, or before it, or else the default."""
     from recurra.client.trainer import Trainer
 
     return Trainer(server or context.obj or DEFAULT_TRAINER_ADDRESS)

@@ -25,6 +25,7 @@ from recurra.cli import (
 from recurra.core.errors import RecurraError
 from recurra.core.limits import GC_THRESHOLD
 
+# Which extra installs each optional package, by its import name.
 _EXTRA_WITH = {
     **dict.fromkeys(
         ["onnxruntime", "onnx", "regex", "sentencepiece", "sacrebleu", "jiwer", "PIL"], "cpu"
@@ -59,6 +60,7 @@ app.command("bench")(bench.command)
 
 
 def main() -> None:
+    """Run the command line, and report an error that a user can act on without a traceback."""
     os.environ.setdefault("GRPC_VERBOSITY", "NONE")  # its failures reach us as exceptions
     gc.set_threshold(GC_THRESHOLD)
     if isinstance(sys.stdout, io.TextIOWrapper):

@@ -1,4 +1,4 @@
-"""`recurra models`."""
+"""`recurra models`: lists the versions in a model store, and changes which are live."""
 
 from dataclasses import asdict
 from typing import TYPE_CHECKING, Annotated
@@ -11,8 +11,11 @@ from recurra.core.errors import BadInput
 if TYPE_CHECKING:
     from recurra.store.store import Store
 
-Version = Annotated[str, typer.Argument(metavar="NAME@VERSION")]
-Root = Annotated[str | None, typer.Option("--models", metavar="DIR|URL", help="The model store.")]
+Version = Annotated[str, typer.Argument(metavar="NAME@VERSION", help="One version of a model.")]
+Root = Annotated[
+    str | None,
+    typer.Option("--models", metavar="DIR|URL", help="The model store, as for `recurra models`."),
+]
 
 app = typer.Typer(rich_markup_mode=None)
 
@@ -24,7 +27,7 @@ def command(
     store: options.Models = options.DEFAULT_STORE,
     server: options.Server = None,
 ) -> None:
-    """List every version with its dev scores, or change them. A server lists what it serves."""
+    """List every version with its dev scores, or with --server the versions being served."""
     context.obj = store
     if context.invoked_subcommand:
         if server:
@@ -54,16 +57,13 @@ def command(
             "live" * live,
             info.problem,
         ]
-        print(
-            "  ".join(
-                [f"{info.reference if info.version else info.name:{width}}", *filter(None, parts)]
-            )
-        )
+        label = info.reference if info.version else info.name
+        print(label.ljust(width), *filter(None, parts), sep="  ")
 
 
 @app.command()
 def promote(context: typer.Context, reference: Version, store: Root = None) -> None:
-    """Make a version the one that its name stands for."""
+    """Make a version the live one, which its bare name stands for."""
     opened = _store(context, store)
     opened.promote(*_pinned(opened, reference))
     print(reference)
@@ -71,7 +71,9 @@ def promote(context: typer.Context, reference: Version, store: Root = None) -> N
 
 @app.command()
 def rollback(
-    context: typer.Context, name: Annotated[str, typer.Argument(metavar="NAME")], store: Root = None
+    context: typer.Context,
+    name: Annotated[str, typer.Argument(metavar="NAME", help="The model.")],
+    store: Root = None,
 ) -> None:
     """Go back to the version that was live before this one."""
     print(f"{name}@{_store(context, store).roll_back(name)}")
@@ -87,10 +89,10 @@ def remove(context: typer.Context, reference: Version, store: Root = None) -> No
 @app.command()
 def copy(
     context: typer.Context,
-    source: Annotated[str, typer.Argument(metavar="DIR|URL", help="Another store.")],
+    source: Annotated[str, typer.Argument(metavar="DIR|URL", help="The store to copy from.")],
     store: Root = None,
 ) -> None:
-    """Publish the live version of each model of another store whose name is new to this one."""
+    """Copy the live versions of another store's models, except names that are live here."""
     theirs, ours = _store(context, source), _store(context, store)
     if not theirs.names():
         raise BadInput(f"{source} has no models")
@@ -101,12 +103,14 @@ def copy(
 
 
 def _store(context: typer.Context, root: str | None) -> "Store":
+    """Open the store at `root`, or else the one that was named before the subcommand."""
     from recurra.store.store import Store
 
     return Store(root or context.obj)
 
 
 def _pinned(store: "Store", reference: str) -> tuple[str, int]:
+    """Resolve NAME@VERSION, refusing a bare name."""
     if "@" not in reference:
         raise BadInput(f"name a version, such as {reference}@1; `recurra models` lists them")
     return store.resolve(reference)

@@ -9,6 +9,8 @@ from recurra.api.jobs import Watcher
 
 
 class ProgressBar(Watcher):
+    """Draws a run's progress and loss within a `with` block, and prints its messages."""
+
     def __init__(self, name: str) -> None:
         self._console = Console(stderr=True, markup=False, highlight=False, soft_wrap=True)
         self._progress = Progress(

@@ -1,4 +1,4 @@
-"""`recurra serve`."""
+"""`recurra serve`: runs the inference service."""
 
 from typing import Annotated
 
@@ -13,31 +13,35 @@ def command(
     listen: options.Listen = DEFAULT_ADDRESS,
     store: options.Models = options.DEFAULT_STORE,
     device: options.Device = "auto",
-    workers: Annotated[int, typer.Option(min=1, help="Processes that share the port.")] = 1,
+    workers: Annotated[
+        int, typer.Option(min=1, help="Worker processes, which share the port.")
+    ] = 1,
     threads: Annotated[
-        int, typer.Option(min=1, help="For each worker's graphs. Only large models gain.")
+        int,
+        typer.Option(min=1, help="ONNX Runtime threads for each worker. Only large models gain."),
     ] = 1,
     max_streams: Annotated[
-        int, typer.Option(min=1, help="Open streams, for each worker.")
+        int, typer.Option(min=1, help="The most open streams for each worker.")
     ] = Limits.max_streams,
     max_predict_inputs: Annotated[
-        int, typer.Option(min=1, help="Inputs of Predict calls in progress, for each worker.")
+        int, typer.Option(min=1, help="The most Predict inputs in progress for each worker.")
     ] = Limits.max_predict_inputs,
     max_calls: Annotated[
-        int, typer.Option(min=1, help="Open gRPC calls, for each worker.")
+        int, typer.Option(min=1, help="The most open gRPC calls for each worker.")
     ] = Limits.max_calls,
     idle_timeout_s: Annotated[
-        float, typer.Option(min=0.1, help="A stream this quiet is ended.")
+        float, typer.Option(min=0.1, help="End a stream that is idle for this many seconds.")
     ] = Limits.idle_timeout_s,
     max_call_age_s: Annotated[
         float,
-        typer.Option(min=0.1, help="A call this old is asked to resume elsewhere, if it can."),
+        typer.Option(min=0.1, help="Ask a resumable call to reconnect after this many seconds."),
     ] = Limits.max_call_age_s,
     poll_s: Annotated[
-        float, typer.Option(min=0.05, help="How often to look for new versions.")
+        float, typer.Option(min=0.05, help="Seconds between checks for new model versions.")
     ] = 2.0,
     unload_after_s: Annotated[
-        float, typer.Option(min=0, help="A version that is not live is kept this long unused.")
+        float,
+        typer.Option(min=0, help="Unload a version that is not live after this many idle seconds."),
     ] = 60.0,
     float_only: options.Float = False,
     metrics: options.Metrics = None,

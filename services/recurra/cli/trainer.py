@@ -1,4 +1,4 @@
-"""`recurra trainer`."""
+"""`recurra trainer`: runs the training service."""
 
 from importlib.util import find_spec
 from pathlib import Path
@@ -15,20 +15,26 @@ def command(
     listen: options.Listen = DEFAULT_TRAINER_ADDRESS,
     store: options.Models = options.DEFAULT_STORE,
     state: Annotated[
-        Path, typer.Option(metavar="DIR", help="Holds the queue, uploads and checkpoints.")
+        Path, typer.Option(metavar="DIR", help="The folder for the queue, uploads and checkpoints.")
     ] = Path(".recurra/trainer"),
     data: Annotated[
-        Path | None, typer.Option(metavar="DIR", help="Files that jobs may read with no upload.")
+        Path | None,
+        typer.Option(metavar="DIR", help="A folder of files that jobs may read with no upload."),
     ] = None,
-    jobs: Annotated[int, typer.Option(min=1, help="How many run at once.")] = 1,
-    max_upload_gb: Annotated[float, typer.Option(min=0, max=1e6, help="Of one upload.")] = 20.0,
+    jobs: Annotated[int, typer.Option(min=1, help="How many jobs run at once.")] = 1,
+    max_upload_gb: Annotated[
+        float, typer.Option(min=0, max=1e6, help="The largest upload, in gigabytes.")
+    ] = 20.0,
     device: options.Device = "auto",
     metrics: options.Metrics = None,
     tls_cert: options.TlsCert = None,
     tls_key: options.TlsKey = None,
     allow_anyone: options.AllowAnyone = False,
 ) -> None:
-    """Take training jobs over gRPC. RECURRA_TRAINING_TOKEN sets the token that callers need."""
+    """Take training jobs over gRPC. Prints the address once it is ready.
+
+    RECURRA_TRAINING_TOKEN sets the token that callers need.
+    """
     from recurra.hosting import port
     from recurra.hosting.access import Access
     from recurra.hosting.logs import start_logging

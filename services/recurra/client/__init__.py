@@ -1,4 +1,7 @@
-"""The Python client. It needs neither torch nor ONNX Runtime. See `docs/client.md`."""
+"""The clients of the inference and training services, and the types that they take and return.
+
+They need only the base install: neither torch nor ONNX Runtime.
+"""
 
 from recurra.api.decoding import Decoding
 from recurra.api.jobs import Job, JobSpec, JobState

@@ -1,4 +1,4 @@
-"""Where a service is, and how to prove oneself to it."""
+"""A service's address and credentials, and the gRPC channels made from them."""
 
 import os
 import re
@@ -14,7 +14,7 @@ from recurra.wire.tokens import checked_token
 _CA_VARIABLE = "RECURRA_TLS_CA"
 _ON_THIS_MACHINE = re.compile(r"(127(\.\d+){3}|localhost|\[::1\]):\d+")
 _Options = Sequence[tuple[str, int]]
-# So that a server that vanishes is an error and not a hang.
+# Keepalive pings make a server that vanishes an error and not a hang.
 _SLOW_PINGS: _Options = [("grpc.keepalive_time_ms", 30_000)]
 QUICK_PINGS: _Options = [
     ("grpc.keepalive_time_ms", 2500),
@@ -26,8 +26,12 @@ after 8 s. Pings go only during calls."""
 
 
 class Endpoint:
-    """`HOST:PORT`, or `grpcs://HOST:PORT` for TLS. `grpc://` says in so many words that a token
-    may cross the network in the clear."""
+    """A validated address, with the bearer token and TLS credentials to use there.
+
+    The address is `HOST:PORT`, or `grpcs://HOST:PORT` for TLS. A token goes to another machine
+    unencrypted only if the address explicitly starts with `grpc://`. If `token` is None, it is
+    read from the environment variable named `variable`.
+    """
 
     def __init__(self, address: str, token: str | None, variable: str, ca: str | Path | None):
         scheme, _, self._target = address.rpartition("://")
@@ -58,6 +62,7 @@ class Endpoint:
         ]
 
     def connect(self, pings: _Options = _SLOW_PINGS) -> grpc.Channel:
+        """Make a blocking channel with a connection of its own, and these keepalive options."""
         fork.check_can_connect(with_asyncio=False)
         options = [*self._options, *pings]
         if self._credentials:
@@ -65,6 +70,7 @@ class Endpoint:
         return grpc.insecure_channel(self._target, options)
 
     def connect_async(self, pings: _Options = _SLOW_PINGS) -> grpc.aio.Channel:
+        """Make an asyncio channel with a connection of its own, and these keepalive options."""
         fork.check_can_connect(with_asyncio=True)
         options = [*self._options, *pings]
         if self._credentials:

@@ -1,4 +1,4 @@
-"""What a client can use in a process made by `fork`, which copies none of the parent's threads."""
+"""Detecting `fork`, after which a child has its parent's connections but none of its threads."""
 
 import os
 
@@ -7,10 +7,11 @@ from recurra.core.errors import SetupError
 _ADVICE = "use multiprocessing's spawn or forkserver method, or fork before making any client"
 
 generation = 0
-"""How many forks lie between this process and the one that imported the client."""
+"""How many forks lie between this process and the one that imported the client. An object that
+records it when it is made can tell later whether it was inherited."""
 inherited: list[object] = []
 """The parent's connections. Collecting one would close it, and wait for a thread that is gone."""
-_first_connected_in: dict[bool, int] = {}  # the generation, by whether it was for asyncio
+_first_connected_in: dict[bool, int] = {}  # the generation that first used gRPC (True: asyncio)
 
 
 def _count_fork() -> None:
@@ -23,8 +24,11 @@ if hasattr(os, "register_at_fork"):
 
 
 def check_can_connect(*, with_asyncio: bool) -> None:
-    """Raise if gRPC would hang in this process. It restarts the threads of its blocking API in a
-    child, unless told not to, but never the poller of its asyncio API."""
+    """Raise `SetupError` if gRPC would hang in this process.
+
+    In a child, gRPC restarts the threads of its blocking API unless told not to, but never the
+    poller of its asyncio API.
+    """
     if with_asyncio and _first_connected_in.setdefault(True, generation) != generation:
         raise SetupError(
             f"gRPC's asyncio API cannot work after a fork from a process that used it; {_ADVICE}"
@@ -38,4 +42,5 @@ def check_can_connect(*, with_asyncio: bool) -> None:
 
 
 def inherited_stream() -> SetupError:
+    """Make the error for using a parent's stream in a child."""
     return SetupError("this stream was opened before a fork, and only the parent can use it")

@@ -19,12 +19,16 @@ from recurra.v1.training_pb2_grpc import TrainingStub
 from recurra.wire.jobs import read_job
 from recurra.wire.tokens import TRAINING_TOKEN
 
-_PIECE_BYTES = 1 << 20
+_BLOCK_BYTES = 1 << 20
 _RESTART_S = 120.0  # how long a watch waits for its trainer to come back
 
 
 class Trainer:
-    """`timeout_s` bounds each call but `upload` and `watch`."""
+    """A blocking client of the training service.
+
+    `timeout_s` bounds each call except `upload` and `watch`. `token` and `ca`, the file of a
+    certificate authority, default to RECURRA_TRAINING_TOKEN and RECURRA_TLS_CA.
+    """
 
     def __init__(
         self,
@@ -39,15 +43,15 @@ class Trainer:
         self._stub = TrainingStub(self._channel)
 
     def upload(self, files: Iterable[tuple[str, str | bytes]]) -> str:
-        """Send files, each a name with its bytes or its path or URL. Gives the upload's id."""
+        """Upload files, each a name with its bytes, path or URL, and return the upload's id."""
         failures: list[Exception] = []
 
         def requests() -> Iterator[pb.UploadRequest]:
             try:
                 for name, content in files:
-                    pieces = _pieces(content)
-                    yield pb.UploadRequest(name=name, data=next(pieces, b""))
-                    yield from (pb.UploadRequest(data=piece) for piece in pieces)
+                    blocks = _blocks(content)
+                    yield pb.UploadRequest(name=name, data=next(blocks, b""))
+                    yield from (pb.UploadRequest(data=block) for block in blocks)
                 yield pb.UploadRequest(end=True)
             except Exception as error:
                 failures.append(error)
@@ -60,33 +64,40 @@ class Trainer:
                 raise failures[0]
 
     def submit(self, spec: JobSpec) -> Job:
-        return read_job(self._ask(self._stub.Submit, pb.JobSpec(**spec._asdict())))
+        """Queue a training job, and return it."""
+        return read_job(self._call(self._stub.Submit, pb.JobSpec(**spec._asdict())))
 
     def jobs(self) -> list[Job]:
-        return list(map(read_job, self._ask(self._stub.ListJobs, pb.ListJobsRequest()).jobs))
+        """List the trainer's jobs."""
+        return list(map(read_job, self._call(self._stub.ListJobs, pb.ListJobsRequest()).jobs))
 
     def cancel(self, job: int) -> Job:
         """Stop a job, or delete the run that a failed one has kept."""
-        return read_job(self._ask(self._stub.Cancel, pb.CancelRequest(id=job)))
+        return read_job(self._call(self._stub.Cancel, pb.CancelRequest(id=job)))
 
     def retry(self, job: int) -> Job:
         """Queue a failed job again. If it had finished training, it only publishes."""
-        return read_job(self._ask(self._stub.Retry, pb.RetryRequest(id=job)))
+        return read_job(self._call(self._stub.Retry, pb.RetryRequest(id=job)))
 
     def curves(self, job: int) -> dict[str, list[tuple[float, float]]]:
-        """Its `loss`, `gradient_norm` and dev `score`, each as (done, value) so far."""
-        curves = self._ask(self._stub.GetCurves, pb.GetCurvesRequest(id=job)).curves
+        """Return a job's training curves so far: `loss`, `gradient_norm` and the dev `score`.
+
+        Each is a list of (fraction of the job done, value).
+        """
+        curves = self._call(self._stub.GetCurves, pb.GetCurvesRequest(id=job)).curves
         return {name: list(zip(one.done, one.values, strict=True)) for name, one in curves.items()}
 
     def watch(self, job: int) -> Iterator[tuple[Job, list[str]]]:
-        """The job as it changes, with its new messages, until it is over. This outlasts a restart
-        of the trainer."""
-        told, backoff = 0, Backoff(FIRST_TIMEOUT_S)
+        """Yield the job each time that it changes, with its new messages, until it is over.
+
+        It reconnects if the trainer restarts.
+        """
+        seen, backoff = 0, Backoff(FIRST_TIMEOUT_S)
         while True:
-            request = pb.WatchRequest(id=job, skip=told)
+            request = pb.WatchRequest(id=job, skip=seen)
             try:
                 for response in self._stub.Watch(request, metadata=self._endpoint.metadata):
-                    told, backoff = told + len(response.messages), Backoff(_RESTART_S)
+                    seen, backoff = seen + len(response.messages), Backoff(_RESTART_S)
                     yield read_job(response.job), response.messages[:]
                 return
             except grpc.RpcError as error:
@@ -98,6 +109,7 @@ class Trainer:
                 time.sleep(delay_s)
 
     def close(self) -> None:
+        """Close the connection. Jobs go on running."""
         self._channel.close()
 
     def __enter__(self) -> Self:
@@ -106,14 +118,16 @@ class Trainer:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def _ask(self, method: Any, request: Any) -> Any:
+    def _call(self, method: Any, request: Any) -> Any:
+        """Make a unary call, and raise its failure as Recurra's error."""
         with channel.translating(self._endpoint.address, request):
             return method(request, timeout=self._timeout_s, metadata=self._endpoint.metadata)
 
 
-def _pieces(content: str | bytes) -> Iterator[bytes]:
+def _blocks(content: str | bytes) -> Iterator[bytes]:
+    """Yield bytes, or the file at a path or URL, in blocks that each fit in a message."""
     if isinstance(content, bytes):
-        yield from (content[at : at + _PIECE_BYTES] for at in range(0, len(content), _PIECE_BYTES))
+        yield from (content[at : at + _BLOCK_BYTES] for at in range(0, len(content), _BLOCK_BYTES))
         return
     with open_bytes(content) as file:
-        yield from iter(partial(file.read, _PIECE_BYTES), b"")
+        yield from iter(partial(file.read, _BLOCK_BYTES), b"")
