@@ -54,7 +54,8 @@ def _cli_page() -> Iterator[str]:
     for path, command in commands:
         context = command.context_class(command)
         yield f"## {path}"
-        yield f"```text\n{' '.join([path, *command.collect_usage_pieces(context)])}\n```"
+        usage = " ".join(piece.strip("{}") for piece in command.collect_usage_pieces(context))
+        yield f"```text\n{path} {usage}\n```"
         yield _help(command)
         if rows := [_parameter_row(parameter, context) for parameter in command.params]:
             yield _table(["Argument or option", "Meaning", "Default"], rows)
@@ -74,6 +75,9 @@ def _help(command: Any) -> str:
 def _parameter_row(parameter: Any, context: Any) -> list[str]:
     """Describe one argument or option: how it is written, its help, and its default."""
     spelling = parameter.get_help_record(context)[0]
+    if parameter.param_type_name == "argument":
+        spelling = parameter.metavar or spelling
+    spelling = re.sub(r"<float.*>", "X", re.sub(r"<int.*>", "N", spelling))
     meaning, default = parameter.help or UNDOCUMENTED, parameter.default
     if parameter.envvar:
         meaning += f" `{parameter.envvar}` sets it too."

@@ -24,14 +24,16 @@ from recurra.wire.messages import write_config
 from recurra.wire.tensors import write_tensors
 from recurra.wire.tokens import INFERENCE_TOKEN
 
-# A chunk, and whether it ends its sentence.
 Piece = tuple[Any, bool]
-# Sends a piece and returns once it is answered.
+"""A chunk, and whether a flush follows it."""
 Exchange = Callable[[Any, bool], Awaitable[object]]
+"""One simulated user: a function that sends a piece and returns once it is answered."""
 
 
 @dataclass(frozen=True)
 class Measured:
+    """The throughput of a run, and the latency from sending a piece to its answer."""
+
     items_per_s: float
     p50_ms: float
     p99_ms: float
@@ -40,7 +42,10 @@ class Measured:
 
 
 def cut(sentences: Sequence[Any], fewest: int, most: int, flush: bool) -> list[Piece]:
-    """Chunks of `fewest` to `most` words or bytes. Without `flush` the sentences run together."""
+    """Cut sentences into pieces of a random size from `fewest` to `most` words or bytes.
+
+    With `flush`, one follows each sentence. Without it, the sentences run together.
+    """
     rng, pieces = random.Random(0), []
     if sentences and not flush:
         sentences = [type(sentences[0])(chain.from_iterable(sentences))]
@@ -59,22 +64,29 @@ async def measure(
     on_edge: Callable[[], None] = lambda: None,
     size: Callable[[Any], int] = len,
 ) -> Measured:
-    """Drive every exchange for a warm-up and then `seconds`. `on_edge` is called as the measured
-    time starts and as it ends. `size` counts a piece's items."""
+    """Run all the exchanges at once through a warm-up, and then measure them for `seconds`.
+
+    Each cycles through `pieces` from a different start. `on_edge` is called as the measured time
+    starts and as it ends. `size` counts a piece's items.
+    """
     clock, items, running = time.perf_counter, 0, True
-    waits: list[float] = []
+    latencies: list[float] = []
 
     async def drive(exchange: Exchange, script: Iterator[Piece]) -> None:
+        """Send each piece once the last is answered, and record its latency."""
         nonlocal items
         sent = clock()
         for words, flush in script:
             await exchange(words, flush)
-            waits.append(-sent + (sent := clock()))
+            answered = clock()
+            latencies.append(answered - sent)
+            sent = answered
             items += size(words)
             if not running:
                 return
 
     def script(start: int) -> Iterator[Piece]:
+        """Yield the pieces for ever from `start`, without a copy of them for each exchange."""
         indexes = chain(range(start, len(pieces)), chain.from_iterable(cycle([range(len(pieces))])))
         return map(pieces.__getitem__, indexes)
 
@@ -82,14 +94,15 @@ async def measure(
     drivers = asyncio.gather(*map(drive, exchanges, map(script, starts)))
     await asyncio.wait([drivers], timeout=min(1.0, seconds / 4))
     on_edge()
-    started, items_before, waits_before = clock(), items, len(waits)
+    started, items_before, latencies_before = clock(), items, len(latencies)
     await asyncio.wait([drivers], timeout=seconds)
-    while len(waits) == waits_before and not drivers.done():
+    while len(latencies) == latencies_before and not drivers.done():
         await asyncio.wait([drivers], timeout=0.01)
-    elapsed, done, timed, running = clock() - started, items - items_before, len(waits), False
+    elapsed, running = clock() - started, False
+    done, latencies_after = items - items_before, len(latencies)
     on_edge()
     await drivers
-    ordered = sorted(waits[waits_before:timed])
+    ordered = sorted(latencies[latencies_before:latencies_after])
     p50, p99 = (1000 * ordered[int(len(ordered) * part)] for part in (0.5, 0.99))
     return Measured(done / elapsed, p50, p99, done, elapsed)
 
@@ -102,7 +115,7 @@ async def multiplexed(
     audio: AudioFormat | None = None,
     **options: Any,
 ) -> list[Exchange]:
-    """Streams of the Python client."""
+    """Open `count` streams of one `AsyncClient`, which share its `Multiplex` calls."""
     client = await stack.enter_async_context(AsyncClient(address, **options))
 
     async def start() -> Exchange:
@@ -121,7 +134,7 @@ async def multiplexed(
 
 
 def single_request(data: Any, flush: bool, audio: AudioFormat | None) -> tuple[str, Any]:
-    """The name of the single-stream call that takes `data`, and its request."""
+    """Return the name of the single-stream RPC that takes `data`, and the request to send."""
     if audio:
         return "StreamSpeech", pb.StreamSpeechRequest(audio=data, flush=flush)
     if isinstance(data, Tensors):
@@ -137,7 +150,7 @@ def single_request(data: Any, flush: bool, audio: AudioFormat | None) -> tuple[s
 async def one_call_each(
     stack: AsyncExitStack, address: str, model: str, count: int, audio: AudioFormat | None = None
 ) -> list[Exchange]:
-    """A call a stream, on one connection. Each starts with its first chunk."""
+    """Make `count` streams with an RPC each, on one connection. Each opens with its first chunk."""
     stack.enter_context(channel.translating(address))
     endpoint = Endpoint(address, None, INFERENCE_TOKEN, None)
     stub = InferenceStub(await stack.enter_async_context(endpoint.connect_async()))
@@ -163,7 +176,7 @@ async def one_call_each(
 async def predicts(
     stack: AsyncExitStack, address: str, model: str, count: int, audio: AudioFormat | None = None
 ) -> list[Exchange]:
-    """A `Predict` call a chunk."""
+    """Make `count` exchanges that send each chunk as a `Predict` call."""
     client = await stack.enter_async_context(AsyncClient(address))
     return [lambda data, _: client.predict(model, Audio(data, audio) if audio else data)] * count
 
@@ -173,3 +186,4 @@ WAYS: dict[str, Callable[..., Awaitable[list[Exchange]]]] = {
     "calls": one_call_each,
     "predict": predicts,
 }
+"""The ways to reach a server, by the name that `recurra bench --via` takes."""

@@ -1,4 +1,4 @@
-"""What a client keeps so that a stream can go on at another server."""
+"""The replay buffer: what a client keeps so that a stream can resume on another server."""
 
 from collections.abc import Sequence
 
@@ -11,7 +11,7 @@ from recurra.kinds.tensors import Tensors
 from recurra.kinds.tokens import Token
 from recurra.kinds.utterances import Utterance
 
-_LONGEST_JOINED = 16_384
+_LONGEST_JOINED = 16_384  # characters; joining copies, so a longer text starts a new chunk
 
 
 class Replay:
@@ -32,11 +32,11 @@ class Replay:
     def __init__(self) -> None:
         self.checkpoint: Sequence[bytes] = (b"",)  # in the parts that it came in
         self.position = 0  # the cost of the input that the checkpoint covers
-        self.chunks: list[Chunk] = []  # the input past `_kept_from`
+        self.chunks: list[Chunk] = []  # the input from `_kept_from` on
         self.sent = 0  # the cost of all the input
         self.delivered = 0  # the `output_size` of all the finals
         self.last_final: object = None
-        self._kept_from = 0
+        self._kept_from = 0  # the cost of the input before `chunks`
         self._passages_done, self._unfinished_text = 0, ""
 
     @property
@@ -46,6 +46,7 @@ class Replay:
 
     @property
     def progress(self) -> Progress:
+        """Where the delivered output ends, so that a new server can leave out what it repeats."""
         last = self.last_final
         return Progress(
             text_end=last.end if isinstance(last, Token) else 0,
@@ -55,7 +56,7 @@ class Replay:
         )
 
     def add(self, chunk: Chunk, size: int) -> None:
-        """Keep a chunk that is being sent. Past the limit, let go of all that came before it.
+        """Keep a chunk that is being sent. Past the limit, drop all that came before it.
 
         Text is joined to the chunk before, which costs the same. Thousands of small lists would
         keep the garbage collector busy, and be slower to replay.
@@ -75,14 +76,14 @@ class Replay:
             chunks.append(chunk[:] if type(chunk) is list else chunk)
 
     def note_passages(self, passages: list[Passage]) -> None:
-        """Count passages as delivered."""
+        """Count passages as delivered, and keep the text of one that is unfinished."""
         self.delivered += output_size(passages)
         for passage in passages:
             self._passages_done += passage.done
             self._unfinished_text = "" if passage.done else self._unfinished_text + passage.text
 
     def advance(self, position: int, checkpoint: Sequence[bytes]) -> None:
-        """Take a new checkpoint, and drop the input that it covers."""
+        """Store a new checkpoint, and drop the input that it covers."""
         self.checkpoint, self.position, self._passages_done = checkpoint, position, 0
         if position <= self._kept_from:
             return
@@ -97,4 +98,5 @@ class Replay:
 
 
 def _limit_for(chunk: Chunk) -> int:
+    """Return how much cost the buffer may hold of this kind of input."""
     return MAX_REPLAY_BYTES_COST if isinstance(chunk, bytes | Tensors) else MAX_REPLAY_TEXT_COST
