@@ -70,3 +70,11 @@ def test_choosing_a_device(driver):
 def test_a_cuda_that_cannot_start_is_an_error_and_never_the_cpu(store):
     with pytest.warns(UserWarning), pytest.raises(SetupError, match="cuda:0 cannot be used"):
         Catalog(store, dataclasses.replace(bound_device(), kind="cuda"), LIMITS)
+
+
+def test_a_library_built_without_cuda_is_the_reason_given_for_the_cpu(driver):
+    driver((0, 2), node=True)
+    assert device.resolve_device("cuda:1", "").name == "cuda:1"
+    assert device.resolve_device("auto", "no CUDA here") == device.Device(reason="no CUDA here")
+    with pytest.raises(SetupError, match="CUDA was asked for, but no CUDA here"):
+        device.resolve_device("cuda", "no CUDA here")

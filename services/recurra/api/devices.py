@@ -6,7 +6,7 @@ from recurra.core.errors import BadInput
 
 
 def parse_device(name: str) -> tuple[str, int | None]:
-    """Its kind, and its index if it has one."""
+    """Split a device's name into its kind (auto, cpu or cuda) and its index, if it has one."""
     if not (match := re.fullmatch(r"auto|cpu|cuda(?::([0-9]{1,2}))?", name)):
         raise BadInput(f"a device is auto, cpu, cuda or cuda:N, not {name!r}")
     return name.partition(":")[0], int(match[1]) if match[1] else None

@@ -1,4 +1,4 @@
-"""The loaded models of one store, kept in step with it."""
+"""The catalog: the loaded models of one store, kept in sync with it."""
 
 import logging
 import math
@@ -26,6 +26,8 @@ _REMOTE_CHECK_S = 2.0  # how often `get` may ask a remote store about one versio
 
 
 class _Damage(NamedTuple):
+    """A record of a failed load, which stops a damaged version being retried at every request."""
+
     problem: str
     found_at: float
     stamps: dict[str, object]  # of the version's files; it is tried again as soon as they change
@@ -51,9 +53,9 @@ class Catalog:
         serving: bool = False,
         clock: Callable[[], float] = time.monotonic,
     ) -> None:
-        """When `serving`, models are warmed, and a bad live version gives way to an earlier one."""
+        """With `serving`, warm up models, and fall back from a damaged live version."""
         if device.io_binding:
-            gather_scatter_for(device)  # so that a device that does not work is no model's fault
+            gather_scatter_for(device)  # tests the device, so its faults are not blamed on a model
         self.store, self.limits = store, limits
         self._device, self._int8, self._serving, self._clock = device, int8, serving, clock
         self._models: dict[str, Model] = {}  # by NAME@VERSION, and by NAME
@@ -68,30 +70,32 @@ class Catalog:
         self._loading = threading.RLock()
 
     def loaded(self, reference: str) -> Model | None:
+        """Return the model for `NAME` or `NAME@VERSION` if it is loaded, without blocking."""
         model = self._models.get(reference)
         if model and "@" in reference:
             self._used_at[model] = self._clock()
         return model
 
     def models(self) -> list[Model]:
-        """Each loaded version, with its newest weights if it was replaced."""
+        """List each loaded version, with its newest weights if it was replaced."""
         models = [*self._used_at.copy(), *self._models.copy().values()]
         return list({model.info.reference: model for model in models}.values())
 
     def get(self, reference: str) -> Model:
+        """Return the model for `NAME` or `NAME@VERSION`, loading it if needed."""
         with self._loading:
             if reference in self._models and not self._serving:
-                self._check(self._models[reference].info)
+                self._sync_if_replaced(self._models[reference].info)
             if reference not in self._models:
                 name, version = self.store.resolve(reference)
                 if reference == name:
-                    self._follow(name, version)
+                    self._point_name_at(name, version)
                 else:
-                    self._version(name, version)
+                    self._current_model(name, version)
             return self._models[reference]
 
     def list(self) -> list[ModelInfo]:
-        """Every model of the store, in the version that its name is served with."""
+        """List every model of the store, in the version that its name is served with."""
         listed = []
         for info in list_models(self.store):
             damage = self._damaged.get(info.reference)
@@ -101,7 +105,7 @@ class Catalog:
         return listed
 
     def refresh(self, unload_after_s: float) -> bool:
-        """Bring the models in step with the store, and unload those that nobody uses.
+        """Sync the models with the store, and unload those unused for `unload_after_s`.
 
         Returns whether any was loaded or unloaded.
         """
@@ -110,14 +114,14 @@ class Catalog:
             self._sync_at = -math.inf  # so that a failure is tried again at the next poll
             loaded = {model.info.name for model in self.models()}
             names = sorted({*self.store.names(), *loaded})
-            in_step = [self._sync(name, follow=True) for name in names]
-            self._sync_at = self._clock() + (_SYNC_S if all(in_step) else _RETRY_S)
+            in_sync = [self._sync(name, follow=True) for name in names]
+            self._sync_at = self._clock() + (_SYNC_S if all(in_sync) else _RETRY_S)
         with self._loading:
             self._unload(self._clock() - unload_after_s)
         return self._changes != before
 
-    def _check(self, info: ModelInfo) -> None:
-        """Bring one model in step with the store, if this version of it is no longer there."""
+    def _sync_if_replaced(self, info: ModelInfo) -> None:
+        """Sync one model if the store no longer holds this version as it was loaded."""
         if self._clock() < self._check_at.get(info.reference, -math.inf):
             return
         wait_s = _REMOTE_CHECK_S if self.store.backend.remote else 0.0
@@ -129,18 +133,21 @@ class Catalog:
         self._check_at[info.reference] = self._clock() + wait_s
 
     def _sync(self, name: str, *, follow: bool) -> bool:
-        """Reload or drop a model's changed versions, and with `follow` move its name to the live
-        one. Returns False if something is damaged or half-copied; what is served then stays."""
+        """Reload or drop a model's changed versions, and with `follow` serve its live one.
+
+        Returns False if something is damaged or half-copied, and then keeps serving what it has.
+        """
         with self._loading:
-            in_step = not follow or self._sync_name(name)
+            in_sync = not follow or self._sync_name(name)
             for reference in self._models.copy():
                 if reference.startswith(f"{name}@"):
-                    in_step &= self._sync_version(self._models[reference])
-            return in_step
+                    in_sync &= self._sync_version(self._models[reference])
+            return in_sync
 
     def _sync_name(self, name: str) -> bool:
+        """Point a name at its live version, or drop the name if the model has been removed."""
         try:
-            self._follow(*self.store.resolve(name))
+            self._point_name_at(*self.store.resolve(name))
         except DamagedModel:  # logged when it was found
             return False
         except UnknownModel:
@@ -153,36 +160,41 @@ class Catalog:
         return True
 
     def _sync_version(self, model: Model) -> bool:
+        """Reload a version if it has been replaced, or retire it if it has been removed."""
         name, version = model.info.name, model.info.version
         if self._models.get(name) is not model and not self.store.stamps(name, version):
             self._retire(model)
             return True
         try:
-            self._version(name, version)
+            self._current_model(name, version)
         except DamagedModel:
             return False
         return True
 
-    def _follow(self, name: str, version: int) -> None:
+    def _point_name_at(self, name: str, version: int) -> None:
+        """Serve `version` under the bare name.
+
+        If it is damaged and a server has no version of that name yet, an earlier one is served.
+        """
         try:
-            model = self._version(name, version)
+            model = self._current_model(name, version)
         except DamagedModel:
-            if name in self._models or not self._serving:
-                raise
-            if (good := self._last_good(name)) is None:
+            if name in self._models or not self._serving or not (good := self._last_good(name)):
                 raise
             model = good
         self._serve(model)
 
     def _serve(self, model: Model) -> None:
+        """Make `model` the one that its bare name stands for."""
         if self._models.get(model.info.name) is not model:
             self._models[model.info.name] = model
             _log.info("serving a model", extra={"model": model.info.reference})
 
     def _last_good(self, name: str) -> Model | None:
+        """Load the most recent of the earlier live versions that is not damaged."""
         for version in self.store.earlier(name):
             try:
-                return self._version(name, version)
+                return self._current_model(name, version)
             except DamagedModel:
                 continue
         return None
@@ -195,7 +207,7 @@ class Catalog:
         except DamagedModel:
             return False
 
-    def _version(self, name: str, version: int) -> Model:
+    def _current_model(self, name: str, version: int) -> Model:
         """Return a version as the store holds it now, loading it if need be."""
         reference = f"{name}@{version}"
         if not self._is_current(name, version):
@@ -207,9 +219,8 @@ class Catalog:
                 self._install(self._load(name, version), manifest)
             except DamagedModel as error:
                 if self._serving and not (known and known.problem == str(error)):
-                    _log.error(
-                        "not serving a model", extra={"model": reference, "cause": str(error)}
-                    )
+                    facts = {"model": reference, "cause": str(error)}
+                    _log.error("not serving a model", extra=facts)
                 self._damaged[reference] = _Damage(str(error), self._clock(), stamps)
                 raise
         self._damaged.pop(reference, None)
@@ -228,6 +239,7 @@ class Catalog:
         return model
 
     def _install(self, model: Model, manifest: bytes) -> None:
+        """Register a newly loaded model, replacing any with the same name and version."""
         info = model.info
         old = self._models.get(info.reference)
         self._models[info.reference], self._manifests[info.reference] = model, manifest
@@ -249,6 +261,7 @@ class Catalog:
             self._used_at.pop(model, None)
 
     def _unload(self, unused_since: float) -> None:
+        """Unload the versions that no name or stream has used since `unused_since`."""
         for model, used_at in self._used_at.copy().items():
             if model.arena.in_use or self._models.get(model.info.name) is model:
                 self._used_at[model] = self._clock()

@@ -1,4 +1,4 @@
-"""Who may call a service, and over what."""
+"""Access control for a service: its bearer token and TLS."""
 
 import hmac
 import ipaddress
@@ -14,11 +14,13 @@ import grpc
 from recurra.core.errors import BadInput, SetupError, Unauthenticated
 from recurra.wire.tokens import INFERENCE_TOKEN, TRAINING_TOKEN, checked_token
 
-_SHORTEST_TOKEN = 16
+_MIN_TOKEN_CHARS = 16
 
 
 @dataclass(frozen=True)
 class Access:
+    """A service's token and TLS credentials. Either may be absent."""
+
     token: str = field(default="", repr=False)
     tls: tuple[bytes, bytes] | None = field(default=None, repr=False)  # the key, then its chain
 
@@ -26,13 +28,16 @@ class Access:
     def for_service(
         cls, variable: str, address: str, allow_open: bool, cert: Path | None, key: Path | None
     ) -> "Access":
-        """From the token in an environment `variable`. `address` has a numeric host."""
+        """Read the token from the environment `variable`, and the TLS files.
+
+        Serving other machines with no token needs `allow_open`. `address` has a numeric host.
+        """
         tokens = {
             name: os.environ.get(name, "").strip() for name in (INFERENCE_TOKEN, TRAINING_TOKEN)
         }
         token = checked_token(tokens[variable])
-        if 0 < len(token) < _SHORTEST_TOKEN:
-            raise BadInput(f"{variable} needs {_SHORTEST_TOKEN} characters or more")
+        if 0 < len(token) < _MIN_TOKEN_CHARS:
+            raise BadInput(f"{variable} needs {_MIN_TOKEN_CHARS} characters or more")
         if token and len(set(tokens.values())) == 1:
             raise BadInput(f"{INFERENCE_TOKEN} and {TRAINING_TOKEN} must differ")
         host = ipaddress.ip_address(address.rpartition(":")[0].strip("[]"))
@@ -44,6 +49,7 @@ class Access:
         return cls(token, _read_tls(cert, key))
 
     def listen(self, server: grpc.aio.Server, address: str) -> None:
+        """Add `address` to the server's ports, with TLS if it is configured."""
         try:
             if self.tls:
                 server.add_secure_port(address, grpc.ssl_server_credentials([self.tls]))
@@ -53,6 +59,7 @@ class Access:
             raise SetupError(f"cannot listen on {address}") from error
 
     def admit(self, metadata: Iterable[tuple[str, Any]] | None) -> None:
+        """Raise `Unauthenticated` unless a call's metadata holds the service's token."""
         given = next((value for key, value in metadata or () if key == "authorization"), "")
         scheme, _, token = given.partition(" ")
         if scheme.lower() != "bearer":
@@ -62,6 +69,7 @@ class Access:
 
 
 def _read_tls(cert: Path | None, key: Path | None) -> tuple[bytes, bytes] | None:
+    """Read and validate a private key and its certificate chain, if they are given."""
     if cert is None and key is None:
         return None
     if cert is None or key is None:

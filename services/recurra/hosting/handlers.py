@@ -25,6 +25,8 @@ _log = logging.getLogger(__name__)
 
 
 class Handlers:
+    """The method handlers of one gRPC service."""
+
     def __init__(self, service: str, access: Access, metrics: "Metrics | None") -> None:
         self.service, self._access, self._metrics = service, access, metrics
         self._methods: dict[str, Any] = {}
@@ -32,6 +34,7 @@ class Handlers:
     def unary(
         self, name: str, kind: type[Message], answer: Callable[[Any], Awaitable[Message]]
     ) -> None:
+        """Register a unary method whose requests have the type `kind`."""
         timer = self._metrics and self._metrics.calls.labels(name)
 
         async def work(data: bytes, _: Context) -> bytes:
@@ -46,14 +49,16 @@ class Handlers:
     def streaming(
         self, name: str, kind: type[Message], serve: Callable[[Context], Awaitable[None]]
     ) -> None:
-        """For a stream in either direction or both. `serve` reads messages and writes bytes."""
+        """Register a method that streams either way. `serve` reads messages and writes bytes."""
         work = self._guarded(lambda _, context: serve(context))
         self._methods[name] = grpc.stream_stream_rpc_method_handler(work, kind.FromString)
 
     def generic(self) -> grpc.GenericRpcHandler:
+        """Return the registered methods in the form that a gRPC server takes."""
         return grpc.method_handlers_generic_handler(self.service, self._methods)
 
     def _guarded(self, work: Work) -> Any:
+        """Wrap `work` so that it checks the token and turns errors into gRPC statuses."""
         access = self._access
 
         async def handler(request: Any, context: Context) -> Any:

@@ -28,9 +28,12 @@ async def host(
     on_ready: Callable[[], None],
     on_stop: Callable[[], None],
 ) -> None:
-    """`address` is held by `port.claim`. `chores` run for as long as the server does, and one
-    that fails stops it. Health and reflection speak of the first of the `services`."""
-    handlers = services[0]
+    """Serve `services` on `address`, which `port.claim` holds, and shut down gracefully.
+
+    `chores` are background tasks that run as long as the server does; one that fails stops it.
+    Health and reflection describe only the first service.
+    """
+    main_service = services[0].service
     server = grpc.aio.server(
         options=[
             ("grpc.so_reuseport", 1),  # `port.claim` keeps other servers out
@@ -42,7 +45,7 @@ async def host(
             ("grpc.keepalive_time_ms", 60_000),
             # Left on, the probe grows each call's receive buffer without a useful bound.
             ("grpc.http2.bdp_probe", 0),
-            # Admission is ours. gRPC would cancel a burst of over 1,000 new calls.
+            # The engine does admission control. gRPC would cancel a burst of over 1,000 calls.
             ("grpc.server.max_pending_requests", max_calls + 1000),
             ("grpc.server.max_pending_requests_hard_limit", max_calls + 3000),
         ]
@@ -51,9 +54,9 @@ async def host(
     server.add_generic_rpc_handlers([one.generic() for one in services])
     health_pb2_grpc.add_HealthServicer_to_server(checker, server)
     reflection.enable_server_reflection(
-        [handlers.service, health.SERVICE_NAME, reflection.SERVICE_NAME], server
+        [main_service, health.SERVICE_NAME, reflection.SERVICE_NAME], server
     )
-    await checker.set(handlers.service, health_pb2.HealthCheckResponse.SERVING)
+    await checker.set(main_service, health_pb2.HealthCheckResponse.SERVING)
     access.listen(server, address)
 
     stopping = asyncio.Event()

@@ -13,6 +13,8 @@ _STANDARD = {*vars(logging.makeLogRecord({})), "message", "asctime"}
 
 
 class _Json(logging.Formatter):
+    """Formats a record as one line of JSON, with its `extra` fields."""
+
     def format(self, record: logging.LogRecord) -> str:
         ours = record.name.startswith("recurra.")
         entry = {
@@ -32,6 +34,7 @@ class _Json(logging.Formatter):
 
 
 def start_logging(level: int = logging.INFO) -> None:
+    """Log Recurra's records from `level` up, and other libraries' only from warnings up."""
     handler = logging.StreamHandler()
     handler.setFormatter(_Json())
     logging.basicConfig(level=max(level, logging.WARNING), handlers=[handler], force=True)

@@ -1,4 +1,4 @@
-"""The Prometheus endpoint, and the figures that both services keep."""
+"""The Prometheus endpoint, and the metrics that both services keep."""
 
 from collections.abc import Callable, Iterable
 
@@ -13,6 +13,8 @@ SECONDS = (0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2
 
 
 class Metrics:
+    """A registry of metrics, served over HTTP from the moment that it is created."""
+
     def __init__(self, address: str, port_offset: int = 0) -> None:
         prometheus.disable_created_metrics()  # type: ignore[no-untyped-call]
         self.registry = registry = prometheus.CollectorRegistry()
@@ -30,7 +32,7 @@ class Metrics:
             raise SetupError(f"cannot serve metrics on {address}: {error.strerror}") from error
 
     def add_gauges(self, read: Callable[[], Iterable[Metric]]) -> None:
-        """`read` is called at each scrape, on another thread."""
+        """Register metrics that `read` computes at each scrape, on another thread."""
 
         class Gauges(Collector):
             def collect(self) -> Iterable[Metric]:

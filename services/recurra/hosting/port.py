@@ -9,6 +9,7 @@ from recurra.core.errors import BadInput, SetupError
 
 
 def split(address: str) -> tuple[str, int]:
+    """Parse `HOST:PORT`. An IPv6 host loses its brackets."""
     host, _, port = address.rpartition(":")
     if not host or not port.isdecimal() or int(port) > 65535:
         raise BadInput(f"an address is HOST:PORT, such as 127.0.0.1:50051, not {address!r}")
@@ -16,13 +17,14 @@ def split(address: str) -> tuple[str, int]:
 
 
 def listen(address: str) -> socket.socket:
-    """A listening socket for a server of one process. Unlike `claim`, it works on Windows."""
-    with _explaining(address):
-        family, place = _resolve(address)
-        return socket.create_server(place, family=family)
+    """Open a listening socket for a one-process server. Unlike `claim`, it works on Windows."""
+    with _as_setup_error(address):
+        family, sockaddr = _resolve(address)
+        return socket.create_server(sockaddr, family=family)
 
 
 def address_of(bound: socket.socket) -> str:
+    """Return the `HOST:PORT` that a socket is bound to."""
     host, port = bound.getsockname()[:2]
     return f"[{host}]:{port}" if bound.family == socket.AF_INET6 else f"{host}:{port}"
 
@@ -35,13 +37,13 @@ def claim(address: str) -> Iterator[str]:
     This socket binds without it, so a taken port is an error. It never listens, and while it is
     open only sockets with SO_REUSEPORT can bind the port.
     """
-    with _explaining(address):
-        family, place = _resolve(address)
+    with _as_setup_error(address):
+        family, sockaddr = _resolve(address)
         holder = socket.socket(family)
     with holder:
         holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)  # past a closed server's port
-        with _explaining(address):
-            holder.bind(place)
+        with _as_setup_error(address):
+            holder.bind(sockaddr)
         holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 0)
         holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEPORT, 1)
         yield address_of(holder)
@@ -49,12 +51,12 @@ def claim(address: str) -> Iterator[str]:
 
 def _resolve(address: str) -> tuple[socket.AddressFamily, Any]:
     found = socket.getaddrinfo(*split(address), type=socket.SOCK_STREAM)
-    family, *_, place = min(found)  # IPv4 first
-    return family, place
+    family, *_, sockaddr = min(found)  # IPv4 first
+    return family, sockaddr
 
 
 @contextmanager
-def _explaining(address: str) -> Iterator[None]:
+def _as_setup_error(address: str) -> Iterator[None]:
     try:
         yield
     except OSError as error:

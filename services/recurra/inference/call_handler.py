@@ -1,4 +1,4 @@
-"""Joining a streaming gRPC call to the engine."""
+"""The call handler, which connects one streaming gRPC call to the engine."""
 
 import asyncio
 import random
@@ -20,45 +20,48 @@ from recurra.wire.messages import read_progress
 
 
 class CallHandler:
-    """One task reads the call's requests while its handler writes its responses.
+    """Serves one streaming call. A subclass for each RPC translates its messages.
 
-    Reading stops while the call has too much unanswered or unsent, so HTTP/2 slows the sender.
+    One task reads requests while another writes responses. Reading stops while the call has too
+    much unanswered input or unsent output, so that HTTP/2 flow control slows the sender.
     """
 
     response_type: Any  # the protobuf class, where the protocol has checkpoints
-    farewell: Any = None  # a response that says that the call is about to be ended on purpose
+    farewell: Any = None  # a response that warns the client of a deliberate end to the call
 
     def __init__(self, driver: Driver, context: Context) -> None:
         if driver.draining:
             raise Unavailable("the server is shutting down")
         self.driver, self.engine, self._context = driver, driver.engine, context
-        self._news, self._room = Signal(), Signal()
+        self._news, self._room = Signal(), Signal()  # they wake the writer and the reader
         self.call = self.engine.start_call(self._news.set)
         self._reader = asyncio.create_task(self._read())
-        self._input_over = self._spoke = False
-        self.resumable = False  # whether any stream has been
+        self._input_over = False
+        self._wrote_recently = False  # since the last housekeeping
+        self.resumable = False  # whether any of its streams has been resumable
         self._error: BaseException | None = None
-        self._leaving: tuple[Iterator[Reply], str] | None = None
+        self._leaving: tuple[Iterator[Reply], str] | None = None  # last checkpoints, and why
         self._empty_since: float | None = None
         self._parts, self._parts_stream = bytearray(), 0  # a checkpoint that is arriving in parts
-        # Spread out, or the calls that came together would all move together.
+        # Jittered, so that calls that began together do not all reconnect together.
         age_s = self.engine.limits.max_call_age_s * random.uniform(0.8, 1.2)
-        self._move_at = asyncio.get_running_loop().time() + age_s
+        self._hand_over_at = asyncio.get_running_loop().time() + age_s
 
     @classmethod
     async def handle(cls, driver: Driver, context: Context) -> None:
+        """Serve a call until it ends."""
         await cls(driver, context)._serve()
 
     async def take(self, request: Any) -> None:
-        """Give a request to the engine."""
+        """Pass one request on to the engine."""
         raise NotImplementedError
 
     def respond(self, message: Reply | Failure | Opened) -> Any:
-        """The response that says `message`."""
+        """Translate one of the engine's messages into a response."""
         raise NotImplementedError
 
     def responses(self, message: Reply | Failure | Opened) -> Iterable[Any]:
-        """The responses that say `message`, which are several if it has a large checkpoint."""
+        """Translate a message into responses, of which a large checkpoint takes several."""
         if isinstance(message, Failure) or not message.checkpoints:
             return (self.respond(message),)
         whole = [c for c in message.checkpoints if len(c.data) <= MAX_WHOLE_CHECKPOINT_BYTES]
@@ -66,6 +69,7 @@ class CallHandler:
         return chain([self.respond(message._replace(checkpoints=whole))], self._in_parts(large))
 
     def _in_parts(self, checkpoints: Sequence[Checkpoint]) -> Iterator[Any]:
+        """Yield each checkpoint as a series of `checkpoint_part` responses."""
         for stream_id, position, data in checkpoints:
             for start in range(0, len(data), MAX_WHOLE_CHECKPOINT_BYTES):
                 end, response = start + MAX_WHOLE_CHECKPOINT_BYTES, self.response_type()
@@ -84,7 +88,7 @@ class CallHandler:
             raise TooLarge(f"a checkpoint is over the limit of {MAX_CHECKPOINT_BYTES:,} bytes")
 
     def checkpoint_of(self, stream_id: int, resume: pb.Resume | None) -> bytes:
-        """The checkpoint that a stream is opened with, including any parts that came ahead."""
+        """Return the checkpoint that a stream opens with, including any parts sent ahead."""
         checkpoint = resume.checkpoint if resume else b""
         if self._parts and stream_id == self._parts_stream:
             checkpoint, self._parts = bytes(self._parts) + checkpoint, bytearray()
@@ -96,7 +100,7 @@ class CallHandler:
         return bool(self.call.streams)
 
     def send_heartbeat(self) -> None:
-        """Show a resuming client that its server is alive, where the protocol has a way."""
+        """Show a resuming client that its server is alive, if the protocol has a way."""
 
     async def open(
         self,
@@ -106,6 +110,7 @@ class CallHandler:
         resume: pb.Resume | None,
         checkpoint: bytes,
     ) -> Stream:
+        """Open or resume a stream. A resumed one gets the model version of its checkpoint."""
         if checkpoint and resume is None:
             raise BadInput("a checkpoint came in parts, and its stream was opened with no `Resume`")
         if checkpoint and "@" not in reference:
@@ -119,7 +124,7 @@ class CallHandler:
         )
 
     def stop_reading(self) -> None:
-        """No more input will come, so every open stream closes."""
+        """Close every open stream, because no more input will come."""
         self._input_over = True
         for stream in self.call.streams.values():
             if not stream.closing:
@@ -127,6 +132,7 @@ class CallHandler:
         self._news.set()
 
     def fail(self, error: BaseException) -> None:
+        """End the whole call with `error`."""
         self._error = error
         self._news.set()
 
@@ -138,16 +144,17 @@ class CallHandler:
             self._news.set()
 
     def housekeep(self, now: float) -> None:
+        """Hand over a resumable call that is too old, or send a heartbeat on a silent one."""
         if not self.resumable:
             return
-        if now > self._move_at and all(s.config.resumable for s in self.call.streams.values()):
+        if now > self._hand_over_at and all(s.config.resumable for s in self.call.streams.values()):
             self.leave("the call is old; resume on a new one, so that replicas share the load")
-        elif not (self._spoke or self.call.outbox):
+        elif not (self._wrote_recently or self.call.outbox):
             self.send_heartbeat()
-        self._spoke = False
+        self._wrote_recently = False
 
     def expire(self, now: float, timeout_s: float) -> None:
-        """A call with no streams holds its place no longer than an idle stream would."""
+        """End the call if it has had no open stream for `timeout_s`."""
         if self.busy:
             self._empty_since = None
         elif self._empty_since is None:
@@ -156,12 +163,14 @@ class CallHandler:
             self.fail(StreamExpired(f"the call had no open stream for over {timeout_s:g} s"))
 
     async def _serve(self) -> None:
+        """Write the outbox to the client until the call ends, and then free its streams."""
         call, write = self.call, self._context.write
         self.driver.handlers.add(self)
         try:
             while self._error is None:
                 if call.outbox:
-                    responses, self._spoke = self.responses(self.engine.collect(call)), True
+                    responses = self.responses(self.engine.collect(call))
+                    self._wrote_recently = True
                     self._room.set()
                     self.driver.schedule_step()
                     for response in responses:
@@ -184,6 +193,7 @@ class CallHandler:
             self.engine.end_call(call)
 
     async def _read(self) -> None:
+        """Read requests and pass them on, pausing while the call has no room for input."""
         try:
             while not self._input_over:
                 while not self.call.wants_input:

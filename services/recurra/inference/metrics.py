@@ -1,4 +1,4 @@
-"""The inference service's figures for Prometheus. `docs/deployment.md` lists them."""
+"""The inference service's Prometheus metrics. `docs/deployment.md` lists them."""
 
 from collections.abc import Iterator
 
@@ -11,26 +11,26 @@ from recurra.hosting.metrics import SECONDS, Metrics
 from recurra.inference.driver import Driver
 from recurra.wire.status import status_of
 
+_HISTOGRAMS = (
+    ("recurra_batch_streams", "Streams in a batch.", (1, 2, 4, 8, 16, 32, 64, 128)),
+    ("recurra_queue_seconds", "The wait of a batch's oldest input.", SECONDS),
+    ("recurra_latency_seconds", "That wait, and the batch's run.", SECONDS),
+)
+
 
 class InferenceMetrics(Metrics):
-    """Also the engine's observer."""
+    """One worker's metrics. It implements the engine's `Observer`."""
 
     def __init__(self, address: str, worker: int, driver: Driver) -> None:
         super().__init__(address, worker)
         self._driver, registry = driver, self.registry
 
-        def histogram(name: str, meaning: str, buckets: tuple[float, ...]) -> Histogram:
-            return Histogram(name, meaning, ["model"], buckets=buckets, registry=registry)
-
         self._histograms = [
-            histogram(
-                "recurra_batch_streams", "Streams in a batch.", (1, 2, 4, 8, 16, 32, 64, 128)
-            ),
-            histogram("recurra_queue_seconds", "The wait of a batch's oldest input.", SECONDS),
-            histogram("recurra_latency_seconds", "That wait, and the batch's run.", SECONDS),
+            Histogram(name, meaning, ["model"], buckets=buckets, registry=registry)
+            for name, meaning, buckets in _HISTOGRAMS
         ]
         self._by_name: dict[str, list[Histogram]] = {}
-        self._resumes = Counter("recurra_resumes", "Streams taken up again.", registry=registry)
+        self._resumes = Counter("recurra_resumes", "Streams resumed.", registry=registry)
         self.add_gauges(self._gauges)
 
     def ran(self, model: Model, streams: int, queued_s: float, ran_s: float) -> None:
@@ -49,6 +49,7 @@ class InferenceMetrics(Metrics):
         self._resumes.inc()
 
     def _gauges(self) -> Iterator[GaugeMetricFamily]:
+        """Read the current counts of streams and calls, for a scrape."""
         engine = self._driver.engine
         yield GaugeMetricFamily("recurra_streams", "Open streams.", engine.stream_permits.taken)
         yield GaugeMetricFamily("recurra_calls", "Open calls.", len(engine.calls))

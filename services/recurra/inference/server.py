@@ -8,6 +8,7 @@ import os
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field
+from functools import partial
 
 import uvloop
 
@@ -27,26 +28,27 @@ _log = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class Settings:
+    """The configuration of an inference server, which all of its workers share."""
+
     store: str
     address: str  # held by `port.claim`
     device: Device
     limits: Limits
     int8: bool = True
     access: Access = field(default_factory=Access)
-    metrics: str | None = None  # worker N takes the port N above this one's
+    metrics: str | None = None  # the metrics address; worker N adds N to its port
     poll_s: float = 2.0
     unload_after_s: float = 60.0
 
 
 def run(settings: Settings, on_ready: Callable[[], None], worker: int = 0) -> None:
     """Serve until SIGINT or SIGTERM."""
-    store, int8 = Store(settings.store), settings.int8
+    store = Store(settings.store)
     device = settings.device.for_worker(worker)
-    _log.info(
-        "starting", extra={"device": device.name, "reason": device.reason or "it was asked for"}
-    )
-    catalog = Catalog(store, device, settings.limits, int8=int8, serving=True)
-    gc.freeze()  # before any model, or it could never be collected
+    reason = device.reason or "it was asked for"
+    _log.info("starting", extra={"device": device.name, "reason": reason})
+    catalog = Catalog(store, device, settings.limits, int8=settings.int8, serving=True)
+    gc.freeze()  # before any model is loaded, since a frozen one could never be collected
     _refresh(catalog, settings)
     gc.set_threshold(GC_THRESHOLD)
     # A message passes through three of gRPC's threads. Under this policy, which they inherit, one
@@ -64,30 +66,29 @@ async def _serve(
         from recurra.inference.metrics import InferenceMetrics
 
         driver.engine.observer = metrics = InferenceMetrics(settings.metrics, worker, driver)
+    follow_store = partial(_follow_store, catalog, settings)
     await host(
         [side.handlers(driver, settings.access, metrics) for side in (service, open_service)],
         settings.address,
         settings.access,
         max_calls=settings.limits.max_calls,
-        chores=[
-            driver.expire_forever,
-            driver.housekeep_forever,
-            lambda: _follow_store(catalog, settings),
-        ],
+        chores=[driver.expire_forever, driver.housekeep_forever, follow_store],
         on_ready=on_ready,
         on_stop=driver.drain,
     )
 
 
 def _refresh(catalog: Catalog, settings: Settings) -> None:
+    """Update the catalog from the store, and give freed memory back to the system."""
     if catalog.refresh(settings.unload_after_s):
-        # A model holds cycles, and loading one leaves holes that glibc would keep for good.
+        # A model holds reference cycles, and loading one frees memory that glibc would keep.
         gc.collect()
         with suppress(AttributeError):  # another C library
             ctypes.CDLL(None).malloc_trim(0)
 
 
 async def _follow_store(catalog: Catalog, settings: Settings) -> None:
+    """Poll the store for ever. A failure is logged once, until its cause changes."""
     last_cause = ""
     while True:
         await asyncio.sleep(settings.poll_s)

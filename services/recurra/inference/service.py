@@ -54,6 +54,7 @@ async def _get_model(driver: Driver, request: pb.GetModelRequest) -> pb.ModelInf
 
 
 def handlers(driver: Driver, access: Access, metrics: "Metrics | None") -> Handlers:
+    """Register every method of the service."""
     made = Handlers(SERVICE, access, metrics)
     made.unary("Predict", pb.PredictRequest, partial(_predict, driver))
     made.unary("ListModels", pb.ListModelsRequest, partial(_list_models, driver))

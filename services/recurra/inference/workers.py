@@ -20,12 +20,14 @@ _spawn = multiprocessing.get_context("spawn")  # gRPC's threads do not survive a
 
 
 class Workers:
+    """The worker processes of one server."""
+
     def __init__(self, settings: server.Settings) -> None:
         self._settings = settings
         self.processes: dict[int, BaseProcess] = {}  # by number
 
     def add(self, numbers: Iterable[int]) -> None:
-        """Start these, and return once they all listen."""
+        """Start the workers with these numbers, and return once they all listen."""
         pipes = []
         for number in numbers:
             ours, theirs = _spawn.Pipe(duplex=False)
@@ -45,6 +47,7 @@ class Workers:
                 raise SetupError(problem)
 
     def replace_next_to_die(self) -> None:
+        """Block until a worker exits, and start another in its place."""
         wait([process.sentinel for process in self.processes.values()])
         for number, process in list(self.processes.items()):
             if not process.is_alive():
@@ -54,6 +57,7 @@ class Workers:
 
 @contextmanager
 def running(settings: server.Settings, count: int) -> Iterator[Workers]:
+    """Run `count` workers for the duration of the context."""
     workers = Workers(settings)
     try:
         workers.add(range(count))
@@ -76,6 +80,7 @@ def supervise(settings: server.Settings, count: int, on_ready: Callable[[], None
 
 
 def _work(settings: server.Settings, pipe: Connection, log_level: int, number: int) -> None:
+    """Run one worker. It sends its parent an empty string when it is ready, or its error."""
     start_logging(log_level)
     threading.Thread(target=_stop_with_parent, daemon=True).start()
     try:
@@ -85,6 +90,7 @@ def _work(settings: server.Settings, pipe: Connection, log_level: int, number: i
 
 
 def _stop_with_parent() -> None:
+    """Shut this worker down gracefully once its parent process has died."""
     parent = multiprocessing.parent_process()
     assert parent is not None
     parent.join()

@@ -1,4 +1,4 @@
-"""ONNX Runtime sessions, tuning a portable graph for its device, and the state arena."""
+"""ONNX Runtime sessions, graph optimisation and quantisation, devices, and the state arena."""
 
 import os
 

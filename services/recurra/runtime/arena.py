@@ -1,5 +1,6 @@
-"""The recurrent state of all of a model's streams, a row a stream."""
+"""The state arena: one table with the recurrent state of all of a model's streams, a row each."""
 
+import math
 import mmap
 import sys
 from collections.abc import Sequence
@@ -15,33 +16,35 @@ from recurra.runtime.device import Device
 State = AnyArray  # float32 [rows, state_size]
 
 START_ROW = 0
-"""Always holds the state at the start of a sequence."""
+"""The row that always holds the initial state, which is all zeros."""
 
 _FIRST_DEVICE_ROWS = 1024
 _WORKING_BYTES = 256 * 2**20  # left free on a device, for the batches of the streams that it has
 
 
 class Arena:
-    """Reserved once, at the stream limit: growing would stall, and untouched pages are free."""
+    """An arena in host memory.
+
+    It is reserved once, at the stream limit: growing would stall, and untouched pages cost nothing.
+    """
 
     def __init__(self, capacity: int, state_size: int) -> None:
         self.state_size = state_size
-        # Or the system would refuse a wide model's table for being larger than its memory.
-        flags = mmap.MAP_PRIVATE | getattr(
-            mmap, "MAP_NORESERVE", 0x4000 * (sys.platform == "linux")
-        )
-        memory = mmap.mmap(-1, 4 * (1 + capacity) * state_size or 4, flags)
-        table = np.frombuffer(memory, np.float32, (1 + capacity) * state_size)
-        self._rows = table.reshape(1 + capacity, state_size)
+        # Without MAP_NORESERVE, the system would refuse a table that is larger than its memory.
+        no_reserve = getattr(mmap, "MAP_NORESERVE", 0x4000 * (sys.platform == "linux"))
+        shape = 1 + capacity, state_size
+        memory = mmap.mmap(-1, 4 * math.prod(shape) or 4, mmap.MAP_PRIVATE | no_reserve)
+        self._rows: NDArray[np.float32] = np.ndarray(shape, np.float32, memory)
         self._free: list[int] = []
-        self._used = 0
+        self._used = 0  # the highest row ever allocated
 
     @property
     def in_use(self) -> int:
+        """The number of allocated rows, which is the number of the model's open streams."""
         return self._used - len(self._free)
 
     def allocate(self) -> int:
-        """A row in the starting state. Admission keeps the count within the capacity."""
+        """Return a row in the initial state. Admission control keeps the count within capacity."""
         if not self._free:
             self._used += 1
             return self._used
@@ -50,13 +53,15 @@ class Arena:
         return row
 
     def release(self, row: int) -> None:
+        """Free a row for reuse."""
         self._free.append(row)
 
     def gather(self, rows: Sequence[int] | NDArray[np.int64]) -> State:
+        """Return the state in `rows`, as [rows, state_size]. Only `commit` changes the arena."""
         return self._rows.take(rows, 0)
 
     def commit(self, rows: Sequence[int], state: State) -> None:
-        """Store all of `state` or, if any of it is not finite, none."""
+        """Write `state` to `rows`. If any of it is NaN or infinite, raise and write nothing."""
         if not all_finite(state):
             raise FloatingPointError("the model's state is not finite")
         self._store(rows, state)
@@ -66,13 +71,16 @@ class Arena:
 
 
 class DeviceArena(Arena):
-    """A device has no free untouched pages, but copies quickly. So this one grows as it fills."""
+    """An arena in device memory.
+
+    It grows as it fills, since a device charges for untouched pages but copies quickly.
+    """
 
     def __init__(self, capacity: int, state_size: int, device: Device) -> None:
         super().__init__(0, state_size)
-        self._gather_scatter, self._most = gather_scatter_for(device), 1 + capacity
-        # The row that holds each one's state: START_ROW until it is first written.
-        self._source = np.zeros(self._most, np.int64)
+        self._gather_scatter, self._max_rows = gather_scatter_for(device), 1 + capacity
+        # Where to read each row from: START_ROW until it is first written, which saves zeroing it.
+        self._source = np.zeros(self._max_rows, np.int64)
         self._table, self._size = self._rows, 1
         self._grow(_FIRST_DEVICE_ROWS)
 
@@ -89,9 +97,8 @@ class DeviceArena(Arena):
         return super().allocate()
 
     def gather(self, rows: Sequence[int] | NDArray[np.int64]) -> State:
-        return DeviceView(
-            self._gather_scatter, self._table, self._source[rows], np.ones(len(rows), bool)
-        )
+        finite = np.ones(len(rows), bool)
+        return DeviceView(self._gather_scatter, self._table, self._source[rows], finite)
 
     def _store(self, rows: Sequence[int], state: State) -> None:
         if rows:
@@ -99,11 +106,13 @@ class DeviceArena(Arena):
             self._source[rows] = rows
 
     def _grow(self, more: int) -> None:
-        size = min(self._size + more, self._most)
+        size = min(self._size + more, self._max_rows)
         self._table = self._gather_scatter.grown(self._table, size, self.state_size, _WORKING_BYTES)
         self._size = size
 
 
 def arena_on(device: Device, capacity: int, state_size: int) -> Arena:
-    bound = device.io_binding and state_size
-    return DeviceArena(capacity, state_size, device) if bound else Arena(capacity, state_size)
+    """Create the kind of arena that suits `device`."""
+    if device.io_binding and state_size:
+        return DeviceArena(capacity, state_size, device)
+    return Arena(capacity, state_size)

@@ -1,4 +1,4 @@
-"""Where graphs run, and on how many threads."""
+"""Choosing the device (CPU or GPU) and the number of threads, for serving and training."""
 
 import ctypes
 import os
@@ -19,12 +19,14 @@ _NO_DEVICE, _STUB_LIBRARY = 100, 34  # from cuInit
 
 @dataclass(frozen=True)
 class Device:
+    """Where a model's graphs run, and on how many CPU threads."""
+
     kind: Literal["cpu", "cuda"] = "cpu"
     threads: int = 1
     index: int = 0
-    choices: int = 1  # how many GPUs workers may spread over, from `index` on
-    # Whether state stays in buffers that are bound to the graphs. CUDA needs that. A CPU can do
-    # it too, more slowly, which is how that code is tested with no GPU.
+    choices: int = 1  # how many GPUs the workers may spread over, from `index` on
+    # Whether state stays in device buffers, through ONNX Runtime's I/O binding. CUDA needs that.
+    # A CPU can do it too, more slowly, which is how that code is tested with no GPU.
     io_binding: bool = False
     reason: str = ""  # why `auto` chose it
 
@@ -34,34 +36,44 @@ class Device:
 
     @property
     def worth_saying(self) -> bool:
-        """Whether a user might have expected the other kind."""
+        """Whether to tell the user what `auto` chose, because a GPU may have been expected."""
         return CUDA_PROVIDER in onnxruntime.get_available_providers() or _DEVICE_NODE.exists()
 
     def for_worker(self, number: int) -> "Device":
+        """Return the device of one worker process. Workers take the GPUs in rotation."""
         return replace(self, index=self.index + number % self.choices, choices=1)
 
 
 def choose_device(wanted: str, threads: int = 1) -> Device:
-    """`wanted` is auto, cpu, cuda or cuda:N. Small models are fastest on one thread."""
-    (kind, index), cpu = parse_device(wanted), Device("cpu", min(threads, usable_cpus()))
+    """Choose the device for ONNX Runtime. Small models are fastest on one thread."""
+    lack = "this ONNX Runtime has no CUDA; for that, install the `gpu` extra in place of `cpu`"
+    has_cuda = CUDA_PROVIDER in onnxruntime.get_available_providers()
+    device = resolve_device(wanted, "" if has_cuda else lack)
+    return replace(device, threads=min(threads, usable_cpus()))
+
+
+def resolve_device(wanted: str, why_no_cuda: str) -> Device:
+    """Resolve auto, cpu, cuda or cuda:N to one of this machine's devices, for serving or training.
+
+    `why_no_cuda` is empty if the library that will run there was built with CUDA. Only `auto` may
+    fall back to the CPU, and the result's `reason` then says why.
+    """
+    kind, index = parse_device(wanted)
     if kind == "cpu":
-        return cpu
-    if CUDA_PROVIDER not in onnxruntime.get_available_providers():
-        lack = "this ONNX Runtime has no CUDA; for that, install the `gpu` extra in place of `cpu`"
-    elif not (count := count_gpus()):
-        lack = "CUDA finds no NVIDIA device on this machine"
-    elif index is not None and index >= count:
+        return Device()
+    if why_no_cuda or not (count := count_gpus()):
+        reason = why_no_cuda or "CUDA finds no NVIDIA device on this machine"
+        if kind == "cuda":
+            raise SetupError(f"CUDA was asked for, but {reason}")
+        return Device(reason=reason)
+    if index is not None and index >= count:
         raise SetupError(f"there is no {wanted}: CUDA finds {count}, numbered from 0")
-    else:
-        choices, reason = (count if index is None else 1), f"CUDA finds {count} to choose from"
-        return Device("cuda", cpu.threads, index or 0, choices, io_binding=True, reason=reason)
-    if kind == "cuda":
-        raise SetupError(f"CUDA was asked for, but {lack}")
-    return replace(cpu, reason=lack)
+    choices, reason = (count if index is None else 1), f"CUDA finds {count} to choose from"
+    return Device("cuda", index=index or 0, choices=choices, io_binding=True, reason=reason)
 
 
 def count_gpus() -> int:
-    """Those that the driver shows this process. One that is there but unusable is an error."""
+    """Count the GPUs visible to this process. A GPU with an unusable driver is an error."""
     advice = "mend the NVIDIA driver, or pass --device cpu"
     try:
         driver = ctypes.CDLL("libcuda.so.1")
@@ -77,7 +89,10 @@ def count_gpus() -> int:
 
 
 def usable_cpus(cgroup: Path = _CGROUP) -> int:
-    """The CPUs that this process may use. ONNX Runtime would count the host's."""
+    """Count the CPUs within this process's affinity and cgroup quota.
+
+    ONNX Runtime would count all of the host's.
+    """
     count = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
     # cgroup v2 keeps the quota and its period in one file, and v1 in two.
     files = [cgroup / name for name in ("cpu.max", "cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us")]

@@ -1,18 +1,18 @@
-"""From a stored model's portable graphs to sessions tuned for a device."""
+"""Loading a stored model's portable graphs into sessions that are optimised for a device."""
 
 import onnx
 
 from recurra.runtime.builder import INT8_LSTM, INT8_PRODUCT
 from recurra.runtime.cuda.io_binding import IoBindingGraph
 from recurra.runtime.device import Device
-from recurra.runtime.optimize.convolutions import as_products
+from recurra.runtime.optimize.convolutions import as_products, graphs
 from recurra.runtime.optimize.recurrent import optimize
 from recurra.runtime.session import Graph
 from recurra.store.manifest import Bundle
 
 
 class Loader:
-    """What a task's pipeline is built from."""
+    """Gives a task's pipeline the recipe, files and graphs of one model version."""
 
     def __init__(self, bundle: Bundle, device: Device) -> None:
         self.recipe, self.files = bundle.manifest.recipe, bundle.files
@@ -20,7 +20,11 @@ class Loader:
         self.precision = "float32"  # until a graph is loaded that has int8 products
 
     def graph(self, name: str, *, one_step: bool, ours: bool = True) -> Graph:
-        """One that is not `ours` is tuned only for int8, in which form it has been checked."""
+        """Load and optimise `NAME.onnx`. With `one_step`, its time axis has length 1.
+
+        An imported graph (`ours=False`) has its recurrent nodes rewritten only for int8, since that
+        is the form that was verified when it was imported.
+        """
         model = onnx.load_from_string(self.files[f"{name}.onnx"])
         device = self._device
         model = model if ours or device.io_binding else as_products(model)
@@ -32,8 +36,5 @@ class Loader:
 
 
 def has_int8(graph: onnx.GraphProto) -> bool:
-    return any(
-        node.op_type in (INT8_PRODUCT, INT8_LSTM)
-        or any(has_int8(attribute.g) for attribute in node.attribute)
-        for node in graph.node
-    )
+    """Return whether a graph or any of its subgraphs has a quantised node."""
+    return any(node.op_type in (INT8_PRODUCT, INT8_LSTM) for g in graphs(graph) for node in g.node)

@@ -1,4 +1,4 @@
-"""One loaded ONNX graph."""
+"""ONNX Runtime sessions, set up for serving."""
 
 import contextlib
 import sys
@@ -23,6 +23,8 @@ _SHAPE_OPERATORS = frozenset(
 
 
 class Graph:
+    """One ONNX graph loaded on a device. On CUDA, it refuses any fall-back to the CPU."""
+
     def __init__(self, model: onnx.ModelProto, device: Device) -> None:
         options = onnxruntime.SessionOptions()
         options.intra_op_num_threads = device.threads
@@ -48,11 +50,12 @@ class Graph:
                 raise NotImplementedError(f"its {', '.join(sorted(strays))} would run on the CPU")
 
     def run(self, outputs: Sequence[str], inputs: Mapping[str, Any]) -> list[Any]:
+        """Run the graph, and return the named outputs in order."""
         values: list[Array] = self._session.run(outputs, inputs)
         return values
 
     def cpu_nodes(self) -> list[tuple[str, str]]:
-        """The operator and name of each node that a bound device leaves to the CPU provider."""
+        """List the operator and name of each node left to the CPU provider. Needs I/O binding."""
         parts = self._session.get_provider_graph_assignment_info()
         nodes = (
             node for part in parts if part.ep_name != CUDA_PROVIDER for node in part.get_nodes()
@@ -62,5 +65,6 @@ class Graph:
 
 @cache
 def _preload_cuda() -> None:
+    """Load the CUDA and cuDNN libraries that the `gpu` extra installs."""
     with contextlib.redirect_stdout(sys.stderr):  # it prints what it cannot find
         onnxruntime.preload_dlls()

@@ -1,1 +1,1 @@
-"""Model versions on disk: manifests, publishing and reading."""
+"""The model store: manifests, publishing and reading, in a folder or an S3 bucket."""

@@ -1,4 +1,4 @@
-"""Where a store's files lie: in a folder, or in an S3 bucket. Paths are relative, with slashes."""
+"""Storage backends for a store: a local folder, or an S3 bucket."""
 
 import errno
 import os
@@ -14,29 +14,33 @@ from recurra.store.bucket import Bucket
 
 
 class StorageBackend(Protocol):
-    remote: bool  # whether each call is a request
+    """The file operations that a store needs. Paths are relative, with forward slashes."""
 
-    def exists(self) -> bool: ...
+    remote: bool  # whether each call is a network request
+
+    def exists(self) -> bool:
+        """Return whether the folder or bucket exists."""
 
     def list(self, folder: str) -> list[str]:
-        """The names in a folder, which need not exist."""
+        """List the names in a folder, which need not exist."""
 
     def stamps(self, folder: str) -> dict[str, object]:
-        """For each file of a folder, a value that changes whenever the file does."""
+        """Map each file of a folder to a value that changes whenever the file does."""
 
     def has(self, path: str) -> bool:
-        """Whether there is such a file."""
+        """Return whether the file exists."""
 
-    def read(self, path: str) -> bytes: ...
+    def read(self, path: str) -> bytes:
+        """Return a file's contents, or raise `FileNotFoundError`."""
 
     def write(self, path: str, data: bytes) -> None:
-        """Readers see the old file or the new, and never a part."""
+        """Write a file atomically: readers see the old one or the new, and never a part."""
 
     def create(self, path: str, data: bytes) -> bool:
-        """Write only if the file is new. Of those who try at once, one is told True."""
+        """Write a file only if it is new. Of several concurrent callers, exactly one gets True."""
 
     def remove(self, path: str) -> None:
-        """A file or a whole folder, which need not exist."""
+        """Remove a file or a whole folder, which need not exist."""
 
     def probe(self, folder: str, data: bytes) -> None:
         """Write a file as a publisher would in `folder`, which need not exist, and remove it."""
@@ -45,10 +49,14 @@ class StorageBackend(Protocol):
         """Have the next `poll` of every reader return True."""
 
     def poll(self, matters: Callable[[str], bool]) -> bool:
-        """Whether a path that `matters` may have changed since the last poll. For one thread."""
+        """Return whether a path that `matters` may have changed since the last poll.
+
+        Only one thread may call this.
+        """
 
 
 def backend_at(root: str | Path) -> StorageBackend:
+    """Return the backend for a folder's path or an `s3://` URL."""
     if str(root).startswith("s3://"):
         return Bucket(str(root))
     if "://" in str(root):
@@ -57,6 +65,8 @@ def backend_at(root: str | Path) -> StorageBackend:
 
 
 class Folder:
+    """A `StorageBackend` on the local file system."""
+
     remote = False
 
     def __init__(self, root: Path) -> None:
@@ -90,9 +100,9 @@ class Folder:
         write_whole(self.root / path, data)
 
     def create(self, path: str, data: bytes) -> bool:
-        with _drafted(self.root / path, data) as draft:
+        with _temporary_file(self.root / path, data) as temporary:
             try:
-                os.link(draft, self.root / path)
+                os.link(temporary, self.root / path)
             except FileExistsError:
                 return False
         return True
@@ -125,26 +135,27 @@ class Folder:
 
 def write_whole(path: Path, data: bytes) -> None:
     """Replace a file by one rename, so that a crash or a full disk leaves the old one."""
-    with _drafted(path, data) as draft:
-        draft.replace(path)
+    with _temporary_file(path, data) as temporary:
+        temporary.replace(path)
 
 
 @contextmanager
-def _drafted(path: Path, data: bytes) -> Iterator[Path]:
-    draft = path.with_name(f".draft-{uuid.uuid4().hex}")
+def _temporary_file(path: Path, data: bytes) -> Iterator[Path]:
+    """Write `data` durably beside `path`, for the caller to rename or link into place."""
+    temporary = path.with_name(f".draft-{uuid.uuid4().hex}")
     path.parent.mkdir(parents=True, exist_ok=True)
     try:
-        with draft.open("wb") as file:
+        with temporary.open("wb") as file:
             file.write(data)
             file.flush()
             os.fsync(file.fileno())
-        yield draft
+        yield temporary
     except OSError as error:
         error.filename = str(path)
         raise
     finally:
-        draft.unlink(missing_ok=True)
-    # Or after a power cut, a manifest could outlive the name of a file that it lists.
+        temporary.unlink(missing_ok=True)
+    # Sync the folder too, or after a power cut a manifest could list a file that is missing.
     folder = os.open(path.parent, os.O_RDONLY)
     try:
         os.fsync(folder)

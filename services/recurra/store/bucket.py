@@ -18,7 +18,7 @@ _MARKER = ".changed"
 
 
 class Bucket:
-    """Keys, region and endpoint come from the usual AWS variables and files."""
+    """A `StorageBackend` in S3, configured by the usual AWS variables and files."""
 
     remote = True
 
@@ -35,12 +35,7 @@ class Bucket:
         self._next_page = ""
 
     def exists(self) -> bool:
-        with suppress(FileNotFoundError), self._reaching():
-            self._files.call_s3(
-                "list_objects_v2", Bucket=self._bucket, Prefix=self._prefix, MaxKeys=1
-            )
-            return True
-        return False
+        return bool(self._page("", MaxKeys=1))
 
     def list(self, folder: str) -> list[str]:
         start, names = posixpath.join(folder, ""), set()
@@ -58,7 +53,7 @@ class Bucket:
         return path in self._stamps_in(self._page(path, MaxKeys=1))
 
     def read(self, path: str) -> bytes:
-        with self._reaching():
+        with self._as_unavailable():
             try:
                 return bytes(self._files.cat_file(f"{self._url}/{path}"))
             except PermissionError as error:
@@ -68,11 +63,11 @@ class Bucket:
                 raise
 
     def write(self, path: str, data: bytes) -> None:
-        with self._reaching():
+        with self._as_unavailable():
             self._files.pipe_file(f"{self._url}/{path}", data)
 
     def create(self, path: str, data: bytes) -> bool:
-        with self._reaching():
+        with self._as_unavailable():
             for wait_s in (0.1, 0.5, 2, None):
                 try:
                     # This mode sends If-None-Match.
@@ -92,7 +87,7 @@ class Bucket:
     def remove(self, path: str) -> None:
         # One key at a time, since s3fs does not report what a bulk delete was refused.
         for key in [*self.stamps(path), *[path] * self.has(path)]:
-            with suppress(FileNotFoundError), self._reaching():
+            with suppress(FileNotFoundError), self._as_unavailable():
                 self._files.call_s3("delete_object", Bucket=self._bucket, Key=self._prefix + key)
 
     def probe(self, folder: str, data: bytes) -> None:
@@ -131,6 +126,7 @@ class Bucket:
         return changed
 
     def _stamps_in(self, page: dict[str, Any]) -> dict[str, object]:
+        """Map each path in a page of a listing to its size, ETag and modification time."""
         return {
             one["Key"].removeprefix(self._prefix): (one["Size"], one["ETag"], one["LastModified"])
             for one in page.get("Contents", ())
@@ -145,7 +141,7 @@ class Bucket:
         """List one page of the keys that begin with `start`. A missing bucket has none."""
         if token:
             options["ContinuationToken"] = token
-        with suppress(FileNotFoundError), self._reaching():
+        with suppress(FileNotFoundError), self._as_unavailable():
             return dict(
                 self._files.call_s3(
                     "list_objects_v2", Bucket=self._bucket, Prefix=self._prefix + start, **options
@@ -154,12 +150,13 @@ class Bucket:
         return {}
 
     @contextmanager
-    def _reaching(self) -> Iterator[None]:
+    def _as_unavailable(self) -> Iterator[None]:
+        """Turn every S3 error except a missing key into `Unavailable`, with its cause."""
         try:
             yield
         except (FileNotFoundError, Unavailable):
             raise
-        except Exception as error:  # botocore's share no base with s3fs's
+        except Exception as error:  # the exceptions of botocore and s3fs share no base
             cause = explain_s3_error(error)
             raise Unavailable(f"cannot use the store {self._url}: {cause}") from error
 

@@ -14,12 +14,11 @@ import safetensors.torch
 import torch
 
 from recurra import tasks
-from recurra.api.devices import parse_device
 from recurra.api.jobs import Watcher
 from recurra.api.model_info import ModelInfo
 from recurra.core.errors import BadInput, SetupError, TrainingFailed
 from recurra.recipes.base import Recipe
-from recurra.runtime.device import count_gpus, usable_cpus
+from recurra.runtime.device import resolve_device, usable_cpus
 from recurra.store.backends import Folder
 from recurra.store.listing import describe
 from recurra.store.store import Store, check_name
@@ -123,24 +122,14 @@ def _how_to_retry(unpublished: Unpublished, run_folder: Path) -> str:
 
 
 def _torch_device(wanted: str) -> tuple[torch.device, str]:
-    """With the reason for it."""
+    """Return the device to train on, and a note on why if `auto` fell back to the CPU."""
     torch.set_num_threads(min(torch.get_num_threads(), usable_cpus()))
-    kind, index = parse_device(wanted)
-    if kind == "cpu":
-        return torch.device("cpu"), ""
-    if not torch.backends.cuda.is_built():  # type: ignore[no-untyped-call]
-        lack = "this PyTorch has no CUDA"
-    elif not (count := count_gpus()):
-        lack = "CUDA finds no NVIDIA device"
-    elif not torch.cuda.is_available():
+    has_cuda = torch.backends.cuda.is_built()  # type: ignore[no-untyped-call]
+    device = resolve_device(wanted, "" if has_cuda else "this PyTorch has no CUDA")
+    if device.kind == "cuda" and not torch.cuda.is_available():
         raise SetupError("there is a GPU, but PyTorch cannot use its driver; or pass --device cpu")
-    elif (index or 0) >= count:
-        raise SetupError(f"there is no {wanted}: CUDA finds {count}, numbered from 0")
-    else:
-        return torch.device("cuda", index or 0), ""
-    if kind == "cuda":
-        raise SetupError(f"CUDA was asked for, but {lack}")
-    return torch.device("cpu"), f" ({lack})"
+    fell_back = device.kind == "cpu" and device.reason
+    return torch.device(device.name), f" ({device.reason})" if fell_back else ""
 
 
 def _read(

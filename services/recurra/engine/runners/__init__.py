@@ -1,1 +1,1 @@
-"""The patterns in which a batch runs through a graph."""
+"""Runners, which put a batch through a graph: step by step, whole, or by encoding and decoding."""

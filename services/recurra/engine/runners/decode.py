@@ -1,10 +1,11 @@
-"""The decode pattern: a whole encoder, then a step decoder under search.
+"""Runs an encoder-decoder model: a whole-sequence encoder, then a step decoder under beam search.
 
-Searches join and leave the batch between steps. Their hypotheses lie end to end, so beams of any
-width run side by side and no recurrent or output product is padded.
+Batching is continuous: searches join and leave between steps. Their hypotheses lie end to end, so
+beams of any width run side by side and no recurrent or output product is padded.
 """
 
 from collections.abc import Sequence
+from dataclasses import dataclass, field
 
 import numpy as np
 
@@ -19,48 +20,52 @@ _MAX_HYPOTHESES = 640
 _OUTPUTS = ("best_scores", "best_ids", "next_state")
 
 
+@dataclass(slots=True, eq=False)
 class Search:
-    __slots__ = ("beam", "error", "rows", "slot")
+    """The beam search for one source, and its place in the runner's batch."""
 
-    def __init__(self, beam: Beam) -> None:
-        self.beam = beam
-        self.error: Exception | None = None
-        self.slot: int | None = None  # while it is in the batch
-        self.rows: list[int] = []  # of its live hypotheses, in the runner's state
+    beam: Beam
+    error: Exception | None = None  # why it left the batch unfinished
+    slot: int | None = None  # while it is in the batch
+    rows: list[int] = field(default_factory=list)  # of its live hypotheses, in the runner's state
 
 
 class DecodeRunner:
+    """Holds the batch of running searches, with their decoder state and encoder memory."""
+
     def __init__(self, encoder: Graph, decoder: Graph) -> None:
         self._decoder, keys = decoder, decoder.input_shapes.get("keys")
         self._memory: SourceMemory | DeviceMemory | None = None
         if keys:
-            bound = decoder.device.io_binding
-            self._memory = DeviceMemory() if bound else SourceMemory(MAX_SEARCHES, *keys[1:3])
+            on_device = decoder.device.io_binding
+            self._memory = DeviceMemory() if on_device else SourceMemory(MAX_SEARCHES, *keys[1:3])
         self._encoder = WholeRunner(encoder, ["keys", "values"] if keys else [], ["state"])
         self._searches: list[Search] = []  # by slot
         self._state: AnyArray = np.zeros((0, decoder.input_shapes["state"][1]), np.float32)
 
     @property
     def idle(self) -> bool:
+        """Whether no search is running."""
         return not self._searches
 
     def room(self) -> tuple[int, int]:
-        """How many more searches may join, and how many more hypotheses."""
+        """Return how many more searches may join, and how many more hypotheses."""
         hypotheses = sum([search.beam.room for search in self._searches])
         return MAX_SEARCHES - len(self._searches), _MAX_HYPOTHESES - hypotheses
 
     def join(self, searches: Sequence[Search], x: Array, lengths: list[int]) -> None:
-        """Encode the sources, which `x` holds end to end. If that fails, none joins."""
-        *seen, state = self._encoder.run(x, lengths)
+        """Encode sources, which `x` holds end to end, and add their searches: all or none."""
+        *keys_and_values, state = self._encoder.run(x, lengths)
         first, state = len(self._state), concatenate([self._state, state])
         if self._memory:
-            self._memory.extend(seen[0], seen[1], lengths)
+            self._memory.extend(lengths, *keys_and_values)
         self._state = state
         for row, search in enumerate(searches, first):
             search.slot, search.rows = len(self._searches), [row]
             self._searches.append(search)
 
     def leave(self, search: Search) -> None:
+        """Remove a search if it is in the batch. The last search takes its slot."""
         slot, search.slot = search.slot, None
         if slot is None:
             return
@@ -71,13 +76,13 @@ class DecodeRunner:
             self._memory.remove(slot)
 
     def step(self) -> None:
-        """Move every search on by a token. One that the model fails on leaves with its `error`."""
+        """Extend every search by a token. One that the model fails on leaves with its `error`."""
         if not self._searches:
             return
         try:
             scores, choices, self._state = self._run(slice(len(self._searches)))
         except Exception:
-            if not self._expel_culprits():
+            if not self._remove_failing():
                 raise
             return
         all_scores, all_choices, first = scores.tolist(), choices.tolist(), 0
@@ -88,7 +93,8 @@ class DecodeRunner:
         for search in [search for search in self._searches if not search.rows]:
             self.leave(search)
 
-    def _run(self, slots: slice) -> list[AnyArray]:
+    def _run(self, slots: slice) -> tuple[Array, Array, AnyArray]:
+        """Run the decoder, and return each hypothesis's best scores, their ids and its state."""
         searches = self._searches[slots]
         ids, rows, firsts, lasts, collect = (list[int]() for _ in range(5))
         for slot, search in enumerate(searches):
@@ -97,25 +103,27 @@ class DecodeRunner:
             rows += search.rows
             lasts.append(len(ids) - 1)
             collect += range(slot, len(search.rows) * len(searches), len(searches))
-        # `spread` also tells the graph how many ids to rank. It is never 1 high, since ONNX
-        # Runtime has another kernel, which rounds otherwise, for a product with a single row.
+        # `spread` [widest, searches] pads the hypotheses into a grid for attention, and `collect`
+        # undoes that. Its height also tells the graph how many ids to rank. That is never 1, since
+        # ONNX Runtime has another kernel, which rounds differently, for a product with one row.
         widest = max([search.beam.choices for search in searches])
         spread = np.minimum(np.arange(widest)[:, None] + firsts, lasts)
         feed = {"ids": np.array(ids), "state": self._state[np.array(rows)], "spread": spread}
         if self._memory:
             feed |= self._memory.feed(slots) | {"collect": np.array(collect)}
-        outputs = self._decoder.run(_OUTPUTS, feed)
-        if not (all_finite(outputs[0]) and all_finite(outputs[2])):
+        scores, choices, state = self._decoder.run(_OUTPUTS, feed)
+        if not (all_finite(scores) and all_finite(state)):
             raise FloatingPointError("the decoder's scores or state are not finite")
-        return outputs
+        return scores, choices, state
 
-    def _expel_culprits(self) -> bool:
+    def _remove_failing(self) -> bool:
+        """Run each search alone, remove those that fail, and return whether any did."""
         for slot, search in enumerate(self._searches):
             try:
                 self._run(slice(slot, slot + 1))
             except Exception as error:
                 search.error = error
-        culprits = [search for search in self._searches if search.error]
-        for search in culprits:
+        failing = [search for search in self._searches if search.error]
+        for search in failing:
             self.leave(search)
-        return bool(culprits)
+        return bool(failing)

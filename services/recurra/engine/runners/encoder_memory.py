@@ -1,6 +1,6 @@
-"""What the encoder made of each source under search, laid out as the decoder's attention reads it.
+"""Encoder memory: the attention keys and values of each source that is being decoded.
 
-A source has one slot, whatever its beam, and the slots in use are the first ones.
+A source has one slot, which all of its hypotheses read. The slots in use are the first ones.
 """
 
 from itertools import accumulate, pairwise
@@ -11,19 +11,19 @@ from recurra.runtime.cuda.device_view import AnyArray, concatenate
 from recurra.runtime.session import Array
 
 _LENGTH_STEP = 16  # a whole number of SIMD lanes, so that padding changes no sum
-_PADDING = -1e9
+_PADDING = -1e9  # added to the attention scores of padded positions
 
 
 class SourceMemory:
-    """Padded, so that a step passes it to the graph with no copy."""
+    """Encoder memory on the host, kept padded so that a step passes it on with no copy."""
 
     def __init__(self, capacity: int, heads: int, head_width: int) -> None:
         self._shape = capacity, heads, head_width
         self._lengths: list[int] = []
         self._allocate(0)
 
-    def extend(self, keys: Array, values: Array, lengths: list[int]) -> None:
-        """Both hold the sources end to end: [sum(lengths), heads, head_width]."""
+    def extend(self, lengths: list[int], keys: Array, values: Array) -> None:
+        """Add sources. `keys` and `values` are [sum(lengths), heads, head_width]."""
         for start, end in pairwise([0, *accumulate(lengths)]):
             self._append(keys[start:end], values[start:end])
 
@@ -38,7 +38,7 @@ class SourceMemory:
         self._padding[slot, ..., :length] = 0
 
     def remove(self, slot: int) -> None:
-        """The last source takes this one's slot."""
+        """Remove a source. The last source takes its slot."""
         last, length = len(self._lengths) - 1, self._lengths.pop()
         if slot < last:
             self._lengths[slot] = length
@@ -46,12 +46,14 @@ class SourceMemory:
                 array[slot] = array[last]
 
     def feed(self, slots: slice) -> dict[str, Array]:
+        """Return the decoder's inputs for `slots`, first dropping any needless padding."""
         if max(self._lengths) <= self._padding.shape[3] - _LENGTH_STEP:
             self._resize(max(self._lengths))
         arrays = {"keys": self._keys, "values": self._values, "padding": self._padding}
         return {name: array[slots] for name, array in arrays.items()}
 
     def _resize(self, length: int) -> None:
+        """Reallocate for sources of up to `length`, keeping the contents."""
         keys, values, padding = self._keys, self._values, self._padding
         self._allocate(_padded(length))
         used, kept = len(self._lengths), min(padding.shape[3], self._padding.shape[3])
@@ -67,13 +69,16 @@ class SourceMemory:
 
 
 class DeviceMemory:
-    """End to end on the device. The bound graph gathers and lays out each slot's positions."""
+    """Encoder memory on a device, with the methods of `SourceMemory`.
+
+    The sources lie end to end, and the graph gathers and pads each slot's positions.
+    """
 
     def __init__(self) -> None:
         self._tables: list[AnyArray] = [(), ()]  # keys and values
         self._spans: list[range] = []
 
-    def extend(self, keys: AnyArray, values: AnyArray, lengths: list[int]) -> None:
+    def extend(self, lengths: list[int], keys: AnyArray, values: AnyArray) -> None:
         kept = np.array([position for span in self._spans for position in span], np.int64)
         self._tables = [
             concatenate([old[kept], new]) if self._spans else new

@@ -1,7 +1,7 @@
-"""Beam search over one source, as bookkeeping alone: it never sees a model.
+"""Beam search over one source. It only keeps the hypotheses, and never calls a model.
 
-Each step keeps the best `room` continuations of the live hypotheses. One that ends takes its place
-out of the beam for good, so a beam of one is greedy search, and a beam of n ends with n answers.
+Each step keeps the best `room` continuations of the live hypotheses. A hypothesis that ends shrinks
+the beam by one, so a beam of one is greedy search, and a beam of n ends with n answers.
 """
 
 from collections.abc import Callable, Sequence
@@ -20,12 +20,16 @@ _CONSTRAINED_CHOICES = 64
 
 
 class Ended(NamedTuple):
+    """A finished hypothesis."""
+
     score: float  # the log-probability over (length ** length_penalty), END included
     ids: Ids  # without END
-    cut_short: bool
+    cut_short: bool  # whether it reached `max_tokens` before END
 
 
 class Beam:
+    """The hypotheses of one search. Under a `constraint`, it may end with no answer."""
+
     def __init__(
         self,
         width: int,
@@ -34,8 +38,8 @@ class Beam:
         end: int,
         constraint: Constraint | None = None,
     ) -> None:
-        """Under a `constraint` the search may end with no answer."""
-        self.room, self.constraint = width, constraint
+        self.room = width  # how many hypotheses may still be live
+        self.constraint = constraint
         self.live: list[tuple[float, Ids]] = [(0.0, ())]  # with their log-probabilities
         self.ended: list[Ended] = []  # best first, once none is live
         self._max_tokens, self._length_penalty, self._end = max_tokens, length_penalty, end
@@ -46,11 +50,15 @@ class Beam:
         return _CONSTRAINED_CHOICES if self.constraint else self.room + 1
 
     def last_ids(self) -> list[int]:
+        """Return each live hypothesis's last id, which is the decoder's next input."""
         return [ids[-1] if ids else self._end for _, ids in self.live]
 
     def advance(self, scores: Sequence[list[float]], choices: Sequence[list[int]]) -> list[int]:
-        """Take each live hypothesis's best next ids, at least `choices` of them, with their
-        log-probabilities. Returns the parent of each hypothesis that is live afterwards."""
+        """Extend the hypotheses by a token, and return the parent of each one that is then live.
+
+        `choices` holds each live hypothesis's best next ids, at least `self.choices` of them, and
+        `scores` their log-probabilities.
+        """
         before, end = self.live, self._end
         length, most = len(before[0][1]) + 1, self.choices
         candidates = [
@@ -79,7 +87,7 @@ class Beam:
         return parents
 
     def agreed(self) -> Sequence[int]:
-        """The ids that every hypothesis still in the running starts with, as the answer will."""
+        """Return the prefix that all remaining candidates share, which can no longer change."""
         everyone = [ids for _, ids in self.live] + [one.ids for one in nlargest(1, self.ended)]
         first, last = min(everyone), max(everyone)  # the two that differ soonest
         return [a for a, _ in takewhile(lambda pair: eq(*pair), zip(first, last, strict=False))]

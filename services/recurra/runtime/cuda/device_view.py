@@ -1,11 +1,12 @@
-"""Arrays that stay on a device, and are indexed on the host.
+"""Device views: arrays that stay on a device, and are indexed on the host.
 
-`DeviceView` is a table in device memory with an array of row numbers. Indexing it
-changes only those numbers, and a bound graph gathers the rows itself. So the engine's code is the
-same for a NumPy array and for `DeviceView`, and only numbers cross to the device.
+Slicing, sorting or masking a view changes only its row numbers, and a graph with I/O binding
+gathers the rows itself. So the engine's code is the same for a NumPy array and for a view, and only
+row numbers are copied to the device.
 """
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 from functools import reduce
 from typing import TYPE_CHECKING, Any
 
@@ -16,26 +17,17 @@ if TYPE_CHECKING:
     from recurra.runtime.cuda.gather_scatter import GatherScatter
 
 AnyArray = Any
-"""A NumPy array or `DeviceView`."""
+"""A NumPy array or a `DeviceView`."""
 
 
+@dataclass(slots=True, eq=False)
 class DeviceView:
-    __slots__ = ("finite", "gather_scatter", "numbers", "table")
+    """Some rows of a table in device memory, in any order and shape."""
 
-    def __init__(
-        self,
-        gather_scatter: "GatherScatter",
-        table: Any,
-        numbers: NDArray[np.int64],
-        finite: NDArray[np.bool_],
-    ) -> None:
-        # `finite` has the shape of `numbers`, and says which of those rows hold no NaN or infinity.
-        self.gather_scatter, self.table, self.numbers, self.finite = (
-            gather_scatter,
-            table,
-            numbers,
-            finite,
-        )
+    gather_scatter: "GatherScatter"
+    table: Any  # an `OrtValue`: [rows, width]
+    numbers: NDArray[np.int64]  # the rows in view
+    finite: NDArray[np.bool_]  # for each of `numbers`, whether its row has no NaN or infinity
 
     def __len__(self) -> int:
         return len(self.numbers)
@@ -45,6 +37,7 @@ class DeviceView:
 
 
 def concatenate(parts: Sequence[AnyArray]) -> AnyArray:
+    """Join arrays or views along their first axis."""
     parts = [part for part in parts if len(part)] or parts[:1]
     if not isinstance(parts[0], DeviceView):
         return np.concatenate(parts)
@@ -52,8 +45,10 @@ def concatenate(parts: Sequence[AnyArray]) -> AnyArray:
 
 
 def all_finite(values: AnyArray) -> bool:
+    """Return whether there is no NaN or infinity, without reading from the device."""
     return bool((values.finite if isinstance(values, DeviceView) else np.isfinite(values)).all())
 
 
 def on_host(values: AnyArray) -> NDArray[Any]:
+    """Return the values as a NumPy array, copying them from the device if needed."""
     return values.gather_scatter.fetch(values) if isinstance(values, DeviceView) else values

@@ -1,4 +1,4 @@
-"""Moving rows within a device's memory, by small graphs that any provider can run."""
+"""Gathering and scattering rows in device memory, by small graphs that any provider can run."""
 
 from collections.abc import Mapping, Sequence
 from functools import cache
@@ -9,7 +9,7 @@ import onnx.parser
 from onnxruntime import OrtValue
 
 from recurra.core.errors import ServerFull, SetupError
-from recurra.runtime.cuda.device_view import DeviceView, on_host
+from recurra.runtime.cuda.device_view import AnyArray, DeviceView, on_host
 from recurra.runtime.device import Device
 from recurra.runtime.session import Array, Graph
 
@@ -24,7 +24,7 @@ SOURCES = {
         q = Gather(two, second)
         y = Concat<axis = 0>(p, q)
     }""",
-    # With `y` bound to the buffer of `arena`, this writes in place.
+    # With `y` bound to the buffer of `arena`, this writes in target.
     "scatter": """(float[a, w] arena, int64[n, 1] to, float[b, w] table, int64[n] rows)
     => (float[a, w] y) {
         p = Gather(table, rows)
@@ -37,15 +37,21 @@ SOURCES = {
 
 
 def helper_model(name: str) -> onnx.ModelProto:
+    """Parse one of `SOURCES` into a model."""
     return onnx.parser.parse_model(
         f'<ir_version: 9, opset_import: ["": 18]> {name} {SOURCES[name]}'
     )
 
 
 class DeviceGraph(Graph):
+    """A graph whose inputs and outputs can stay in device memory."""
+
     def run_bound(self, inputs: Mapping[str, Any], outputs: Mapping[str, Any]) -> list[Any]:
-        """An input is an array or a device's buffer. An output is "host", "device", or the buffer
-        to write it to. Gives an `OrtValue` for each."""
+        """Run the graph through I/O binding, and return an `OrtValue` for each output.
+
+        An input is a NumPy array or a device buffer. An output's target is "host", "device", or the
+        buffer to write it to.
+        """
         binding = self._session.io_binding()  # a used one would overwrite its earlier outputs
         # A binding on the CPU only points at an array, so these must outlive the run.
         given = {
@@ -53,16 +59,14 @@ class DeviceGraph(Graph):
             for name, value in inputs.items()
         }
         for name, value in given.items():
-            bind = (
-                binding.bind_cpu_input
-                if isinstance(value, np.ndarray)
-                else binding.bind_ortvalue_input
-            )
-            bind(name, value)
-        for name, place in outputs.items():
-            if not isinstance(place, str):
-                binding.bind_ortvalue_output(name, place)
-            elif place == "device":
+            if isinstance(value, np.ndarray):
+                binding.bind_cpu_input(name, value)
+            else:
+                binding.bind_ortvalue_input(name, value)
+        for name, target in outputs.items():
+            if not isinstance(target, str):
+                binding.bind_ortvalue_output(name, target)
+            elif target == "device":
                 binding.bind_output(name, self.device.kind, self.device.index)
             else:
                 binding.bind_output(name, "cpu")
@@ -73,40 +77,40 @@ class DeviceGraph(Graph):
 
 
 class GatherScatter:
+    """Copies rows between the tables of one device, and to and from the host."""
+
     def __init__(self, device: Device) -> None:
         self._device = device
         self._graphs = {name: DeviceGraph(helper_model(name), device) for name in SOURCES}
 
     def fetch(self, rows: DeviceView) -> Array:
+        """Copy a view's rows to the host."""
         feed = {"table": rows.table, "rows": rows.numbers.ravel()}
         values: Array = self._run("fetch", feed, "host").numpy()
         return values.reshape(*rows.numbers.shape, -1).copy()
 
     def join(self, one: DeviceView, two: DeviceView) -> DeviceView:
-        """Both have one axis of row numbers."""
+        """Concatenate two one-dimensional views into a new table."""
         feed = {"one": one.table, "first": one.numbers, "two": two.table, "second": two.numbers}
         finite = np.concatenate([one.finite, two.finite])
         return DeviceView(self, self._run("join", feed, "device"), np.arange(len(finite)), finite)
 
-    def scatter(self, arena: Any, to: Sequence[int], state: DeviceView | Array) -> None:
-        table, rows = (
-            (state.table, state.numbers)
-            if isinstance(state, DeviceView)
-            else (state, np.arange(len(to)))
-        )
+    def scatter(self, arena: Any, to: Sequence[int], state: AnyArray) -> None:
+        """Write `state` to the rows `to` of the table `arena`, in place."""
+        on_device = isinstance(state, DeviceView)
+        table, rows = (state.table, state.numbers) if on_device else (state, np.arange(len(to)))
         feed = {"arena": arena, "to": np.array(to)[:, None], "table": table, "rows": rows}
         self._run("scatter", feed, arena)
 
     def grown(self, table: Any, rows: int, width: int, spare_bytes: int) -> Any:
-        """A copy of `table` with zeros to make `rows`, if `spare_bytes` would still be free."""
+        """Copy `table` into a zero-padded one with `rows` rows, if `spare_bytes` stay free."""
         try:
             spare = self._allocate((spare_bytes // 4,))
             bigger = self._allocate((rows, width))
             del spare
-        except Exception as error:  # ONNX Runtime's have no common base
-            raise ServerFull(
-                f"the server is full: {self._device.name} has no memory left"
-            ) from error
+        except Exception as error:  # ONNX Runtime's exceptions have no common base
+            message = f"the server is full: {self._device.name} has no memory left"
+            raise ServerFull(message) from error
         before = table.shape[0] if isinstance(table, np.ndarray) else table.shape()[0]
         self._run("grow", {"table": table, "pads": np.array([0, 0, rows - before, 0])}, bigger)
         return bigger
@@ -121,7 +125,7 @@ class GatherScatter:
 
 @cache
 def gather_scatter_for(device: Device) -> GatherScatter:
-    """The first call also shows that the device works: it starts, holds data and gives it back."""
+    """Return the device's shared `GatherScatter`. The first call tests that the device works."""
     try:
         gather_scatter = GatherScatter(device)
         table = gather_scatter.grown(np.ones((1, 2), np.float32), 2, 2, 4)

@@ -1,4 +1,4 @@
-"""The form of a graph whose state stays on its device.
+"""Rewriting a graph for I/O binding, so that its state stays on the device.
 
 The inputs and outputs named below become tables of rows, [rows, width]. An input gains `NAME.rows`,
 which the graph gathers by. An output gains `NAME.check`, which has the shape of its row numbers
@@ -25,6 +25,7 @@ _OUTPUTS = {"state": 1, "next_state": 1, "keys": 2, "values": 2}
 
 
 def with_io_binding(model: onnx.ModelProto) -> onnx.ModelProto:
+    """Return `model` with tables and row numbers for its state, as the module describes."""
     graph, b = model.graph, Builder((f"bound_{number}" for number in count()), int8=False)
     inputs, outputs = [], []
     for value in graph.input:
@@ -39,33 +40,24 @@ def with_io_binding(model: onnx.ModelProto) -> onnx.ModelProto:
             order = np.argsort([*axes, *others]).tolist()
             rows = b.op("Transpose", b.op("Reshape", rows, shape), perm=order)
         b.rename(rows, name)
-        inputs.append(_value(f"{name}.table", TensorProto.FLOAT, 2))
-        inputs.append(_value(f"{name}.rows", TensorProto.INT64, len(axes)))
+        inputs.append(_value_info(f"{name}.table", TensorProto.FLOAT, 2))
+        inputs.append(_value_info(f"{name}.rows", TensorProto.INT64, len(axes)))
     b.nodes += graph.node
     for value in graph.output:
         if value.name not in _OUTPUTS:
             outputs.append(value)
             continue
-        name, leading, rank = (
-            value.name,
-            _OUTPUTS[value.name],
-            len(value.type.tensor_type.shape.dim),
-        )
+        name, leading = value.name, _OUTPUTS[value.name]
+        row_axes = range(leading, len(value.type.tensor_type.shape.dim))
         b.rename(b.op("Flatten", name, axis=leading), f"{name}.table")
-        nothing = b.op("Sub", name, name)  # 0, unless it is NaN or infinite
-        b.rename(
-            b.op("ReduceSum", nothing, b.constant([*range(leading, rank)]), keepdims=0),
-            f"{name}.check",
-        )
-        outputs.append(_value(f"{name}.table", TensorProto.FLOAT, 2))
-        outputs.append(_value(f"{name}.check", TensorProto.FLOAT, leading))
-    bound = helper.make_graph(
-        b.nodes, graph.name, inputs, outputs, [*graph.initializer, *b.constants]
-    )
-    return helper.make_model(bound, opset_imports=model.opset_import, ir_version=model.ir_version)
+        zeros = b.op("Sub", name, name)  # NaN wherever the value is NaN or infinite
+        b.rename(b.op("ReduceSum", zeros, b.constant([*row_axes]), keepdims=0), f"{name}.check")
+        outputs.append(_value_info(f"{name}.table", TensorProto.FLOAT, 2))
+        outputs.append(_value_info(f"{name}.check", TensorProto.FLOAT, leading))
+    return b.replace_graph(model, inputs=inputs, outputs=outputs)
 
 
-def _value(name: str, kind: int, rank: int) -> onnx.ValueInfoProto:
+def _value_info(name: str, kind: int, rank: int) -> onnx.ValueInfoProto:
     return helper.make_tensor_value_info(name, kind, [None] * rank)
 
 
@@ -81,7 +73,7 @@ class IoBindingGraph(DeviceGraph):
         }
 
     def run(self, outputs: Sequence[str], inputs: Mapping[str, Any]) -> list[Any]:
-        feed, places = {}, dict[str, str]()
+        feed, targets = {}, dict[str, str]()
         for name, value in inputs.items():
             if name in _INPUTS:
                 feed[f"{name}.table"], feed[f"{name}.rows"] = value.table, value.numbers
@@ -89,14 +81,15 @@ class IoBindingGraph(DeviceGraph):
                 feed[name] = value
         for name in outputs:
             kept = {f"{name}.table": "device", f"{name}.check": "host"}
-            places |= kept if name in _OUTPUTS else {name: "host"}
-        values = iter(self.run_bound(feed, places))
+            targets |= kept if name in _OUTPUTS else {name: "host"}
+        values = iter(self.run_bound(feed, targets))
         return [
-            self._rows(next(values), next(values)) if name in _OUTPUTS else next(values).numpy()
+            self._view(next(values), next(values)) if name in _OUTPUTS else next(values).numpy()
             for name in outputs
         ]
 
-    def _rows(self, table: Any, check: Any) -> DeviceView:
+    def _view(self, table: Any, check: Any) -> DeviceView:
+        """Wrap the `NAME.table` and `NAME.check` of an output as a view."""
         finite = np.isfinite(check.numpy())
         return DeviceView(
             self._gather_scatter, table, np.arange(finite.size).reshape(finite.shape), finite

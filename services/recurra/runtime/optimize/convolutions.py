@@ -13,15 +13,15 @@ from typing import Any
 import numpy as np
 import onnx
 import onnxruntime
-from onnx import helper, numpy_helper
+from onnx import numpy_helper
 
-from recurra.runtime.builder import Builder
+from recurra.runtime.builder import Builder, attributes_of
 
-_MOST_STEPS = 32
+_MAX_STEPS = 32
 
 
 def graphs(graph: onnx.GraphProto) -> Iterator[onnx.GraphProto]:
-    """It, and every graph inside it."""
+    """Yield a graph and all of its subgraphs."""
     yield graph
     for node in graph.node:
         for attribute in node.attribute:
@@ -30,7 +30,7 @@ def graphs(graph: onnx.GraphProto) -> Iterator[onnx.GraphProto]:
 
 
 def as_products(model: onnx.ModelProto) -> onnx.ModelProto:
-    """Those whose weights and length are fixed."""
+    """Rewrite as matrix products the short convolutions whose weights and length are fixed."""
     if not any(node.op_type == "Conv" for graph in graphs(model.graph) for node in graph.node):
         return model
     folded = onnx.shape_inference.infer_shapes(_folded(model))
@@ -45,13 +45,11 @@ def as_products(model: onnx.ModelProto) -> onnx.ModelProto:
             b.nodes.append(node)
     if not b.constants:
         return model
-    constants = [*graph.initializer, *b.constants]
-    new = helper.make_graph(b.nodes, graph.name, model.graph.input, model.graph.output, constants)
-    return helper.make_model(new, opset_imports=model.opset_import, ir_version=model.ir_version)
+    return b.replace_graph(model, initializer=graph.initializer)
 
 
 def _folded(model: onnx.ModelProto) -> onnx.ModelProto:
-    """With its constants worked out, and the branches that they choose taken."""
+    """Return the model with its constants folded and its constant branches inlined."""
     options = onnxruntime.SessionOptions()
     options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_ENABLE_BASIC
     options.intra_op_num_threads, options.log_severity_level = 1, 4
@@ -64,12 +62,13 @@ def _folded(model: onnx.ModelProto) -> onnx.ModelProto:
 def _rewrite(
     b: Builder, node: onnx.NodeProto, length: int, kernel: np.ndarray, *bias: np.ndarray
 ) -> bool:
-    given = {one.name: helper.get_attribute_value(one) for one in node.attribute}
+    """Add a Conv node's equivalent in im2col form, or return False if it is not suited."""
+    given = attributes_of(node)
     (before, after), (stride,) = given.get("pads", (0, 0)), given.get("strides", (1,))
     taps = np.arange(kernel.shape[2]) * given.get("dilations", (1,))[0]
     starts = np.arange(0, length + before + after - taps[-1], stride)
     plain = given.get("group", 1) == 1 and given.get("auto_pad", b"NOTSET") == b"NOTSET"
-    if not (plain and length and 0 < len(starts) <= _MOST_STEPS and kernel.dtype == np.float32):
+    if not (plain and length and 0 < len(starts) <= _MAX_STEPS and kernel.dtype == np.float32):
         return False
     x = b.op("Transpose", node.input[0], perm=[0, 2, 1])  # [batch, time, channels]
     if before or after:

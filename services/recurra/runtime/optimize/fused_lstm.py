@@ -1,9 +1,9 @@
-"""An LSTM over whole sequences as ONNX Runtime's fused int8 node, with its scales held still.
+"""Runs an LSTM over whole sequences as ONNX Runtime's fused int8 node, with constant scales.
 
-That node scales its input, and its state at every step, by their range over the batch, so a row
-would depend on its batch mates. Here every row gains two input columns and two hidden units, with
-no weights, that hold the largest and the least value that any other can have. So the range never
-moves.
+That node quantises its input, and its state at every step, by their range over the batch, so a
+row's result would depend on the other rows. Here every row gains two input columns and two hidden
+units with zero weights, which hold the largest and smallest values that any other can have. So the
+range never changes.
 """
 
 from functools import cache
@@ -22,7 +22,10 @@ _SATURATED = 30
 
 @cache
 def peak(operator: str, low: float, high: float) -> float:
-    """Where an activation is largest. Its approximation passes 1 just before it levels off."""
+    """Return the float32 in [low, high) at which ONNX Runtime's activation is largest.
+
+    Its approximation exceeds 1 just before it saturates.
+    """
     text = '<ir_version: 9, opset_import: ["": 18]> g (float[n] x) => (float[n] y) '
     text += f"{{ y = {operator}(x) }}"
     first, last = np.array([low, high], np.float32).view(np.int32)
@@ -34,27 +37,31 @@ def peak(operator: str, low: float, high: float) -> float:
 def fused_lstm(
     b: Builder, x: str, lengths: str, inward: Weights, recurrent: Weights, bias: Weights
 ) -> str:
-    """The first output of an LSTM node with these inputs. `x` is bounded."""
+    """Build the fused node, and return the LSTM's output sequence. `x` must lie in [-1, 1].
+
+    `inward`, `recurrent` and `bias` are the ONNX operator's W, R and B.
+    """
     directions, _, hidden = recurrent.shape
 
     def widened(weights: Weights) -> list[str]:
+        """Pad weights for the extra columns and units, and add them quantised, with scales."""
         gates: Weights = weights.reshape(directions, 4, hidden, -1)
-        gates = np.pad(gates, [(0, 0), (0, 0), (0, 2), (0, 2)]).reshape(
-            directions, 4 * (hidden + 2), -1
-        )
+        gates = np.pad(gates, [(0, 0), (0, 0), (0, 2), (0, 2)])
+        gates = gates.reshape(directions, 4 * (hidden + 2), -1)
         steps, scales = map(np.stack, zip(*(quantized(one.T) for one in gates), strict=True))
         return list(map(b.constant, (steps, scales, np.zeros(scales.shape, np.int8))))
 
     def for_each_row(values: Weights, *leading: str) -> str:
+        """Broadcast `values` over the `leading` dimensions."""
         return b.op("Expand", b.constant(values), b.op("Concat", *leading, b.constant([1]), axis=0))
 
     # ONNX's gates are input, output, forget and cell. The new units keep the cell that they have.
     biases = np.zeros((directions, 2, 4, hidden + 2), np.float32)
     biases[..., :hidden] = bias.reshape(directions, 2, 4, hidden)
     biases[:, 0, :, hidden:] = [[-_SATURATED], [peak("Sigmoid", 14, 20)], [_SATURATED], [0]]
-    ways, batch = b.constant([directions]), b.op("Shape", x, start=1, end=2)
+    n_directions, batch = b.constant([directions]), b.op("Shape", x, start=1, end=2)
     state = [
-        for_each_row(np.pad(_EDGES * edge, (hidden, 0)), ways, batch)
+        for_each_row(np.pad(_EDGES * edge, (hidden, 0)), n_directions, batch)
         for edge in (1, peak("Tanh", 7, 10))
     ]
     x = b.op("Concat", x, for_each_row(_EDGES * _INPUT_EDGE, b.op("Shape", x, end=2)), axis=2)

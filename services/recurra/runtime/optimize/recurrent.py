@@ -1,7 +1,8 @@
-"""Tune a portable graph when it is loaded, so that stored models gain from later work.
+"""Optimises and quantises a portable graph as it is loaded.
 
-Recurrent nodes become matrix products, which may then be int8, or a fused int8 node. A node that is
-not exactly one of `cells` is left as it is.
+Doing so at load time lets stored models gain from later releases. Recurrent nodes become matrix
+products, which may then be int8, or a fused int8 node. A node that does not match one of `cells`
+exactly is left as it is.
 """
 
 from collections import defaultdict
@@ -16,6 +17,8 @@ from recurra.runtime.builder import CONTRIB_DOMAIN, Builder, Term, Weights
 from recurra.runtime.optimize.cells import Cell, Gates, Project, cell_of
 from recurra.runtime.optimize.fused_lstm import fused_lstm
 
+# The inputs of an ONNX recurrent node are X, W, R, B, lengths, the initial state and peepholes.
+_WEIGHTS, _RECURRENT, _LENGTHS, _STATE, _PEEPHOLES = slice(1, 4), 2, 4, 5, 7
 _RESHAPES = {"Identity", "Reshape", "Squeeze", "Transpose", "Unsqueeze"}
 _MAX_FOLDED_BYTES = 128 * 2**20
 # On whole sequences, a narrower layer is faster as the fused float node than as an int8 loop.
@@ -24,31 +27,31 @@ _NARROWEST_QUANTIZED = 64  # a thinner product is too cheap to be worth the roun
 
 
 def optimize(model: onnx.ModelProto, *, one_step: bool, int8: bool) -> onnx.ModelProto:
-    """A faster form of `model`. With `one_step`, it takes only a time axis of length 1."""
-    graph = model.graph
-    tuner = _Tuner(graph, int8)
-    for node in graph.node:
-        cell = tuner.cell(node)
+    """Return a faster form of `model`. With `one_step`, it takes only a time axis of length 1."""
+    optimizer = _Optimizer(model.graph, int8)
+    for node in model.graph.node:
+        cell = optimizer.cell(node)
         if cell and one_step:
-            tuner.expand_step(node, cell)
-        elif cell and tuner.should_fuse(node):
-            tuner.fuse(node)
-        elif cell and tuner.should_scan(node, cell):
-            tuner.expand_whole(node, cell)
-        elif not tuner.quantize(node):
-            tuner.builder.nodes.append(node)
-    constants = [*graph.initializer, *tuner.builder.constants]
-    tuned = helper.make_graph(tuner.builder.nodes, graph.name, graph.input, graph.output, constants)
-    opsets = [*model.opset_import, helper.make_opsetid(CONTRIB_DOMAIN, 1)]
-    return helper.make_model(tuned, opset_imports=opsets, ir_version=model.ir_version)
+            optimizer.expand_step(node, cell)
+        elif cell and optimizer.should_fuse(node):
+            optimizer.fuse(node)
+        elif cell and optimizer.should_scan(node, cell):
+            optimizer.expand_whole(node, cell)
+        elif not optimizer.quantize(node):
+            optimizer.builder.nodes.append(node)
+    optimized = optimizer.builder.replace_graph(model)
+    optimized.opset_import.append(helper.make_opsetid(CONTRIB_DOMAIN, 1))
+    return optimized
 
 
 def _is_whole(node: onnx.NodeProto) -> bool:
-    """Whether a recurrent node has lengths, and no state in or out."""
-    return any(node.input[4:5]) and not any([*node.input[5:], *node.output[1:]])
+    """Return whether a recurrent node runs whole sequences: lengths in, and no state in or out."""
+    return any(node.input[_LENGTHS:_STATE]) and not any([*node.input[_STATE:], *node.output[1:]])
 
 
-class _Tuner:
+class _Optimizer:
+    """Rewrites the nodes of one graph into `builder`."""
+
     def __init__(self, graph: onnx.GraphProto, int8: bool) -> None:
         self.builder = Builder((f"tuned_{number}" for number in count()), int8)
         self._producers = {output: node for node in graph.node for output in node.output}
@@ -58,7 +61,7 @@ class _Tuner:
                 self._consumers[name].append(node)
         for output in graph.output:
             self._consumers[output.name].append(None)
-        self._fused: set[str] = set()
+        self._fused: set[str] = set()  # the outputs of Add nodes that became a product's bias
         self._tensors = {tensor.name: tensor for tensor in graph.initializer}
         for node in graph.node:  # weights stored as float16
             widens = node.op_type == "Cast" and node.attribute[0].i == onnx.TensorProto.FLOAT
@@ -66,29 +69,35 @@ class _Tuner:
                 self._tensors[node.output[0]] = self._tensors[node.input[0]]
 
     def cell(self, node: onnx.NodeProto) -> Cell | None:
-        """If it is a recurrent node that can be rewritten."""
-        if len(node.input) < 4 or any(node.input[7:]):
-            return None
-        return cell_of(node) if all(name in self._tensors for name in node.input[1:4]) else None
+        """Return the node's cell, if it is recurrent with constant weights and no peepholes."""
+        weights = node.input[_WEIGHTS]
+        constant = len(weights) == 3 and all(name in self._tensors for name in weights)
+        return cell_of(node) if constant and not any(node.input[_PEEPHOLES:]) else None
 
     def should_fuse(self, node: onnx.NodeProto) -> bool:
-        wide = self._tensors[node.input[2]].dims[2] >= _NARROWEST_QUANTIZED
+        """Return whether a recurrent node should become the fused int8 LSTM."""
+        wide = self._tensors[node.input[_RECURRENT]].dims[2] >= _NARROWEST_QUANTIZED
         fits = node.op_type == "LSTM" and _is_whole(node) and self._bounded(node.input[0])
         return self.builder.int8 and wide and fits
 
     def fuse(self, node: onnx.NodeProto) -> None:
-        inward, recurrent, bias = map(self._weights, node.input[1:4])
-        y = fused_lstm(self.builder, node.input[0], node.input[4], inward, recurrent, bias)
+        """Rewrite an LSTM node as the fused int8 one."""
+        inward, recurrent, bias = map(self._weights, node.input[_WEIGHTS])
+        y = fused_lstm(self.builder, node.input[0], node.input[_LENGTHS], inward, recurrent, bias)
         self.builder.rename(y, node.output[0])
 
     def should_scan(self, node: onnx.NodeProto, cell: Cell) -> bool:
+        """Return whether a recurrent node should become a Scan loop of matrix products."""
         if not _is_whole(node):
             return False
-        wide = self._tensors[node.input[2]].dims[2] >= _NARROWEST_SCANNED
+        wide = self._tensors[node.input[_RECURRENT]].dims[2] >= _NARROWEST_SCANNED
         return not cell.fusable or (wide and self.builder.int8)
 
     def quantize(self, node: onnx.NodeProto) -> bool:
-        """Rewrite a large product with constant weights, with the bias that follows it, in int8."""
+        """Rewrite in int8 a large product with constant weights, and the bias that follows it.
+
+        Returns False if the node must be kept as it is.
+        """
         if node.output[0] in self._fused:
             return True
         if not self.builder.int8 or node.op_type != "MatMul" or node.input[1] not in self._tensors:
@@ -108,26 +117,26 @@ class _Tuner:
         return True
 
     def expand_step(self, node: onnx.NodeProto, cell: Cell) -> None:
+        """Rewrite a recurrent node as the matrix products of a single time step."""
         b = self.builder
-        (inward,), (recurrent,), (bias,) = map(self._weights, node.input[1:4])
-        state = node.input[5 : 5 + cell.state_parts]  # each [1, batch, hidden], like x
-        gates = Gates(
-            b,
-            self._projector(node.input[0], inward.T),
-            Term(state[0], recurrent.T, cell.bounded),
-            bias,
-        )
-        state = cell.step(b, gates, state)
+        (inward,), (recurrent,), (bias,) = map(self._weights, node.input[_WEIGHTS])
+        state = node.input[_STATE:][: cell.state_parts]  # each [1, batch, hidden], like x
+        hidden = Term(state[0], recurrent.T, cell.bounded)
+        project = self._projector(node.input[0], inward.T)
+        state = cell.step(b, Gates(b, project, hidden, bias), state)
         y = b.op("Unsqueeze", state[0], b.constant([1]))
         for value, name in zip([y, *state], node.output, strict=False):
             if name:
                 b.rename(value, name)
 
     def expand_whole(self, node: onnx.NodeProto, cell: Cell) -> None:
-        b, x, lengths = self.builder, node.input[0], node.input[4]
+        """Rewrite a recurrent node as one Scan loop for each direction."""
+        b, x, lengths = self.builder, node.input[0], node.input[_LENGTHS]
         lengths = b.op("Cast", lengths, to=onnx.TensorProto.INT64)
         outputs = []
-        for backward, weights in enumerate(zip(*map(self._weights, node.input[1:4]), strict=True)):
+        for backward, weights in enumerate(
+            zip(*map(self._weights, node.input[_WEIGHTS]), strict=True)
+        ):
             if backward:  # mirrored within each row's length, so padding stays last
                 mirrored = b.op("ReverseSequence", x, lengths)
                 self._producers[mirrored] = helper.make_node("Identity", [x], [mirrored])
@@ -138,10 +147,13 @@ class _Tuner:
         b.rename(b.op("Concat", *outputs, axis=1), node.output[0])
 
     def _scan(self, cell: Cell, x: str, inward: Weights, recurrent: Weights, bias: Weights) -> str:
-        """[time, batch, hidden]. The input's products are made for all steps at once."""
+        """Build one direction's loop, whose output is [time, batch, hidden].
+
+        The input's products are computed for all steps at once, outside the loop.
+        """
         b = self.builder
         body, project = Builder(b.names, b.int8), self._projector(x, inward.T)
-        scanned: dict[str, str] = {}  # outside the loop, by its name inside
+        scanned: dict[str, str] = {}  # each scanned value's name outside the loop, by that inside
 
         def project_outside(columns: slice, terms: Sequence[Term], bias: Weights) -> str:
             name = next(b.names)
@@ -149,25 +161,22 @@ class _Tuner:
             return body.linear(terms, plus=name)
 
         state = [next(b.names) for _ in range(cell.state_parts)]
-        after = cell.step(
-            body,
-            Gates(body, project_outside, Term(state[0], recurrent.T, cell.bounded), bias),
-            state,
-        )
+        hidden = Term(state[0], recurrent.T, cell.bounded)
+        after = cell.step(body, Gates(body, project_outside, hidden, bias), state)
         after.append(body.op("Identity", after[0]))
         inputs, outputs = (
             [helper.make_tensor_value_info(name, onnx.TensorProto.FLOAT, None) for name in names]
             for names in ([*state, *scanned], after)
         )
         loop = helper.make_graph(body.nodes, next(b.names), inputs, outputs, body.constants)
-        shape = b.op(
-            "Concat", b.op("Shape", x, start=1, end=2), b.constant(recurrent.shape[1:]), axis=0
-        )
+        batch = b.op("Shape", x, start=1, end=2)
+        shape = b.op("Concat", batch, b.constant(recurrent.shape[1:]), axis=0)
         start = [b.op("ConstantOfShape", shape)] * len(state)
         given = [*start, *scanned.values()]
         return b.many("Scan", given, len(after), body=loop, num_scan_inputs=len(scanned))[-1]
 
     def _projector(self, x: str, weights: Weights) -> Project:
+        """Return a function that projects `x` for a gate. Embeddings become table look-ups."""
         b, source = self.builder, self._producers.get(x)
         bounded = self._bounded(x)
 
@@ -188,7 +197,7 @@ class _Tuner:
         return look_up
 
     def _bounded(self, value: str) -> bool:
-        """Whether `value` is sure to lie in [-1, 1]."""
+        """Return whether `value` is sure to lie in [-1, 1]."""
         node = self._producers.get(value)
         if node is None:
             return False
