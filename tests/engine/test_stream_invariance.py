@@ -124,7 +124,9 @@ def test_a_full_batch_equals_each_alone(replicas):
         inputs = [
             noise_audio(AudioFormat(rates[n % 3]), n / 100 if n else 35, n) for n in range(70)
         ]
-    expected = [predict_alone(replicas[0], one) for one in inputs]
+    distinct = {repr(one): one for one in inputs}  # many of the short ones are repeats
+    alone = {key: predict_alone(replicas[0], one) for key, one in distinct.items()}
+    expected = [alone[repr(one)] for one in inputs]
     assert sum(map(bool, expected)) > len(inputs) / 2
     for model in replicas:
         together = predict_all(Engine(LIMITS), model, inputs, decoding)
