@@ -46,7 +46,7 @@ def streamed(client, waves, form=PHONE, **decoding):
     def one(wave):
         chunks = chunked(pcm(wave), form)
         updates = client.stream(NAME, chunks, audio=form, decoding=Decoding(**decoding))
-        return Result.of([item for update in updates for item in update.final]).text
+        return Result([item for update in updates for item in update.final]).text
 
     return list(map(one, waves))
 

@@ -28,11 +28,11 @@ from recurra.client import FLUSH, AsyncClient, AudioFormat, Client, Decoding, er
 from recurra.client.replay import Replay
 from recurra.kinds.chunks import cost, split
 from recurra.kinds.columns import output_size
-from recurra.kinds.passages import Passage
-from recurra.kinds.results import without_first
+from recurra.kinds.passages import PASSAGES, Passage
 from recurra.store.store import Store
 from recurra.v1 import inference_pb2 as pb
-from recurra.wire.results import read_tokens, read_utterances
+from recurra.wire.results.tokens import CODEC as TOKEN_CODEC
+from recurra.wire.results.utterances import CODEC as UTTERANCE_CODEC
 
 PHONE = AudioFormat(8000, "mulaw")
 SONG = raw_audio(tone_audio(["do", "re", "mi", "a"] * 12), PHONE)
@@ -270,7 +270,7 @@ def test_the_documented_steps_resume_a_single_stream_from_any_language(root, sto
     size, results, checkpoint, replayed = cost(chunks[0]), [], pb.Checkpoint(), []
 
     def keep(response):
-        results.extend((read_utterances if speech else read_tokens)(response.final))
+        results.extend((UTTERANCE_CODEC.read if speech else TOKEN_CODEC.read)(response.final))
         if response.HasField("checkpoint"):
             checkpoint.CopyFrom(response.checkpoint)
 
@@ -336,7 +336,7 @@ def test_the_replay_is_exactly_the_input_past_the_checkpoint(chunks, data):
 
 def test_a_translation_may_be_cut_anywhere_when_it_comes_again():
     passages = [Passage("ab", 0, 1, 1), Passage("c", 0, 1, 0, True), Passage(" d", 2, 3, 1, True)]
-    rests = [without_first(passages, size) for size in range(output_size(passages) + 1)]
+    rests = [PASSAGES.without_first(passages, size) for size in range(output_size(passages) + 1)]
     assert ["".join(p.text + "." * p.done for p in rest) for rest in rests] == [
         "abc. d."[n:] for n in range(8)
     ]

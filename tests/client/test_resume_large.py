@@ -14,7 +14,8 @@ from recurra.catalog.local import Local
 from recurra.client import Client, errors
 from recurra.kinds.tensors import Tensors
 from recurra.v1 import inference_pb2 as pb
-from recurra.wire.tensors import read_answers, write_tensors
+from recurra.wire.results.tensors import CODEC as TENSOR_CODEC
+from recurra.wire.tensors import write_tensors
 
 
 def test_a_stream_with_megabytes_of_state_survives_a_kill_and_its_client_stays_small(tmp_path):
@@ -55,7 +56,7 @@ def test_the_documented_steps_resume_a_large_state_within_default_message_limits
     resume = pb.StreamSeriesRequest(config=config, resume={"delivered": 1})
     with Server(tmp_path) as server:
         responses = connect(server).StreamSeries(iter([*back, resume, one]))
-        assert totals(a for r in responses for a in read_answers(r.final)) == [2]
+        assert totals(a for r in responses for a in TENSOR_CODEC.read(r.final)) == [2]
         for requests, message in (
             ([*back[1:], resume], "damaged"),
             (back[:1] * 18, "over the limit"),

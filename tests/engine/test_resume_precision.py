@@ -19,8 +19,9 @@ from recurra.client import FLUSH, Client, Decoding, Token, Utterance, Word, erro
 from recurra.client.replay import Replay
 from recurra.engine import checkpointing
 from recurra.engine.engine import Engine
-from recurra.engine.overlap import Overlap, Prefix
+from recurra.engine.overlap import Prefix
 from recurra.engine.streams import Failure
+from recurra.kinds.base import Overlap
 from recurra.runtime.device import Device
 from recurra.store.store import Store
 
@@ -104,7 +105,8 @@ def replay_of(model, config, delivered):
     stream = engine.open(call := engine.start_call(), 0, model, config)
     replay.advance(0, [checkpointing.on_opening(stream, b"")[0].data])
     engine.end_call(call)
-    replay.note_passages(delivered)
+    if delivered:
+        replay.note_parts(delivered)
     return replay
 
 

@@ -28,7 +28,7 @@ from recurra.export.modules import publish
 from recurra.export.outside import reading
 from recurra.export.outside.importing import import_model
 from recurra.kinds.signature import Hints
-from recurra.kinds.tensors import CODES
+from recurra.kinds.tensors import DTYPES
 from recurra.runtime.device import Device
 from recurra.runtime.optimize.convolutions import as_products
 from recurra.runtime.session import Graph
@@ -137,7 +137,7 @@ def test_every_call_takes_tensors_up_to_the_limit(server):
 
 @given(
     arrays.arrays(
-        st.sampled_from(list(CODES)), arrays.array_shapes(min_dims=0), elements=st.booleans()
+        st.sampled_from(list(DTYPES)), arrays.array_shapes(min_dims=0), elements=st.booleans()
     )
 )
 def test_arrays_and_lists_survive_packing(array):

@@ -23,7 +23,7 @@ from recurra.client import Client, errors
 from recurra.core.limits import MAX_MESSAGE_BYTES, STREAM_CREDIT
 from recurra.v1 import inference_pb2 as pb
 from recurra.v1.inference_pb2_grpc import InferenceStub
-from recurra.wire.results import read_tokens
+from recurra.wire.results.tokens import CODEC as TOKEN_CODEC
 
 WORDS, CLOSE = pb.CHUNK_KIND_WORDS, pb.CHUNK_KIND_CLOSE
 
@@ -58,11 +58,13 @@ def bystander(server):
 def test_stream_text_predict_and_local_agree(stub, store, model):
     expected = Local(store.root).predict(model, TEXT).tokens
     whole = stub.Predict(pb.PredictRequest(model=model, inputs=[pb.Input(text=TEXT)]))
-    assert read_tokens(whole.results[0].tokens) == expected
+    assert TOKEN_CODEC.read(whole.results[0].tokens) == expected
     assert all(TEXT[token.start : token.end] == token.text for token in expected)
     requests = [first(model), *(pb.StreamTextRequest(text=character) for character in TEXT)]
     responses = list(stub.StreamText(iter(requests)))
-    assert [token for response in responses for token in read_tokens(response.final)] == expected
+    assert [
+        token for response in responses for token in TOKEN_CODEC.read(response.final)
+    ] == expected
     assert responses[0].model == whole.model == f"{model}@1"
 
 

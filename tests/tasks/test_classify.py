@@ -17,7 +17,7 @@ from recurra.tasks.classify import data
 from recurra.tasks.classify.recipe import ClassifyRecipe
 from recurra.tasks.classify.training import ClassifyTraining, _tokenise
 from recurra.v1 import inference_pb2 as pb
-from recurra.wire.results import read_verdicts
+from recurra.wire.results.verdicts import CODEC as VERDICT_CODEC
 
 EXPECTED = [("Good, né", "yes"), ('a "b"; c', "no"), ("d", "yes"), ("e", "no")]
 CSV = '"Good, né",yes\n"a ""b""; c",no\nd,yes\ne,no\n'
@@ -130,11 +130,11 @@ def test_the_running_verdict_is_that_of_the_text_so_far(server, name):
             stream.send(word)
             wanted = client.predict(name, "".join(words[:count])).verdicts
             assert stream.receive() == ([], wanted)
-            assert read_verdicts([call.ask(pb.StreamTextRequest(text=word)).running]) == wanted
+            assert VERDICT_CODEC.read([call.ask(pb.StreamTextRequest(text=word)).running]) == wanted
         stream.flush()
         assert stream.receive() == (wanted, [])
     ended = call.ask(pb.StreamTextRequest(close=True))
-    assert (read_verdicts(ended.verdicts), ended.HasField("running")) == (wanted, False)
+    assert (VERDICT_CODEC.read(ended.verdicts), ended.HasField("running")) == (wanted, False)
 
 
 @pytest.mark.parametrize("name", ["classifier-causal-mean", "classifier-last"])

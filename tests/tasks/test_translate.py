@@ -16,7 +16,7 @@ from recurra.tasks.translate.recipe import TranslateRecipe
 from recurra.text import sentences
 from recurra.v1 import inference_pb2 as pb
 from recurra.v1.inference_pb2_grpc import InferenceStub
-from recurra.wire.results import read_passages
+from recurra.wire.results.passages import CODEC as PASSAGE_CODEC
 
 TSV = 'Hi.\t嗨。\tcredit\n"Go," I said.\t“走”\tcredit\n"Yes."\t是\tcredit\n'
 EXPECTED = [("Hi.", "嗨。"), ('"Go," I said.', "“走”"), ('"Yes."', "是")]
@@ -139,7 +139,8 @@ async def test_every_interface_gives_the_same_translation(server, store):
     requests = [pb.StreamTextRequest(config=config), *(pb.StreamTextRequest(text=c) for c in TEXT)]
     responses = InferenceStub(grpc.insecure_channel(server.address)).StreamText(iter(requests))
     assert (
-        join_passages(p for r in responses for p in read_passages(r.passages)) == expected.passages
+        join_passages(p for r in responses for p in PASSAGE_CODEC.read(r.passages))
+        == expected.passages
     )
 
 

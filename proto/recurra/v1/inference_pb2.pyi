@@ -80,7 +80,7 @@ class _ChunkKindEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_ChunkKind.V
     CHUNK_KIND_TEXT: _ChunkKind.ValueType  # 1
     """One string of raw text."""
     CHUNK_KIND_WORDS: _ChunkKind.ValueType  # 2
-    """Any number of ready words."""
+    """Any number of pre-tokenised words."""
     CHUNK_KIND_FLUSH: _ChunkKind.ValueType  # 3
     CHUNK_KIND_CLOSE: _ChunkKind.ValueType  # 4
     """Flush, and end the stream once all its input is answered."""
@@ -97,7 +97,7 @@ CHUNK_KIND_UNSPECIFIED: ChunkKind.ValueType  # 0
 CHUNK_KIND_TEXT: ChunkKind.ValueType  # 1
 """One string of raw text."""
 CHUNK_KIND_WORDS: ChunkKind.ValueType  # 2
-"""Any number of ready words."""
+"""Any number of pre-tokenised words."""
 CHUNK_KIND_FLUSH: ChunkKind.ValueType  # 3
 CHUNK_KIND_CLOSE: ChunkKind.ValueType  # 4
 """Flush, and end the stream once all its input is answered."""
@@ -143,7 +143,7 @@ class Token(_message.Message):
     BOUNDARY_FIELD_NUMBER: _builtins.int
     text: _builtins.str
     start: _builtins.int
-    """Code points from the start of the input. Ready words count as if a space followed each."""
+    """Code points from the start of the input. Pre-tokenised words count as if a space followed each."""
     end: _builtins.int
     label: _builtins.str
     score: _builtins.float
@@ -362,7 +362,7 @@ class Word(_message.Message):
     """From the start of the audio."""
     end_s: _builtins.float
     confidence: _builtins.float
-    """The least probability among its letters."""
+    """The least probability among its characters."""
     def __init__(
         self,
         *,
@@ -482,7 +482,7 @@ Global___Audio: _TypeAlias = Audio  # noqa: Y015
 
 @_typing.final
 class TensorSpec(_message.Message):
-    """One stream's share of a model's input or output, so it has no batch axis."""
+    """One stream's part of a model's input or output, so it has no batch axis."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -573,7 +573,7 @@ class TensorColumns(_message.Message):
     def layouts(self) -> _containers.RepeatedCompositeFieldContainer[Global___Layout]: ...
     @_builtins.property
     def layout(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
-        """For each entry of `data`, its place in `layouts`."""
+        """For each entry of `data`, its index in `layouts`."""
 
     @_builtins.property
     def data(self) -> _containers.RepeatedScalarFieldContainer[_builtins.bytes]: ...
@@ -954,7 +954,7 @@ Global___Progress: _TypeAlias = Progress  # noqa: Y015
 
 @_typing.final
 class Resume(_message.Message):
-    """Carries a stream on. The input past the checkpoint's position must follow."""
+    """Resumes a stream. The input past the checkpoint's position must follow."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -1057,7 +1057,7 @@ class StreamTextResponse(_message.Message):
     RUNNING_FIELD_NUMBER: _builtins.int
     CHECKPOINT_PART_FIELD_NUMBER: _builtins.int
     keep_provisional: _builtins.bool
-    """The server was busy and made no new guess, so the last one stands. Never set with finals."""
+    """The server was busy and made no new partial result, so the last one stands. Never set with finals."""
     model: _builtins.str
     """NAME@VERSION, in the first response."""
     @_builtins.property
@@ -1066,7 +1066,7 @@ class StreamTextResponse(_message.Message):
 
     @_builtins.property
     def provisional(self) -> _containers.RepeatedCompositeFieldContainer[Global___Token]:
-        """A guess at what follows the finals. It replaces the whole of the last guess."""
+        """The partial result, which follows the finals. It replaces the whole of the last one."""
 
     @_builtins.property
     def passages(self) -> _containers.RepeatedCompositeFieldContainer[Global___Passage]:
@@ -1164,7 +1164,7 @@ class StreamSpeechResponse(_message.Message):
     CHECKPOINT_FIELD_NUMBER: _builtins.int
     CHECKPOINT_PART_FIELD_NUMBER: _builtins.int
     interim: _builtins.str
-    """A guess at the utterance that has not ended. It replaces the last guess."""
+    """The partial result for the utterance that has not ended. It replaces the last one."""
     model: _builtins.str
     """NAME@VERSION, in the first response."""
     @_builtins.property
@@ -1316,7 +1316,7 @@ Global___OpenStreams: _TypeAlias = OpenStreams  # noqa: Y015
 
 @_typing.final
 class MultiplexRequest(_message.Message):
-    """Each stream starts with a credit of 65,536. Text costs its code points, a ready word its code
+    """Each stream starts with a credit of 65,536. Text costs its code points, a word its code
     points and 4, bytes 1 for each 32 bytes begun, tensors the same and 16, and every chunk but a
     close or cancel at least 1.
     Responses give credit back. A stream that overspends fails. A client that counts credit as
@@ -1629,7 +1629,7 @@ class MultiplexResponse(_message.Message):
     def final(self) -> Global___TokenColumns: ...
     @_builtins.property
     def provisional(self) -> Global___TokenColumns:
-        """Replaces each stream's last guess. If absent, no guess was made: a stream's last one stands,
+        """Replaces each stream's partial result. If absent, none was made: a stream's last one stands,
         unless it has finals here.
         """
 
@@ -1790,6 +1790,9 @@ class ModelInfo(_message.Message):
     PRECISION_FIELD_NUMBER: _builtins.int
     LABELS_FIELD_NUMBER: _builtins.int
     PROBLEM_FIELD_NUMBER: _builtins.int
+    INPUT_KIND_FIELD_NUMBER: _builtins.int
+    RESULT_KIND_FIELD_NUMBER: _builtins.int
+    TENSOR_INPUTS_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     version: _builtins.int
     task: _builtins.str
@@ -1802,12 +1805,20 @@ class ModelInfo(_message.Message):
     precision: _builtins.str
     problem: _builtins.str
     """Why a listed model cannot be served, if it cannot."""
+    input_kind: _builtins.str
+    """text, prompt (text to continue), document (text that a flush ends), audio, image or tensors."""
+    result_kind: _builtins.str
+    """The field of `Result` that it fills: tokens, passages, utterances, verdicts or tensors."""
     @_builtins.property
     def scores(self) -> _containers.ScalarMap[_builtins.str, _builtins.float]:
         """On the dev set, as served."""
 
     @_builtins.property
     def labels(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]: ...
+    @_builtins.property
+    def tensor_inputs(self) -> _containers.RepeatedCompositeFieldContainer[Global___TensorInput]:
+        """For a model that takes tensors."""
+
     def __init__(
         self,
         *,
@@ -1822,11 +1833,37 @@ class ModelInfo(_message.Message):
         precision: _builtins.str = ...,
         labels: _abc.Iterable[_builtins.str] | None = ...,
         problem: _builtins.str = ...,
+        input_kind: _builtins.str = ...,
+        result_kind: _builtins.str = ...,
+        tensor_inputs: _abc.Iterable[Global___TensorInput] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["credit", b"credit", "device", b"device", "labels", b"labels", "license", b"license", "name", b"name", "precision", b"precision", "problem", b"problem", "recipe_json", b"recipe_json", "scores", b"scores", "task", b"task", "version", b"version"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["credit", b"credit", "device", b"device", "input_kind", b"input_kind", "labels", b"labels", "license", b"license", "name", b"name", "precision", b"precision", "problem", b"problem", "recipe_json", b"recipe_json", "result_kind", b"result_kind", "scores", b"scores", "task", b"task", "tensor_inputs", b"tensor_inputs", "version", b"version"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___ModelInfo: _TypeAlias = ModelInfo  # noqa: Y015
+
+@_typing.final
+class TensorInput(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    NAME_FIELD_NUMBER: _builtins.int
+    DTYPE_FIELD_NUMBER: _builtins.int
+    name: _builtins.str
+    dtype: _builtins.str
+    """As in a `TensorSpec`."""
+    def __init__(
+        self,
+        *,
+        name: _builtins.str = ...,
+        dtype: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["dtype", b"dtype", "name", b"name"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___TensorInput: _TypeAlias = TensorInput  # noqa: Y015

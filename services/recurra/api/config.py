@@ -1,4 +1,4 @@
-"""What a caller settles when it opens a stream."""
+"""The settings that a stream is opened with."""
 
 from typing import NamedTuple
 
@@ -7,12 +7,15 @@ from recurra.kinds.audio import AudioFormat
 
 
 class StreamConfig(NamedTuple):
+    """A stream's settings, which hold for its whole life."""
+
     finals_only: bool = False
     decoding: Decoding = MODELS_CHOICE
     audio: AudioFormat | None = None  # set for a stream of audio, and for no other
     resumable: bool = False  # it gets checkpoints
 
     def checked(self) -> "StreamConfig":
+        """Validate the settings, and return them in a hashable form."""
         if self.decoding is MODELS_CHOICE and self.audio is None:
             return self
         audio = self.audio and self.audio.checked()

@@ -1,4 +1,4 @@
-"""How a caller wants text to be searched for, or sampled."""
+"""A caller's settings for beam search and sampling."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -22,7 +22,7 @@ _LISTS = {
 
 
 class Decoding(NamedTuple):
-    """A setting left as it is here is the model's to choose."""
+    """Settings for search and sampling. The model chooses any that is left at its default."""
 
     beam: int = 0  # 1 is greedy search
     alternatives: int = 0  # how many of the best answers to list, with their scores
@@ -40,7 +40,7 @@ class Decoding(NamedTuple):
     score_only: bool = False  # score the input, and write nothing
 
     def checked(self) -> "Decoding":
-        """The same settings, valid and hashable."""
+        """Validate the settings, and return them in a hashable form."""
         if self is MODELS_CHOICE:
             return self
         for name, limit in _WHOLE_NUMBERS.items():
@@ -57,14 +57,14 @@ class Decoding(NamedTuple):
         return self._replace(**lists, score_only=bool(self.score_only))  # type: ignore[arg-type]
 
     def only(self, model: str, *taken: str) -> None:
-        """Refuse any setting but those `taken`."""
+        """Refuse any setting but those `taken`. `model` is the subject of the error message."""
         if self is not MODELS_CHOICE:
             for name, value, usual in zip(self._fields, self, MODELS_CHOICE, strict=True):
                 if value != usual and name not in taken:
                     raise BadInput(f"{model} takes no {name}")
 
     def width(self, usual: int) -> int:
-        """The beam to search with, for a model whose own is `usual`."""
+        """Return the beam width to search with, for a model whose own is `usual`."""
         beam = self.beam or max(usual, self.alternatives)
         if self.alternatives > beam:
             raise BadInput(f"a beam of {beam} cannot give {self.alternatives} alternatives")
@@ -75,6 +75,7 @@ MODELS_CHOICE = Decoding()
 
 
 def _texts(name: str, texts: Sequence[str], limit: int) -> tuple[str, ...]:
+    """Validate a setting that is a list of at most `limit` strings."""
     if isinstance(texts, str) or not all(isinstance(text, str) for text in texts):
         raise BadInput(f"{name} is a list of str, not {texts!r:.60}")
     if len(texts) > limit:

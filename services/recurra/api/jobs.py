@@ -6,6 +6,8 @@ from typing import NamedTuple
 
 
 class JobState(StrEnum):
+    """Where a training job is in its life."""
+
     QUEUED = "queued"
     RUNNING = "running"
     PUBLISHING = "publishing"  # too late to cancel
@@ -15,10 +17,13 @@ class JobState(StrEnum):
 
     @property
     def over(self) -> bool:
+        """Whether the job has ended, in any way."""
         return self in (JobState.SUCCEEDED, JobState.FAILED, JobState.CANCELLED)
 
 
 class JobSpec(NamedTuple):
+    """What to train, as it is submitted to a trainer."""
+
     task: str
     name: str
     train: str  # relative to the upload, or to the trainer's data folder if there is none
@@ -31,6 +36,8 @@ class JobSpec(NamedTuple):
 
 
 class Job(NamedTuple):
+    """The status of a submitted training job."""
+
     id: int
     task: str
     name: str
@@ -44,13 +51,13 @@ class Job(NamedTuple):
 
 
 class Watcher:
-    """Hears how a run is going. This one does nothing about it."""
+    """Receives a training run's progress. This base class ignores it."""
 
     def advanced(self, done: float, loss: float) -> None:
-        """A step is over. `done` runs from 0 to 1, and `loss` is the epoch's mean so far."""
+        """Report a step. `done` runs from 0 to 1, and `loss` is the epoch's mean so far."""
 
     def measured(self, done: float, **values: float) -> None:
-        """A step's `loss` and `gradient_norm`, or an epoch's `score`."""
+        """Report a step's `loss` and `gradient_norm`, or an epoch's `score`."""
 
     def say(self, message: str) -> None:
-        """Something that a user should read."""
+        """Report a message that a user should read."""

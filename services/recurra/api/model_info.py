@@ -7,6 +7,8 @@ from typing import Any
 
 @dataclass(frozen=True)
 class ModelInfo:
+    """Describes one version of a model: its task, dev scores, recipe and kinds of data."""
+
     name: str
     version: int = 0
     task: str = ""
@@ -19,7 +21,11 @@ class ModelInfo:
     precision: str = ""
     labels: Sequence[str] = ()
     problem: str = ""  # why a listed model cannot be served, if it cannot
+    input_kind: str = ""  # text, prompt, document, audio, image or tensors
+    result_kind: str = ""  # tokens, passages, utterances, verdicts or tensors
+    tensor_inputs: Mapping[str, str] = field(default_factory=dict)  # each one's dtype, by name
 
     @property
     def reference(self) -> str:
+        """NAME@VERSION, which names exactly this version."""
         return f"{self.name}@{self.version}"

@@ -1,33 +1,32 @@
-"""What a server's client and a local store both offer, so that callers need not care which."""
+"""The interface that `Client` and `Local` share, and how both group inputs into requests."""
 
 from collections.abc import Iterable, Iterator
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 from recurra.api.decoding import MODELS_CHOICE, Decoding
 from recurra.api.model_info import ModelInfo
 from recurra.core.errors import INPUT_ERRORS, BadInput, RecurraError
-from recurra.core.recording import Allowance, Recording
-from recurra.kinds.audio import Audio, AudioFormat
-from recurra.kinds.chunks import Arrays, Data, Sent, checked_cost, packed
-from recurra.kinds.image import Image
+from recurra.core.recording import Allowance, AudioFormat, Recording
+from recurra.kinds.base import REQUEST_SIZE
+from recurra.kinds.chunks import Arrays, Data, Sent, kind_of_input, packed
 from recurra.kinds.results import Result, Update
-from recurra.kinds.tensors import Tensors
 
-# The size of one request. It is below the message limit at 4 bytes a character, and at this many
-# bytes of audio to the unit.
 _REQUEST_INPUTS = 512
-REQUEST_SIZE = 262_144
-AUDIO_BYTES_A_SIZE = 8
 
 
 class Predictor(Protocol):
-    def models(self) -> list[ModelInfo]: ...
+    """Runs models, on a server or in this process."""
 
-    def model(self, model: str) -> ModelInfo: ...
+    def models(self) -> list[ModelInfo]:
+        """Describe the live version of every model."""
+
+    def model(self, model: str) -> ModelInfo:
+        """Load a model and describe it."""
 
     def predict_many(
         self, model: str, inputs: Iterable[Data], *, decoding: Decoding = MODELS_CHOICE
-    ) -> list[Result]: ...
+    ) -> list[Result]:
+        """Answer whole inputs, in order."""
 
     def stream(
         self,
@@ -37,20 +36,24 @@ class Predictor(Protocol):
         finals_only: bool = False,
         decoding: Decoding = MODELS_CHOICE,
         audio: AudioFormat | None = None,
-    ) -> Iterator[Update]: ...
+    ) -> Iterator[Update]:
+        """Send chunks as they come, and yield updates."""
 
 
 class Request(NamedTuple):
+    """The inputs of one `Predict` request."""
+
     inputs: list[Data]
     first: int  # how many inputs came before
-    fits: bool  # in a message; if not, it is a single input
+    fits: bool  # in a message; if not, it is a single input, which must be streamed
 
     def as_stream(self) -> tuple[Iterable[Sent], AudioFormat | None]:
-        (data,) = self.inputs
-        if not isinstance(data, Audio):
-            return [data], None
-        recording = Recording(data._replace(name=""), Allowance())
-        return recording.blocks(), recording.format
+        """Return the chunks and audio format with which to stream an input that does not fit."""
+        data: Any = self.inputs[0]
+        prepared = kind_of_input(data).prepare(data, Allowance())
+        if isinstance(prepared, Recording):
+            return prepared.blocks(), prepared.format
+        return [data], None
 
     def blame(self, error: RecurraError) -> RecurraError:
         """Make an error about one of this request's inputs name it as the caller knows it."""
@@ -66,14 +69,16 @@ class Request(NamedTuple):
 
 
 def requests(inputs: Iterable[Data | Arrays]) -> Iterator[Request]:
-    """Group inputs into requests."""
-    if isinstance(inputs, str | Audio | Image | Tensors | dict):
+    """Validate inputs, and group them into requests that each fit in a message."""
+    # `Audio`, `Image` and `Tensors` are named tuples, and so would pass for lists of inputs.
+    if isinstance(inputs, str | dict) or hasattr(inputs, "_fields"):
         raise BadInput("predict_many takes a list of inputs; use predict for one")
     group: list[Data] = []
     first = total = 0
     for index, given in enumerate(inputs):
         try:
-            size = _size(data := packed(given))
+            data = packed(given)
+            size = kind_of_input(data).request_size(data)
         except RecurraError as error:
             raise error.of_input(index, _name(given)) from None
         if group and (total + size > REQUEST_SIZE or len(group) == _REQUEST_INPUTS):
@@ -86,20 +91,5 @@ def requests(inputs: Iterable[Data | Arrays]) -> Iterator[Request]:
 
 
 def _name(data: object) -> str:
-    return data.name if isinstance(data, Audio | Image) else ""
-
-
-def _size(data: Data) -> int:
-    if isinstance(data, bytes):
-        raise BadInput("give a file's bytes as Audio(data) or Image(data)")
-    if isinstance(data, Image):
-        return 1 + len(data.data) // AUDIO_BYTES_A_SIZE
-    if isinstance(data, Tensors):
-        return checked_cost(data) + len(data.data) // AUDIO_BYTES_A_SIZE
-    if not isinstance(data, Audio):
-        return checked_cost(data)
-    allowance = Allowance()
-    recording = Recording(data._replace(name=""), allowance)
-    if recording.frames is None:  # it may need a request's whole allowance
-        return max(len(data.data) // AUDIO_BYTES_A_SIZE, REQUEST_SIZE)
-    return 1 + max(len(data.data) // AUDIO_BYTES_A_SIZE, int(allowance.share * REQUEST_SIZE))
+    """Return the name of the file that an input was read from, if it has one."""
+    return str(getattr(data, "name", "")) if isinstance(data, tuple) else ""

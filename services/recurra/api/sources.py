@@ -43,8 +43,11 @@ class _Source:
             self.waiting.pop()()
 
     def is_unreachable(self) -> bool:
-        """Whether no caller can pass this iterator again. Most iterators allow no weak reference,
-        and a pending read holds a strong one, so this counts references."""
+        """Return whether no caller can pass this iterator again.
+
+        Most iterators allow no weak reference, and a pending read holds a strong one, so this
+        counts references.
+        """
         pending_read = self.busy and isinstance(self.iterator, AsyncGeneratorType)
         return sys.getrefcount(self.iterator) <= 2 + pending_read  # our field, and the argument
 
@@ -58,6 +61,7 @@ class _Registry:
         self._set_aside: dict[int, _Source] = {}
 
     def acquire(self, iterator: Any) -> _Source:
+        """Register a reader of the iterator, and return its source."""
         key = id(iterator)
         with self._lock:
             source = self._in_use.get(key) or self._set_aside.pop(key, None) or _Source(iterator)
@@ -66,6 +70,7 @@ class _Registry:
         return source
 
     def release(self, source: _Source) -> None:
+        """Unregister a reader. The source is kept while it holds chunks for a later one."""
         key = id(source.iterator)
         with self._lock:
             source.readers -= 1
@@ -114,7 +119,7 @@ class ChunkReader:
         )
 
     def read(self) -> Any:
-        """The next chunk of a blocking iterator, or `END`."""
+        """Return the next chunk of a blocking iterator, or `END`."""
         source = self._source
         with source.changed:
             while self._must_wait():
@@ -130,7 +135,7 @@ class ChunkReader:
         return self._finish_read(item)
 
     async def read_async(self) -> Any:
-        """The next chunk of an asynchronous iterator, or `END`."""
+        """Return the next chunk of an asynchronous iterator, or `END`."""
         source = self._source
         while self._must_wait():
             source.waiting.append((turn := asyncio.Event()).set)
@@ -165,12 +170,14 @@ class ChunkReader:
         _registry.release(source)
 
     def _must_wait(self) -> bool:
+        """Return whether another reader is inside the iterator, and no chunk is at hand."""
         return self._source.busy and not (self._stopped or self._source.returned)
 
     def _take_returned(self) -> Any:
         return END if self._stopped else self._hand_over(self._source.returned.popleft())
 
     def _finish_read(self, item: Any) -> Any:
+        """Free the iterator, and return what it gave, or keep that if this reader has stopped."""
         source = self._source
         with source.changed:
             if self._stopped and item is not END:
@@ -183,6 +190,7 @@ class ChunkReader:
         return END
 
     def _hand_over(self, item: Any) -> Any:
+        """Record a chunk as unanswered and return it, or raise what the iterator raised."""
         if type(item) is _Raised:
             raise item.error
         if item is not END:

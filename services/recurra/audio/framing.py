@@ -20,7 +20,8 @@ from recurra.audio.pcm import SILENCE, to_mono
 from recurra.audio.resample import Samples, hop_of, margin, resample_hops
 from recurra.audio.utterances import Clock
 from recurra.kinds.audio import AudioFormat
-from recurra.kinds.chunks import Chunk, audio_cost
+from recurra.kinds.base import bytes_cost
+from recurra.kinds.chunks import Chunk
 
 _EARLIER_HOPS = FRAME_HOPS - 1
 
@@ -56,7 +57,7 @@ class Framing:
         self.lead_bytes = self._lead * form.frame_bytes
         """How much of the first step's context comes before the stream's first sample."""
         self.step_bytes = STEP_HOPS * self.hop * form.frame_bytes
-        self.step_cost = audio_cost(self.step_bytes)
+        self.step_cost = bytes_cost(self.step_bytes)
         self.context_bytes = self.lead_bytes + self._margin * form.frame_bytes
         self.step_s = STEP_HOPS * self.hop / form.rate
 

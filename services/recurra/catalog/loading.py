@@ -14,6 +14,7 @@ from recurra.runtime.device import Device
 from recurra.runtime.loader import Loader
 from recurra.store.listing import describe
 from recurra.store.manifest import Bundle
+from recurra.tasks.describe import with_kinds
 
 
 def load_model(name: str, version: int, bundle: Bundle, device: Device, limits: Limits) -> Model:
@@ -28,7 +29,7 @@ def load_model(name: str, version: int, bundle: Bundle, device: Device, limits: 
         cause = " ".join(str(error).split())
         raise DamagedModel(f"model {info.reference} cannot be loaded: {cause}") from error
     info = replace(info, device=device.name, precision=loader.precision, labels=pipeline.labels)
-    return Model(info, bundle.digest, pipeline, arena)
+    return Model(with_kinds(info), bundle.digest, pipeline, arena)
 
 
 def warm_up(model: Model) -> None:

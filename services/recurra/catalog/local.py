@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Iterator
 from pathlib import Path
+from typing import Any
 
 from recurra.api.config import StreamConfig
 from recurra.api.decoding import MODELS_CHOICE, Decoding
@@ -17,9 +18,9 @@ from recurra.engine.streams import Failure, Model, Reply
 from recurra.kinds.audio import AudioFormat
 from recurra.kinds.chunks import Arrays, Data, Sent, as_chunk, checked_cost
 from recurra.kinds.results import Result, Update, standing_partial
-from recurra.kinds.tokens import Token
 from recurra.runtime.device import choose_device
 from recurra.store.store import Store
+from recurra.tasks.describe import with_kinds
 
 LIMITS = Limits(max_streams=1024, max_predict_inputs=1024)
 
@@ -30,6 +31,7 @@ def predict_all(
     inputs: Iterable[Data | Arrays],
     decoding: Decoding = MODELS_CHOICE,
 ) -> list[Result]:
+    """Answer any number of inputs on an engine that the caller owns."""
     results = []
     for request in requests(inputs):
         try:
@@ -40,7 +42,10 @@ def predict_all(
 
 
 class Local:
-    """Has the methods of `recurra.client.Client` that need no server. For one thread."""
+    """Runs a store's models in this process, with the methods of `recurra.client.Client`.
+
+    Use it from one thread only.
+    """
 
     def __init__(self, store: str | Path, *, device: str = "auto", int8: bool = True) -> None:
         self.device = choose_device(device)
@@ -48,19 +53,23 @@ class Local:
         self._engine = Engine(LIMITS)
 
     def models(self) -> list[ModelInfo]:
-        return self._catalog.list()
+        """Describe the live version of every model in the store."""
+        return list(map(with_kinds, self._catalog.list()))
 
     def model(self, model: str) -> ModelInfo:
+        """Load a model, named NAME or NAME@VERSION, and describe it."""
         return self._catalog.get(model).info
 
     def predict(
         self, model: str, data: Data | Arrays, *, decoding: Decoding = MODELS_CHOICE
     ) -> Result:
+        """Answer one whole input."""
         return self.predict_many(model, [data], decoding=decoding)[0]
 
     def predict_many(
         self, model: str, inputs: Iterable[Data | Arrays], *, decoding: Decoding = MODELS_CHOICE
     ) -> list[Result]:
+        """Answer any number of whole inputs, in order."""
         return predict_all(self._engine, self._catalog.get(model), inputs, decoding)
 
     def stream(
@@ -72,7 +81,8 @@ class Local:
         decoding: Decoding = MODELS_CHOICE,
         audio: AudioFormat | None = None,
     ) -> Iterator[Update]:
-        engine, guess = self._engine, list[Token]()
+        """Feed chunks to one stream, and yield its updates. Each is answered before the next."""
+        engine, partial = self._engine, list[Any]()
         source = ChunkReader(chunks)  # a client's stream may have left chunks of it unanswered
         call = engine.start_call()
         try:
@@ -96,8 +106,8 @@ class Local:
                     assert isinstance(reply, Reply)
                     (final,) = reply.final.rows()
                     new = reply.provisional.rows()[0] if reply.provisional else None
-                    guess = standing_partial(guess, final, new)
-                    yield Update(final, guess)
+                    partial = standing_partial(partial, final, new)
+                    yield Update(final, partial)
         finally:
             source.stop()
             engine.end_call(call)

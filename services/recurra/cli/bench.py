@@ -1,4 +1,4 @@
-"""`recurra bench`."""
+"""`recurra bench`: measure a served model's throughput and latency under load."""
 
 import re
 import sys
@@ -7,17 +7,17 @@ from contextlib import AsyncExitStack, contextmanager
 from dataclasses import asdict, replace
 from enum import StrEnum
 from itertools import islice
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
 from recurra.cli import options
 from recurra.core.errors import BadInput
-from recurra.core.recording import Allowance, Recording
+from recurra.core.recording import Allowance, AudioFormat, Recording
 from recurra.io.files import UTF_8
-from recurra.kinds.audio import Audio, AudioFormat
-from recurra.kinds.chunks import FLUSH, Data
-from recurra.kinds.tensors import Tensors
+
+if TYPE_CHECKING:
+    from recurra.kinds.chunks import Data
 
 _MAX_INPUTS = 100_000
 
@@ -57,7 +57,9 @@ def command(
 
     from recurra import tasks
     from recurra.client import Client, load
+    from recurra.kinds.chunks import FLUSH
     from recurra.kinds.objects import json_line
+    from recurra.kinds.tensors import TENSORS
     from recurra.recipes.base import check_recipe
 
     sizes = re.fullmatch(r"([1-9]\d*)(?:-([1-9]\d*))?", chunk)
@@ -66,14 +68,14 @@ def command(
     with _address(server, store, device, streams) as address:
         with Client(address) as client:
             info = client.model(name)
-        data = tasks.get(info.task)
-        recipe = check_recipe(data.recipe_class, {**info.recipe, "encoding": encoding})
+        task = tasks.get(info.task)
+        recipe = check_recipe(task.recipe_class, {**info.recipe, "encoding": encoding})
         audio, size = None, len
-        if (own := data.read_chunks(file, recipe)) is not None:
+        if (own := task.read_chunks(file, recipe)) is not None:
             chunks = islice((c for c in own if c is not FLUSH), _MAX_INPUTS)
-            pieces, size = [(c, not isinstance(c, Tensors)) for c in chunks if c], lambda _: 1
+            pieces, size = [(c, task.input_kind is not TENSORS) for c in chunks if c], lambda _: 1
         else:
-            inputs = islice(data.read_inputs(file, recipe), _MAX_INPUTS)
+            inputs = islice(task.read_inputs(file, recipe), _MAX_INPUTS)
             sentences, audio = _sendable([item.load() for item in inputs])
             unit = audio.rate // 10 * audio.frame_bytes if audio else 1
             fewest, most = int(sizes[1]) * unit, int(sizes[2] or sizes[1]) * unit
@@ -99,7 +101,10 @@ def command(
         )
 
 
-def _sendable(inputs: list[Data]) -> tuple[list[Any], AudioFormat | None]:
+def _sendable(inputs: list["Data"]) -> tuple[list[Any], AudioFormat | None]:
+    """Return inputs as lists of words, or the first recording as raw samples with their format."""
+    from recurra.kinds.audio import Audio
+
     if inputs and isinstance(inputs[0], Audio):
         recording = Recording(inputs[0], Allowance())
         return [b"".join(recording.blocks())], recording.format
@@ -108,6 +113,7 @@ def _sendable(inputs: list[Data]) -> tuple[list[Any], AudioFormat | None]:
 
 @contextmanager
 def _address(server: str | None, store: str, device: str, streams: int) -> Iterator[str]:
+    """Yield the given server's address, or that of one that runs for the length of the block."""
     if server is not None:
         yield server
         return

@@ -14,6 +14,7 @@ _CHUNK_S = 0.1
 def audio_chunks(
     file: str, raw: AudioFormat | None, paced: bool
 ) -> tuple[AudioFormat, Iterator[bytes]]:
+    """Return a file's audio format and chunks. `raw` is the format of a file with no header."""
     if raw:
         form, blocks = raw.checked(), _as_they_come(file)
     else:
@@ -22,7 +23,7 @@ def audio_chunks(
 
 
 def _decoded(audio: Audio | None) -> tuple[AudioFormat, Iterator[bytes]]:
-    """The samples of a file that has a header, or of standard input if `audio` is None."""
+    """Decode a file that has a header, or standard input if `audio` is None."""
     try:
         if audio is None:
             return piped()
@@ -38,6 +39,7 @@ def _as_they_come(file: str) -> Iterator[bytes]:
 
 
 def _at_speaking_pace(blocks: Iterable[bytes], form: AudioFormat) -> Iterator[bytes]:
+    """Yield audio in short chunks, each when it would have been spoken."""
     bytes_per_s, due = form.rate * form.frame_bytes, time.monotonic()
     size = int(bytes_per_s * _CHUNK_S)
     for block in blocks:

@@ -37,8 +37,10 @@ def command(
 
     if server is None:
         from recurra.store.listing import list_versions
+        from recurra.tasks.describe import with_kinds
 
-        models = list(list_versions(_store(context, None)))
+        stored = list_versions(_store(context, None))
+        models = [(with_kinds(info) if as_json else info, live) for info, live in stored]
     else:
         from recurra.client import Client
 

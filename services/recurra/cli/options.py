@@ -160,22 +160,6 @@ def with_lists(
     return decoding._replace(phrases=favoured, vocabulary=entries(vocabulary)).checked()
 
 
-def with_sampling(
-    decoding: Decoding,
-    temperature: float,
-    top_k: int,
-    top_p: float,
-    stops: list[str] | None,
-    seed: int,
-    score: bool,
-) -> Decoding:
-    """Add the text generation options to `decoding`."""
-    stop = [one.replace("\\n", "\n") for one in stops or ()]
-    return decoding._replace(
-        temperature=temperature, top_k=top_k, top_p=top_p, stop=stop, seed=seed, score_only=score
-    )
-
-
 @contextmanager
 def predictor(
     store: str, server: str | None, device: str, float_only: bool = False

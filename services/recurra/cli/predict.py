@@ -1,4 +1,4 @@
-"""`recurra predict`."""
+"""`recurra predict`: answer the inputs in files, in order."""
 
 import sys
 import threading
@@ -11,13 +11,14 @@ from typing import TYPE_CHECKING, Annotated, Any, TypeVar
 
 import typer
 
-from recurra.api.decoding import Decoding
+from recurra.api.decoding import MODELS_CHOICE, Decoding
 from recurra.cli import options
+from recurra.cli.decoding import with_decoding_options
 from recurra.core.errors import BadInput, RecurraError
 from recurra.io.files import UTF_8
-from recurra.kinds.chunks import Data
 
 if TYPE_CHECKING:
+    from recurra.kinds.chunks import Data
     from recurra.kinds.results import Result
     from recurra.recipes.base import Recipe
     from recurra.tasks.base import Input, Predict, Task
@@ -27,10 +28,13 @@ _BATCH = 512
 
 
 class Subtitles(StrEnum):
+    """The formats of subtitles."""
+
     srt = "srt"
     vtt = "vtt"
 
 
+@with_decoding_options
 def command(
     name: options.Name,
     files: Annotated[
@@ -41,19 +45,7 @@ def command(
     server: options.Server = None,
     device: options.Device = "auto",
     float_only: options.Float = False,
-    beam: options.Beam = 0,
-    alternatives: options.Alternatives = 0,
-    max_tokens: options.MaxTokens = 0,
-    phrases: options.Phrases = None,
-    phrase_file: options.PhraseFile = None,
-    boost: options.Boost = 0.0,
-    vocabulary: options.Vocabulary = None,
-    temperature: options.Temperature = 1.0,
-    top_k: options.TopK = 0,
-    top_p: options.TopP = 1.0,
-    stops: options.Stops = None,
-    seed: options.Seed = 0,
-    score: options.Score = False,
+    decoding: Decoding = MODELS_CHOICE,
     encoding: options.Encoding = UTF_8,
     subtitles: Annotated[
         Subtitles | None, typer.Option("--format", help="Write one recording's subtitles.")
@@ -61,48 +53,40 @@ def command(
 ) -> None:
     """Answer each line of text, or each audio file, in order. CoNLL-U comes back as CoNLL-U."""
     from recurra import tasks
-    from recurra.cli.output import warn_of_cuts
-    from recurra.kinds.objects import as_object, json_line
-    from recurra.kinds.utterances import Utterance
+    from recurra.kinds.base import result_kind
+    from recurra.kinds.objects import json_line
+    from recurra.kinds.utterances import UTTERANCES
     from recurra.recipes.base import check_recipe
+    from recurra.tasks.describe import with_kinds
 
-    numbers = Decoding(beam, alternatives, max_tokens, boost=boost)
-    numbers = options.with_sampling(numbers, temperature, top_k, top_p, stops, seed, score)
-    decoding = options.with_lists(numbers, phrases, phrase_file, vocabulary)
     with options.predictor(store, server, device, float_only) as predictor:
-        info = predictor.model(name)
-        data = tasks.get(info.task)
-        if subtitles and (
-            as_json or len(files or ()) > 1 or data.result_kind.item_type is not Utterance
-        ):
+        info = with_kinds(predictor.model(name))
+        task, kind = tasks.get(info.task), result_kind(info.result_kind)
+        if subtitles and (as_json or len(files or ()) > 1 or kind is not UTTERANCES):
             raise BadInput("--format takes a speech model and one recording, and no --json")
-        recipe = check_recipe(data.recipe_class, {**info.recipe, "encoding": encoding})
-        inputs = (item for file in files or ["-"] for item in _read(data, file, recipe))
-        predict, place = (
-            partial(predictor.predict_many, info.reference, decoding=decoding),
-            count(1),
-        )
+        recipe = check_recipe(task.recipe_class, {**info.recipe, "encoding": encoding})
+        inputs = (item for file in files or ["-"] for item in _read(task, file, recipe))
+        predict = partial(predictor.predict_many, info.reference, decoding=decoding)
+        numbers = count(1)
         for batch, results in _answered(inputs, predict):
             if subtitles:
                 from recurra.cli.subtitles import srt, vtt
 
                 lines = [(srt if subtitles == "srt" else vtt)(r.utterances) for r in results]
             elif as_json:
-                lines = [
-                    json_line(as_object(r, data.result_kind.item_type, info.labels)) + "\n"
-                    for r in results
-                ]
+                lines = [json_line(kind.as_object(r.items, info.labels)) + "\n" for r in results]
             else:
                 lines = [item.render(result) for item, result in zip(batch, results, strict=True)]
-                for result, number in zip(results, place, strict=False):
-                    warn_of_cuts(result.passages, f"input {number}")
+                for result, number in zip(results, numbers, strict=False):
+                    for _, warning in kind.warnings(result.items):
+                        print(f"warning: input {number}: {warning}", file=sys.stderr)
             sys.stdout.write("".join(lines))
             sys.stdout.flush()
 
 
-def _read(data: "Task[Any, Any]", file: str, recipe: "Recipe") -> Iterator["Input"]:
-    """A file's inputs, each with a place. A whole file needs none: its errors have its name."""
-    for number, item in enumerate(data.read_inputs(file, recipe), 1):
+def _read(task: "Task[Any, Any]", file: str, recipe: "Recipe") -> Iterator["Input"]:
+    """Yield a file's inputs, each with its place for errors. A whole file has its name already."""
+    for number, item in enumerate(task.read_inputs(file, recipe), 1):
         named = item.place or callable(item.data)
         yield item if named else item._replace(place=f"{file}: input {number}")
 
@@ -110,7 +94,7 @@ def _read(data: "Task[Any, Any]", file: str, recipe: "Recipe") -> Iterator["Inpu
 def _answered(
     inputs: Iterable["Input"], predict: "Predict"
 ) -> Iterator[tuple[list["Input"], list["Result"]]]:
-    """Batches with their results, up to the first bad input. Then its error is raised."""
+    """Yield batches with their results up to the first bad input, then raise its error."""
     for batch in _as_available(inputs):
         results, failure = None, None
         while results is None:
@@ -128,7 +112,8 @@ def _answered(
             raise failure
 
 
-def _loaded(batch: list["Input"]) -> Iterator[Data]:
+def _loaded(batch: list["Input"]) -> Iterator["Data"]:
+    """Read each input's data, and mark any error with the input's index."""
     for index, item in enumerate(batch):
         try:
             yield item.load()
@@ -138,7 +123,7 @@ def _loaded(batch: list["Input"]) -> Iterator[Data]:
 
 
 def _as_available(items: Iterable[_T]) -> Iterator[list[_T]]:
-    """Batches of whatever has been read: large from a file, single from someone typing."""
+    """Yield batches of whatever has been read: large from a file, single from someone typing."""
     queue: Queue[_T | Exception] = Queue(2 * _BATCH)
 
     def read() -> None:

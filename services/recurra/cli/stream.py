@@ -1,23 +1,27 @@
-"""`recurra stream`."""
+"""`recurra stream`: send a file or standard input as it arrives, and print results as they come."""
 
 import re
 import shutil
 import sys
 from collections.abc import Iterable, Iterator, Sequence
-from functools import partial
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from recurra.api.decoding import Decoding
+from recurra.api.decoding import MODELS_CHOICE, Decoding
 from recurra.cli import options
+from recurra.cli.decoding import with_decoding_options
 from recurra.core.errors import BadInput
-from recurra.kinds.chunks import FLUSH, Chunk
 
 if TYPE_CHECKING:
+    from recurra.kinds.base import ResultKind
+    from recurra.kinds.chunks import Chunk, Sent
     from recurra.kinds.results import Update
 
+_CLEAR_LINE = "\r\x1b[K"
 
+
+@with_decoding_options
 def command(
     name: options.Name,
     file: Annotated[
@@ -28,19 +32,7 @@ def command(
     server: options.Server = None,
     device: options.Device = "auto",
     float_only: options.Float = False,
-    beam: options.Beam = 0,
-    alternatives: options.Alternatives = 0,
-    max_tokens: options.MaxTokens = 0,
-    phrases: options.Phrases = None,
-    phrase_file: options.PhraseFile = None,
-    boost: options.Boost = 0.0,
-    vocabulary: options.Vocabulary = None,
-    temperature: options.Temperature = 1.0,
-    top_k: options.TopK = 0,
-    top_p: options.TopP = 1.0,
-    stops: options.Stops = None,
-    seed: options.Seed = 0,
-    score: options.Score = False,
+    decoding: Decoding = MODELS_CHOICE,
     rate: Annotated[
         int | None, typer.Option(metavar="HZ", help="The input is raw audio at this rate.")
     ] = None,
@@ -63,108 +55,88 @@ def command(
     from recurra import tasks
     from recurra.cli.listen import audio_chunks
     from recurra.io.files import UTF_8, read_as_it_comes
-    from recurra.kinds.audio import SAMPLE_BYTES, AudioFormat
-    from recurra.kinds.passages import Passage
-    from recurra.kinds.utterances import Utterance
+    from recurra.kinds.audio import AUDIO, SAMPLE_BYTES, AudioFormat
+    from recurra.kinds.base import result_kind
     from recurra.recipes.base import check_recipe
+    from recurra.tasks.describe import with_kinds
 
     if rate is None and (encoding in SAMPLE_BYTES or channels):
         raise BadInput("raw audio needs its --rate too")
     raw = None if rate is None else AudioFormat(rate, encoding or "pcm16", channels or 1)
-    numbers = Decoding(beam, alternatives, max_tokens, boost=boost)
-    numbers = options.with_sampling(numbers, temperature, top_k, top_p, stops, seed, score)
-    decoding = options.with_lists(numbers, phrases, phrase_file, vocabulary)
     with options.predictor(store, server, device, float_only) as predictor:
-        info = predictor.model(name)
-        data = tasks.get(info.task)
-        kind = data.result_kind.item_type
-        stream = partial(predictor.stream, info.reference, decoding=decoding)
-        if kind is Utterance:
+        info = with_kinds(predictor.model(name))
+        task, kind = tasks.get(info.task), result_kind(info.result_kind)
+        audio = raw
+        chunks: Iterable[Sent] | None
+        if info.input_kind == AUDIO.name:
             if encoding and not raw:
                 raise BadInput("--encoding is for text, or for raw audio with its --rate")
             audio, chunks = audio_chunks(file, raw, paced=not fast)
-            (_print_json if as_json else _print_speech)(stream(chunks, audio=audio))
-            return
-        recipe = check_recipe(data.recipe_class, {**info.recipe, "encoding": encoding or UTF_8})
-        if (own_chunks := data.read_chunks(file, recipe)) is not None:
-            own = stream(own_chunks)
-            _print_plain(own) if kind is Passage and not as_json else _print_json(own, info.labels)
-            return
+        else:
+            encoding = UTF_8 if raw else encoding or UTF_8  # the model will refuse raw audio
+            recipe = check_recipe(task.recipe_class, {**info.recipe, "encoding": encoding})
+            if (chunks := task.read_chunks(file, recipe)) is None:
+                text = read_as_it_comes(file, encoding)
+                chunks = _flushed_lines(text) if task.flushes_lines else text
+            else:  # of the answers to structured input, only written text has a plain form
+                as_json = as_json or not kind.streams_in_parts
         # Plain output has no use for provisional labels, but shows a translation as it grows.
-        finals_only = not as_json and kind is not Passage
-        text = read_as_it_comes(file, UTF_8 if raw else encoding or UTF_8)
-        updates = stream(
-            _flushed_lines(text) if data.flushes_lines else text, finals_only=finals_only, audio=raw
+        finals_only = not (as_json or kind.streams_in_parts or kind.previews_partials)
+        updates = predictor.stream(
+            info.reference, chunks, finals_only=finals_only, decoding=decoding, audio=audio
         )
         if as_json:
-            _print_json(updates, info.labels)
+            _print_json(updates, kind, info.labels)
+        elif task.flushes_lines or kind.as_running_text([], False) is None:
+            _print_lines(updates, kind)
         else:
-            (_print_lines if data.flushes_lines else _print_plain)(updates)
+            _print_running_text(updates, kind)
 
 
-def _flushed_lines(pieces: Iterable[str]) -> Iterator[Chunk]:
-    """A line is an input, as it is for `predict`."""
+def _flushed_lines(pieces: Iterable[str]) -> Iterator["Chunk"]:
+    """Replace each line break by a flush, so that a line is an input, as it is for `predict`."""
+    from recurra.kinds.chunks import FLUSH
+
     for piece in pieces:
         for part in filter(None, re.split("(\n)", piece)):
             yield FLUSH if part == "\n" else part
 
 
-def _print_lines(updates: Iterable["Update"]) -> None:
-    """Each input's answer ends with a line break."""
-    from recurra.kinds.verdicts import Verdict
-
-    for update in updates:
-        for item in update.final:
-            if isinstance(item, Verdict):
-                print(f"{item.label}\t{item.score:.4f}")
-            elif item.tokens:
-                print(f"{item.score:.4f}\t{item.text}")
-            else:
-                print(item.text, end="\n" * item.done)
-        sys.stdout.flush()
-
-
-def _print_speech(updates: Iterable["Update"]) -> None:
-    """A line an utterance. On a terminal, the interim text shows where that line will be."""
-    live = sys.stdout.isatty()
-    for final, provisional in updates:
-        parts = ["\r\x1b[K" * live, *(utterance.text + "\n" for utterance in final)]
-        if live and provisional:
-            parts.append(provisional[0].text[1 - shutil.get_terminal_size().columns :])
-        print("".join(parts), end="", flush=True)
-
-
-def _print_json(updates: Iterable["Update"], labels: Sequence[str] = ()) -> None:
-    from recurra.kinds.objects import json_line, stream_objects
+def _print_json(
+    updates: Iterable["Update"], kind: "ResultKind[Any]", labels: Sequence[str]
+) -> None:
+    """Print the finals as JSON lines, and the partial result whenever it changes."""
+    from recurra.kinds.objects import json_line
 
     shown = None
     for final, provisional in updates:
         for items, is_final in (final, True), (provisional if provisional != shown else [], False):
-            for shape in stream_objects(items, labels):
-                if "utterances" in shape and not is_final:
-                    shape = {"text": shape["text"], "score": None}
-                print(json_line(shape | {"final": is_final}))
+            for one in kind.stream_objects(items, labels, is_final):
+                print(json_line(one | {"final": is_final}))
         shown = provisional
         sys.stdout.flush()
 
 
-def _print_plain(updates: Iterable["Update"]) -> None:
-    from recurra.cli.output import warn_of_cuts
-    from recurra.kinds.results import Result
+def _print_lines(updates: Iterable["Update"], kind: "ResultKind[Any]") -> None:
+    """Print a line a result. A terminal may show the partial result where that line will be."""
+    preview = kind.previews_partials and sys.stdout.isatty()
+    for final, provisional in updates:
+        text = kind.as_lines(final)
+        if preview:
+            tail = kind.text(provisional)[1 - shutil.get_terminal_size().columns :]
+            text = _CLEAR_LINE + text + tail
+        print(text, end="", flush=True)
 
+
+def _print_running_text(updates: Iterable["Update"], kind: "ResultKind[Any]") -> None:
+    """Print the finals as one text, with warnings on standard error."""
     started = False
     try:
         for update in updates:
-            result = Result.of(update.final)
-            parts = [result.text]
-            for token in result.tokens:
-                gap = "\n" if token.boundary else " "
-                parts.append(f"{gap if started else ''}{token.text}/{token.label}")
-                started = True
-            print("".join(parts), end="", flush=True)
-            for passage in result.passages:
-                warn_of_cuts([passage], f"at character {passage.start}")
-                started = True
+            print(kind.as_running_text(update.final, started), end="", flush=True)
+            started = started or bool(update.final)
+            for offset, warning in kind.warnings(update.final):
+                print(f"warning: at character {offset}: {warning}", file=sys.stderr)
     finally:
         if started:
             print()

@@ -11,16 +11,19 @@ _LINE_CHARS, _CUE_CHARS, _CUE_S = 42, 70, 6.0
 
 
 def srt(utterances: Iterable[Utterance]) -> str:
+    """Return the text of a SubRip file."""
     cues = enumerate(_cues(utterances, ","), 1)
     return "".join(f"{number}\n{times}\n{text}\n\n" for number, (times, text) in cues)
 
 
 def vtt(utterances: Iterable[Utterance]) -> str:
+    """Return the text of a WebVTT file."""
     cues = (f"{times}\n{html.escape(text, False)}\n\n" for times, text in _cues(utterances, "."))
     return "WEBVTT\n\n" + "".join(cues)
 
 
 def _cues(utterances: Iterable[Utterance], decimal: str) -> Iterator[tuple[str, str]]:
+    """Yield each subtitle's times and wrapped text. `decimal` goes before the milliseconds."""
     for utterance in utterances:
         for words in _short_enough(utterance.words):
             start, end = words[0].start_s, max(words[-1].end_s, words[0].start_s + 0.001)
@@ -29,6 +32,7 @@ def _cues(utterances: Iterable[Utterance], decimal: str) -> Iterator[tuple[str, 
 
 
 def _short_enough(words: Iterable[Word]) -> Iterator[list[Word]]:
+    """Group words into subtitles that are short enough to read."""
     cue: list[Word] = []
     for word in words:
         chars = sum(len(one.text) + 1 for one in cue) + len(word.text)

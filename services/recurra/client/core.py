@@ -132,7 +132,7 @@ class ClientCore(ABC, Generic[CallT, StateT]):
         with await self.feed(model, chunks, config) as feed:
             while update := await feed.receive():
                 finals += update.final
-        return Result.of(finals)
+        return Result(finals)
 
     def _call(self, method: str, request: Any) -> Awaitable[Any]:
         """Make a unary call, with retries."""

@@ -13,7 +13,7 @@ from recurra.client.stream_state import StreamState
 from recurra.core.errors import RecurraError, Unavailable
 from recurra.core.limits import HEARTBEAT_S
 from recurra.v1 import inference_pb2 as pb
-from recurra.wire.results import read_finals, read_guesses
+from recurra.wire.results import codec_of_response
 from recurra.wire.status import error_of
 
 TICK_S = HEARTBEAT_S / 2
@@ -58,13 +58,17 @@ class Mux:
         for group in response.opened:
             for stream in filter(None, map(find, group.streams)):
                 stream.admit(group.config.model)
-        finals, partials = read_finals(response), read_guesses(response) or repeat(None)
-        answered, passages = map(find, response.streams[:]), response.HasField("passages")
+        codec = codec_of_response(response)
+        finals, partials = (
+            codec.read_finals(response),
+            codec.read_partials(response) or repeat(None),
+        )
+        answered, in_parts = map(find, response.streams[:]), codec.kind.streams_in_parts
         for known, credit, final, partial in zip(
             answered, response.credits[:], finals, partials, strict=False
         ):
             if known is not None:
-                known.add_update(credit, final, partial, passages)
+                known.add_update(credit, final, partial, in_parts)
         for checkpoint in response.checkpoints:
             if saved := find(checkpoint.stream):
                 saved.replay.advance(checkpoint.position, [checkpoint.data])

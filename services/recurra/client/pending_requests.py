@@ -5,8 +5,8 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from recurra.api.config import StreamConfig
-from recurra.api.predictor import AUDIO_BYTES_A_SIZE, REQUEST_SIZE
 from recurra.core.limits import MAX_MESSAGE_ENTRIES
+from recurra.kinds.base import BYTES_PER_SIZE, REQUEST_SIZE
 from recurra.kinds.chunks import FLUSH, Chunk, cost
 from recurra.kinds.tensors import Tensors
 from recurra.v1 import inference_pb2 as pb
@@ -78,7 +78,7 @@ class PendingRequests:
             self._queue.append(_Request())
         decoding = config.decoding
         size = cost([model, *decoding.phrases, *decoding.vocabulary, *decoding.stop])
-        size += resume.ByteSize() // AUDIO_BYTES_A_SIZE if resume else 0
+        size += resume.ByteSize() // BYTES_PER_SIZE if resume else 0
         group = _OpenGroup(model, config, resume is not None)
         self._reserve(size).opens.setdefault(group, {})[stream_id] = resume
 
@@ -97,13 +97,13 @@ class PendingRequests:
             request.entries.append((stream_id, _TEXT, 1))
             request.strings.append(chunk)
         elif isinstance(chunk, Tensors):
-            request = self._reserve(len(chunk.data) // AUDIO_BYTES_A_SIZE)
+            request = self._reserve(len(chunk.data) // BYTES_PER_SIZE)
             request.entries.append((stream_id, pb.CHUNK_KIND_TENSORS, 0))
             request.tensors.append(chunk)
         elif chunk is FLUSH:
             self.signal(stream_id, pb.CHUNK_KIND_FLUSH)
         else:
-            request = self._reserve(len(chunk) // AUDIO_BYTES_A_SIZE)
+            request = self._reserve(len(chunk) // BYTES_PER_SIZE)
             request.entries.append((stream_id, pb.CHUNK_KIND_BYTES, 0))
             request.data.append(chunk)
 

@@ -1,16 +1,14 @@
 """The replay buffer: what a client keeps so that a stream can resume on another server."""
 
 from collections.abc import Sequence
+from typing import Any
 
 from recurra.core.limits import MAX_REPLAY_BYTES_COST, MAX_REPLAY_TEXT_COST
+from recurra.kinds.base import RESULT_KIND_OF, Progress
 from recurra.kinds.chunks import Chunk, after, cost
-from recurra.kinds.columns import output_size
-from recurra.kinds.passages import Passage
-from recurra.kinds.results import Progress
 from recurra.kinds.tensors import Tensors
-from recurra.kinds.tokens import Token
-from recurra.kinds.utterances import Utterance
 
+_NO_PROGRESS = Progress()
 _LONGEST_JOINED = 16_384  # characters; joining copies, so a longer text starts a new chunk
 
 
@@ -19,8 +17,7 @@ class Replay:
 
     __slots__ = (
         "_kept_from",
-        "_passages_done",
-        "_unfinished_text",
+        "_progress",
         "checkpoint",
         "chunks",
         "delivered",
@@ -37,7 +34,7 @@ class Replay:
         self.delivered = 0  # the `output_size` of all the finals
         self.last_final: object = None
         self._kept_from = 0  # the cost of the input before `chunks`
-        self._passages_done, self._unfinished_text = 0, ""
+        self._progress = _NO_PROGRESS  # kept up to date only for results that come in parts
 
     @property
     def complete(self) -> bool:
@@ -47,13 +44,9 @@ class Replay:
     @property
     def progress(self) -> Progress:
         """Where the delivered output ends, so that a new server can leave out what it repeats."""
-        last = self.last_final
-        return Progress(
-            text_end=last.end if isinstance(last, Token) else 0,
-            audio_end_s=last.end_s if isinstance(last, Utterance) else 0.0,
-            passages_done=self._passages_done,
-            unfinished_text=self._unfinished_text,
-        )
+        if (last := self.last_final) is None:
+            return self._progress
+        return RESULT_KIND_OF[type(last)].progress_after(self._progress, [last])
 
     def add(self, chunk: Chunk, size: int) -> None:
         """Keep a chunk that is being sent. Past the limit, drop all that came before it.
@@ -75,16 +68,17 @@ class Replay:
         else:
             chunks.append(chunk[:] if type(chunk) is list else chunk)
 
-    def note_passages(self, passages: list[Passage]) -> None:
-        """Count passages as delivered, and keep the text of one that is unfinished."""
-        self.delivered += output_size(passages)
-        for passage in passages:
-            self._passages_done += passage.done
-            self._unfinished_text = "" if passage.done else self._unfinished_text + passage.text
+    def note_parts(self, finals: list[Any]) -> None:
+        """Count as delivered some finals of a kind that `streams_in_parts`, such as passages."""
+        kind = RESULT_KIND_OF[type(finals[0])]
+        self.delivered += kind.output_size(finals)
+        self._progress = kind.progress_after(self._progress, finals)
 
     def advance(self, position: int, checkpoint: Sequence[bytes]) -> None:
         """Store a new checkpoint, and drop the input that it covers."""
-        self.checkpoint, self.position, self._passages_done = checkpoint, position, 0
+        self.checkpoint, self.position = checkpoint, position
+        if self._progress.passages_done:  # they are counted from the checkpoint
+            self._progress = self._progress._replace(passages_done=0)
         if position <= self._kept_from:
             return
         chunks, first, kept = self.chunks, len(self.chunks), 0

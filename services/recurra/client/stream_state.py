@@ -172,7 +172,7 @@ class StreamState(ABC):
         self.wake()
 
     def add_update(
-        self, credit: int, final: list[Any], partial: list[Any] | None, passages: bool
+        self, credit: int, final: list[Any], partial: list[Any] | None, in_parts: bool
     ) -> None:
         """Queue the server's answer to `credit` worth of input, for the owner to read."""
         if self.repeated_credit:
@@ -181,8 +181,8 @@ class StreamState(ABC):
             credit -= repeated
             if not (credit or final):
                 return
-        if passages:
-            self.replay.note_passages(final)
+        if in_parts and final:  # see `ResultKind.streams_in_parts`
+            self.replay.note_parts(final)
         elif final:
             self.replay.delivered += len(final)
             self.replay.last_final = final[-1]

@@ -21,6 +21,7 @@ _HEADERS = {
 
 
 def guard(more_hosts: Collection[str]) -> Any:
+    """Return middleware that refuses other hosts and origins, and reports our errors as JSON."""
     hosts = _LOOPBACK | {host.lower() for host in more_hosts}
 
     @web.middleware

@@ -1,1 +1,1 @@
-"""What client and server share, in plain Python: errors, limits, chunks, results, files."""
+"""What every other package builds on: errors, limits and audio decoding."""

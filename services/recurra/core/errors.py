@@ -4,7 +4,7 @@ from typing import Self
 
 
 class RecurraError(Exception):
-    """Says what arrived, what was expected and, where there is one, what to try next."""
+    """The base of our errors. A message says what arrived, what was expected and what to try."""
 
     index: int | None = None
     """Which of a call's inputs the error is about, counted from 0, if it is about one."""
@@ -16,14 +16,17 @@ class RecurraError(Exception):
         return str(self) if self._detail is None else self._detail
 
     def of_input(self, index: int, name: str = "") -> Self:
-        """This error as one about the input at `index`. Its message starts with `name`, or else
-        with "input N"."""
+        """Return a copy of this error that is about the input at `index`.
+
+        Its message starts with `name`, or else with "input N".
+        """
         error = type(self)(f"{name or input_name(index)}: {self.detail}")
         error.index, error._detail = index, self.detail
         return error
 
 
 def input_name(index: int) -> str:
+    """Return how messages name the input at `index`. They count from 1."""
     return f"input {index + 1}"
 
 

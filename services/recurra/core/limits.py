@@ -59,4 +59,5 @@ class Limits:
 
     @property
     def arena_rows(self) -> int:
+        """How many recurrent states a model may have to hold at once."""
         return self.max_streams + self.max_predict_inputs

@@ -1,4 +1,4 @@
-"""Checking a recording by its header, and decoding it a block at a time."""
+"""Audio formats; checking a recording by its header, and decoding it a block at a time."""
 
 import io
 import re
@@ -6,12 +6,19 @@ import sys
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from functools import cache
-from typing import Any
+from typing import Any, NamedTuple
 
 from recurra.core.errors import BadInput, RecurraError, TooLarge
-from recurra.core.limits import MAX_RECORDING_S, MAX_RECORDING_SAMPLES
-from recurra.kinds.audio import Audio, AudioFormat
+from recurra.core.limits import (
+    MAX_CHANNELS,
+    MAX_RECORDING_S,
+    MAX_RECORDING_SAMPLES,
+    MAX_SAMPLE_RATE,
+    MIN_SAMPLE_RATE,
+)
 
+SAMPLE_BYTES = {"pcm16": 2, "float32": 4, "mulaw": 1, "alaw": 1}
+"""The size of a sample in each encoding."""
 _BLOCK_BYTES = 1 << 14
 _CONTAINERS = {"WAV", "WAVEX", "RF64", "FLAC", "OGG", "MP3"}
 _UNSTATED = 2**62  # libsndfile gives more frames than this for a file that states no length
@@ -24,30 +31,65 @@ _MP3_LENGTH = re.compile(rb"(Xing|Info)\0\0\0")
 _MP3_TAG_BYTES = 8192
 
 
+class AudioFormat(NamedTuple):
+    """The format of raw samples. They are little-endian, with the channels interleaved."""
+
+    rate: int  # in Hz
+    encoding: str = "pcm16"
+    channels: int = 1
+
+    @property
+    def frame_bytes(self) -> int:
+        """The size of one sample of every channel."""
+        return SAMPLE_BYTES[self.encoding] * self.channels
+
+    def checked(self) -> "AudioFormat":
+        """Return this format, or raise `BadInput` if it is not supported."""
+        rate, encoding, channels = self
+        if encoding not in SAMPLE_BYTES:
+            raise BadInput(f"the encoding is {encoding!r}; choose from: {', '.join(SAMPLE_BYTES)}")
+        if not isinstance(rate, int) or not MIN_SAMPLE_RATE <= rate <= MAX_SAMPLE_RATE:
+            raise BadInput(
+                f"the sample rate is {rate!r} Hz; it must be from {MIN_SAMPLE_RATE} to "
+                f"{MAX_SAMPLE_RATE}"
+            )
+        if not isinstance(channels, int) or not 1 <= channels <= MAX_CHANNELS:
+            raise BadInput(f"the audio has {channels!r} channels; it may have 1 to {MAX_CHANNELS}")
+        return self
+
+
 class Allowance:
-    """How much audio one request has brought."""
+    """Counts the audio of one request against the limits on its length."""
 
     def __init__(self) -> None:
         self._seconds = self._samples = 0.0
 
     def spend(self, frames: int, form: AudioFormat) -> None:
+        """Count more frames, and raise `TooLarge` if they pass a limit."""
         self._seconds += frames / form.rate
         self._samples += frames * form.channels
-        if self.share > 1:
+        if self.fraction_used > 1:
             raise TooLarge(
                 f"{self._seconds:,.0f} s of audio in {self._samples:,.0f} samples is past the "
                 f"limit of {MAX_RECORDING_S} s and {MAX_RECORDING_SAMPLES:,} samples; stream it"
             )
 
     @property
-    def share(self) -> float:
+    def fraction_used(self) -> float:
+        """How near the request is to its nearer limit, where 1 is at it."""
         return max(self._seconds / MAX_RECORDING_S, self._samples / MAX_RECORDING_SAMPLES)
 
 
 class Recording:
-    """`audio` as raw samples in `format`. With no `allowance` it may be of any length."""
+    """Decodes an `Audio` to raw samples in `format`, after checking its header.
 
-    def __init__(self, audio: Audio, allowance: Allowance | None = None) -> None:
+    `frames` is its length, or None if the file does not state one. With no `allowance` it may be of
+    any length.
+    """
+
+    def __init__(
+        self, audio: tuple[bytes, AudioFormat | None, str], allowance: Allowance | None = None
+    ) -> None:
         data, form, self._name = audio
         if not isinstance(data, bytes):
             raise BadInput(f"audio is bytes, not {data!r:.60}")
@@ -69,7 +111,7 @@ class Recording:
                 allowance.spend(self.frames, self.format)
 
     def blocks(self, start: int = 0, frames: int | None = None) -> Iterator[bytes]:
-        """The samples of the whole, or of some `frames` from `start`."""
+        """Yield blocks of samples: of the whole recording, or of `frames` frames from `start`."""
         size, data = self.format.frame_bytes, self._data
         if self._raw:
             data = data[start * size : None if frames is None else (start + frames) * size]
@@ -96,7 +138,7 @@ class Recording:
 
 
 def piped() -> tuple[AudioFormat, Iterator[bytes]]:
-    """A WAV file on standard input, decoded as it arrives. The thread that reads it closes it."""
+    """Decode a WAV file on standard input as it arrives. The thread that reads it closes it."""
     stack = ExitStack()
     file = stack.enter_context(_opened(sys.stdin.fileno()))
 
@@ -109,12 +151,15 @@ def piped() -> tuple[AudioFormat, Iterator[bytes]]:
 
 
 class _Bytes(io.BytesIO):
+    """A file in memory that allows a seek to before its start, which a damaged header causes."""
+
     def seek(self, offset: int, whence: int = 0, /) -> int:
-        return super().seek(offset if whence else max(0, offset), whence)  # a damaged file's doing
+        return super().seek(offset if whence else max(0, offset), whence)
 
 
 @cache
 def _reader() -> Any:
+    """Return the class that reads audio files, importing soundfile on first use."""
     import soundfile
 
     class InOrder(soundfile.SoundFile):  # type: ignore[misc]
@@ -126,6 +171,7 @@ def _reader() -> Any:
 
 @contextmanager
 def _opened(source: io.BytesIO | int) -> Iterator[Any]:
+    """Open an audio file, and turn libsndfile's errors into ours."""
     try:
         file = _reader()(source, closefd=False)
     except RuntimeError:
@@ -141,6 +187,7 @@ def _opened(source: io.BytesIO | int) -> Iterator[Any]:
 
 @contextmanager
 def _named(name: str) -> Iterator[None]:
+    """Start the message of any error with the recording's name."""
     try:
         yield
     except RecurraError as error:
@@ -157,6 +204,7 @@ def _read(file: Any, frames: int) -> bytes:
 
 
 def _check_whole(file: Any) -> None:
+    """Refuse a file that libsndfile's log shows to be truncated."""
     short = _SHORT_WAV.search(file.extra_info)
     if (short and int(short[1]) < _PIPED_WAV_BYTES) or _SHORT_OTHER.search(file.extra_info):
         raise BadInput("the audio file is truncated")

@@ -26,10 +26,9 @@ from recurra.core.limits import (
     MAX_STATE_BYTES,
     STREAM_CREDIT,
 )
-from recurra.engine.overlap import Overlap, Prefix, WritesText, diverged
+from recurra.engine.overlap import Prefix, WritesText, diverged
 from recurra.engine.streams import UNLIMITED, Checkpoint, Model, Stream
-from recurra.kinds.chunks import audio_cost
-from recurra.kinds.results import Progress
+from recurra.kinds.base import Overlap, Progress, bytes_cost
 from recurra.runtime.cuda.device_view import on_host
 
 # A checkpoint is due after this much output or input. A pre-tokenised word costs 5 or more.
@@ -79,7 +78,7 @@ def schedule_next(stream: Stream, last_bytes: int | None = None) -> None:
     audio, every = stream.config.audio, _EVERY_TEXT_COST // (_SLOW_DIVISOR if slow else 1)
     stream.saved_time = stream.active_at
     if audio:
-        every = min(audio_cost(_EVERY_AUDIO_S * audio.rate * audio.frame_bytes), STREAM_CREDIT // 2)
+        every = min(bytes_cost(_EVERY_AUDIO_S * audio.rate * audio.frame_bytes), STREAM_CREDIT // 2)
     stream.saved_position, stream.save_at_position = stream.position, stream.position + every
     stream.save_at_delivered = stream.delivered + _EVERY_ITEMS
     excess = max(0, (last_bytes or stream.queue.model.state_bytes) - _SMALL_BYTES)

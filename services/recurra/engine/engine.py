@@ -20,9 +20,9 @@ from recurra.engine.batching_policy import QueueLoad
 from recurra.engine.pipeline import StepOutput
 from recurra.engine.scheduler import Batch, Scheduler
 from recurra.engine.streams import NO_NEWS, Call, CallQueue, Failure, Model, Opened, Reply, Stream
-from recurra.kinds.chunks import FLUSH, Chunk, cost, split
+from recurra.kinds.base import Progress
+from recurra.kinds.chunks import FLUSH, Chunk, split
 from recurra.kinds.columns import Columns, output_size
-from recurra.kinds.results import Progress
 from recurra.kinds.tensors import Tensors
 
 _Groups = list[tuple[CallQueue, list[Stream]]]  # a batch's streams by queue, in the batch's order
@@ -142,7 +142,7 @@ class Engine:
         if stream.closing:
             raise BadInput("the stream is closed, and takes no more input")
         queue = stream.queue
-        if type(chunk) not in queue.takes:
+        if (cost := queue.cost_of.get(type(chunk))) is None:
             raise _wrong_kind(queue.model, _KINDS[type(chunk)])
         if self.observer and not stream.inbox:
             stream.active_at = self._clock()
@@ -306,7 +306,7 @@ class Engine:
 
 def _wrong_kind(model: Model, given: str) -> BadInput:
     return BadInput(
-        f"model {model.info.reference} takes {model.pipeline.takes.value[1]}, not {given}"
+        f"model {model.info.reference} takes {model.pipeline.input_kind.description}, not {given}"
     )
 
 

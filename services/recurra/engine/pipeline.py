@@ -5,15 +5,17 @@ import json
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from enum import Enum
 from typing import Any, Generic, NamedTuple
 
 from typing_extensions import TypeVar
 
 from recurra.api.config import StreamConfig
+from recurra.kinds.audio import AUDIO
+from recurra.kinds.base import InputKind
 from recurra.kinds.chunks import Chunk, Data
 from recurra.kinds.columns import Columns
-from recurra.kinds.tensors import Tensors
+from recurra.kinds.signature import Signature
+from recurra.kinds.text import TEXT
 from recurra.runtime.arena import Arena, State
 
 SLICE_WORK = 2048
@@ -36,15 +38,6 @@ to_json = json.JSONEncoder(
     separators=(",", ":"),
     default=lambda data: base64.urlsafe_b64encode(data).decode(),
 ).encode
-
-
-class Takes(Enum):
-    """The types of a model's chunks, and how to name them."""
-
-    TEXT = (str, list), "text"
-    AUDIO = (bytes,), "audio in a stated format"
-    IMAGE = (bytes,), "an image"
-    TENSORS = (Tensors,), "tensors"
 
 
 class StepOutput(NamedTuple, Generic[CodecStateT]):
@@ -70,7 +63,8 @@ class Pipeline(ABC, Generic[CodecStateT]):
     state_size: int = 0  # the width of an arena row
     start: CodecStateT = None  # type: ignore[assignment]  # what `begin` returns by default
     labels: Sequence[str] = ()
-    takes: Takes = Takes.TEXT
+    input_kind: InputKind = TEXT
+    signature: Signature | None = None  # set if its tensors are all fixed, as Open Inference needs
     sample: Data = "A first try."  # an input for warming the model up
     marks_spans: bool = False  # whether its labels are those of entities
     budget_multiplier: int = 1  # scales the work budgets, for a model that is cheap to run
@@ -81,7 +75,7 @@ class Pipeline(ABC, Generic[CodecStateT]):
 
     @property
     def takes_audio(self) -> bool:
-        return self.takes is Takes.AUDIO
+        return self.input_kind is AUDIO
 
     def begin(self, config: StreamConfig) -> CodecStateT:
         """Return a new stream's codec state, or refuse settings that this model does not take."""

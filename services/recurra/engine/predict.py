@@ -1,4 +1,4 @@
-"""Whole inputs, answered as streams that close at once. That is why both give the same result."""
+"""`Predict`: each whole input runs as a stream that closes at once, so both give one result."""
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -7,21 +7,19 @@ from typing import Any
 
 from recurra.api.config import StreamConfig
 from recurra.api.decoding import Decoding
-from recurra.core.errors import BadInput, RecurraError, TooLarge
+from recurra.core.errors import RecurraError, TooLarge
 from recurra.core.limits import MAX_PREDICT_INPUTS
 from recurra.core.recording import Allowance, Recording
 from recurra.engine.engine import Engine
 from recurra.engine.scheduler import MAX_BATCH_COST, SLICE_COST
 from recurra.engine.streams import Call, Failure, Model, Reply, Stream
-from recurra.kinds.audio import Audio
-from recurra.kinds.chunks import Data
-from recurra.kinds.image import Image
+from recurra.kinds.chunks import Chunk, Data, kind_of_input
 from recurra.kinds.results import Result
-from recurra.kinds.tensors import Tensors
 
 _RECORDINGS_AT_ONCE = 64
 
-Ready = str | list[str] | Image | Tensors | Recording
+Ready = Chunk | Recording
+"""A whole input as the engine is fed it. See `InputKind.prepare`."""
 
 
 def make_ready(inputs: Sequence[Data]) -> list[Ready]:
@@ -32,24 +30,23 @@ def make_ready(inputs: Sequence[Data]) -> list[Ready]:
     allowance = Allowance()
     try:
         for data in inputs:
-            if isinstance(data, Image) and not data.data:
-                raise BadInput("the image is empty")
-            ready.append(
-                Recording(data._replace(name=""), allowance) if isinstance(data, Audio) else data
-            )
+            ready.append(kind_of_input(data).prepare(data, allowance))
     except RecurraError as error:
         raise error.of_input(len(ready)) from None
     return ready
 
 
 class Prediction:
+    """Gathers the results of one request, and feeds its recordings to the engine as it goes."""
+
     def __init__(self, engine: Engine, call: Call, count: int) -> None:
         self._engine, self._call = engine, call
         self._items: list[list[Any]] = [[] for _ in range(count)]
         self.undecoded: dict[Stream, Iterator[bytes]] = {}
 
     def results(self) -> list[Result]:
-        return list(map(Result.of, self._items))
+        """Return each input's result, once `collect` has returned True."""
+        return list(map(Result, self._items))
 
     def collect(self) -> bool:
         """Take in what the engine has answered, and say whether that is everything."""
@@ -65,12 +62,12 @@ class Prediction:
         return not self._call.streams
 
     def _decode(self) -> None:
-        """Stay one batch ahead of the engine, so that a long recording takes little memory."""
+        """Decode one batch ahead of the engine, so that a long recording takes little memory."""
         sources = list(islice(self.undecoded.items(), _RECORDINGS_AT_ONCE))
-        share = min(SLICE_COST, MAX_BATCH_COST // len(sources))
+        budget = min(SLICE_COST, MAX_BATCH_COST // len(sources))
         for stream, blocks in sources:
             try:
-                while stream.unanswered < share:
+                while stream.unanswered < budget:
                     self._engine.feed(stream, next(blocks))
             except StopIteration:
                 self._engine.close(stream)
@@ -87,6 +84,10 @@ def predicting(
     decoding: Decoding,
     wake: Callable[[], object] = tuple,
 ) -> Iterator[Prediction]:
+    """Open a stream for each input, and free them all on exit.
+
+    `wake` is called whenever there is something to collect.
+    """
     config = StreamConfig(True, decoding).checked()
     call = engine.start_call(wake, predict=True)
     try:
@@ -98,7 +99,7 @@ def predicting(
             else:
                 stream = engine.open(call, index, model, config)
                 try:
-                    engine.feed(stream, data.data if isinstance(data, Image) else data)
+                    engine.feed(stream, data)
                     engine.close(stream)
                 except RecurraError as error:
                     raise error.of_input(index) from None
@@ -110,7 +111,7 @@ def predicting(
 def predict_now(
     engine: Engine, model: Model, inputs: Sequence[Data], decoding: Decoding
 ) -> list[Result]:
-    """For the engine's owner, who takes its turns here."""
+    """Answer inputs by stepping the engine here, for a caller that owns it."""
     with predicting(engine, model, make_ready(inputs), decoding) as prediction:
         while not prediction.collect():
             engine.step()

@@ -10,9 +10,9 @@ from recurra.api.model_info import ModelInfo
 from recurra.core.errors import RecurraError
 from recurra.core.limits import STREAM_CREDIT
 from recurra.engine.admission import Permits
-from recurra.engine.overlap import Overlap
 from recurra.engine.pipeline import MAX_BATCH_STREAMS, SLICE_WORK, Pipeline
-from recurra.kinds.chunks import Chunk, Mark
+from recurra.kinds.base import Overlap
+from recurra.kinds.chunks import Chunk, cost_functions
 from recurra.kinds.columns import Columns
 from recurra.kinds.tokens import Token
 from recurra.runtime.arena import Arena
@@ -120,7 +120,7 @@ class CallQueue:
 
     def __init__(self, call: Call, model: Model, wants_partials: bool) -> None:
         self.call, self.model, self.wants_partials = call, model, wants_partials
-        self.takes = frozenset([Mark, *model.pipeline.takes.value[0]])
+        self.cost_of = cost_functions(model.pipeline.input_kind)  # by accepted type of chunk
         # Both are ordered sets, oldest first.
         self.ready: dict[Stream, None] = {}  # the streams that need an engine step
         self.partials_due: dict[Stream, None] = {}  # their partial result was skipped under load

@@ -10,7 +10,8 @@ from recurra.inference.call_handler import CallHandler
 from recurra.kinds.chunks import FLUSH
 from recurra.v1 import inference_pb2 as pb
 from recurra.wire.messages import read_config
-from recurra.wire.results import write_finals, write_guesses
+from recurra.wire.results import CODEC_OF
+from recurra.wire.results.tokens import write_spans
 from recurra.wire.status import status_of
 from recurra.wire.tensors import checked, read_tensor_columns
 
@@ -19,6 +20,8 @@ _TENSORS = pb.CHUNK_KIND_TENSORS
 
 
 class MultiplexHandler(CallHandler):
+    """Handles one `Multiplex` call."""
+
     response_type, farewell = pb.MultiplexResponse, pb.MultiplexResponse(leaving=True)
 
     async def take(self, request: pb.MultiplexRequest) -> None:
@@ -38,7 +41,7 @@ class MultiplexHandler(CallHandler):
         if kinds.count(_TENSORS) != len(request.tensors.data):
             raise BadInput("`tensors` needs one entry for each chunk of that kind")
         every_tensors = read_tensor_columns(request.tensors) if _TENSORS in kinds else []
-        tensors, sizes = iter(every_tensors), dict[int, int]()  # of the layouts that are checked
+        tensors, sizes = iter(every_tensors), dict[int, int]()  # in bytes, by id of checked layout
         if request.HasField("checkpoint_part"):
             self.take_part(request.checkpoint_part)
         for group in request.open:
@@ -84,6 +87,7 @@ class MultiplexHandler(CallHandler):
                 engine.fail(call, stream_id, error)
 
     async def _open(self, group: pb.OpenStreams) -> None:
+        """Open or resume a group of streams, and report each as opened or failed."""
         if group.resumes and len(group.resumes) != len(group.streams):
             raise BadInput("`resumes` needs one entry for each of `streams`, or none")
         resumes = list(zip_longest(group.streams, group.resumes))
@@ -116,9 +120,13 @@ class MultiplexHandler(CallHandler):
         if isinstance(message, Reply):
             response.streams.extend(message.ids)
             response.credits.extend(message.costs)
-            write_finals(message.final, response, message.spans)
+            codec = CODEC_OF[message.final.kind]
+            codec.write_finals(message.final, response)
+            if message.spans:
+                found = response.spans
+                found.counts.extend([write_spans(row, found.spans) for row in message.final.rows()])
             if message.provisional is not None:
-                write_guesses(message.provisional, response)
+                codec.write_partials(message.provisional, response)
             if message.closed:
                 response.closed.extend(message.closed)
         elif isinstance(message, Opened):

@@ -12,6 +12,7 @@ from recurra.inference.driver import Driver
 from recurra.inference.multiplex import MultiplexHandler
 from recurra.inference.single import SeriesHandler, SpeechHandler, TextHandler
 from recurra.store.listing import list_versions
+from recurra.tasks.describe import with_kinds
 from recurra.v1 import inference_pb2 as pb
 from recurra.wire.messages import read_decoding, read_input, write_info
 from recurra.wire.results import write_result
@@ -46,6 +47,7 @@ async def _list_models(driver: Driver, request: pb.ListModelsRequest) -> pb.List
         served = {info.reference for info in models}
         stored = await asyncio.to_thread(list, list_versions(driver.catalog.store))
         models += [info for info, _ in stored if info.reference not in served]
+    models = await asyncio.to_thread(list, map(with_kinds, models))  # it may import tasks
     return pb.ListModelsResponse(models=map(write_info, models))
 
 

@@ -9,30 +9,34 @@ from recurra.engine.streams import Checkpoint, Failure, Opened, Reply, Stream
 from recurra.inference.call_handler import CallHandler
 from recurra.kinds.chunks import FLUSH, Chunk
 from recurra.kinds.tensors import NO_TENSORS
-from recurra.kinds.tokens import Token
-from recurra.kinds.verdicts import Verdict
 from recurra.v1 import inference_pb2 as pb
 from recurra.wire.messages import read_config
-from recurra.wire.results import (
-    write_passages,
-    write_spans,
-    write_tokens,
-    write_utterances,
-    write_verdict,
-)
-from recurra.wire.tensors import checked, read_tensors, write_answers
+from recurra.wire.results import CODEC_OF
+from recurra.wire.results.tokens import write_spans
+from recurra.wire.tensors import checked, read_tensors
 
 
 class _SingleHandler(CallHandler):
+    """Handles a call that carries one stream. An error of that stream ends the call."""
+
     _stream: Stream | None = None
     _unsent_reference = ""
-    _first_checkpoints: Sequence[Checkpoint] = ()  # they go in the first response, as that does
+    _first_checkpoints: Sequence[Checkpoint] = ()  # sent in the first response, with the model
 
     def _chunk(self, request: Any) -> Chunk:
+        """Return a request's chunk, which is empty if it has no data."""
         raise NotImplementedError
 
     def _results(self, reply: Reply) -> Any:
-        raise NotImplementedError
+        """Return a response that holds the reply's finals and partial result."""
+        codec, response = CODEC_OF[reply.final.kind], self.response_type()
+        if field := codec.stream_fields.get(self.response_type):
+            codec.write(zip(*reply.final.fields, strict=True), getattr(response, field))
+        elif any(reply.final.counts):
+            raise BadInput(f"this call cannot carry {codec.kind.name}; use Multiplex or Predict")
+        if reply.provisional is not None:
+            codec.write_stream_partial(reply.provisional, response)
+        return response
 
     async def take(self, request: Any) -> None:
         engine, stream = self.engine, self._stream
@@ -75,63 +79,38 @@ class _SingleHandler(CallHandler):
 
 
 class TextHandler(_SingleHandler):
+    """Handles one `StreamText` call, which carries text or the pieces of images."""
+
     response_type = pb.StreamTextResponse
 
     def _chunk(self, request: pb.StreamTextRequest) -> Chunk:
         assert self._stream is not None
-        nothing: Chunk = [] if list in self._stream.queue.takes else b""
+        nothing: Chunk = [] if list in self._stream.queue.cost_of else b""
         return request.text or request.image or request.words.words[:] or nothing
 
     def _results(self, reply: Reply) -> pb.StreamTextResponse:
         assert self._stream is not None
-        response = pb.StreamTextResponse()
-        final, guess = reply.final, reply.provisional
-        if final.kind is Token:
-            write_tokens(zip(*final.fields, strict=True), response.final)
-            if reply.spans:
-                write_spans(final.rows()[0], response.spans)
-        elif final.kind is Verdict:
-            for verdict in zip(*final.fields, strict=True):
-                write_verdict(verdict, response.verdicts.add())
-        else:
-            write_passages(zip(*final.fields, strict=True), response.passages)
-        if guess is None:
-            response.keep_provisional = self._stream.queue.wants_partials and not any(final.counts)
-        elif guess.kind is Token:
-            write_tokens(zip(*guess.fields, strict=True), response.provisional)
-        elif guess.counts[0]:
-            write_verdict(guess.rows()[0][0], response.running)
+        response: pb.StreamTextResponse = super()._results(reply)
+        if reply.spans:
+            write_spans(reply.final.rows()[0], response.spans)
+        if reply.provisional is None and self._stream.queue.wants_partials:
+            response.keep_provisional = not any(reply.final.counts)
         return response
 
 
 class SpeechHandler(_SingleHandler):
+    """Handles one `StreamSpeech` call."""
+
     response_type = pb.StreamSpeechResponse
 
     def _chunk(self, request: pb.StreamSpeechRequest) -> Chunk:
         return request.audio
 
-    def _results(self, reply: Reply) -> pb.StreamSpeechResponse:
-        response = pb.StreamSpeechResponse()
-        write_utterances(zip(*reply.final.fields, strict=True), response.final)
-        if reply.provisional and reply.provisional.counts[0]:
-            response.interim = reply.provisional.fields[0][0]
-        return response
-
 
 class SeriesHandler(_SingleHandler):
+    """Handles one `StreamSeries` call."""
+
     response_type = pb.StreamSeriesResponse
 
     def _chunk(self, request: pb.StreamSeriesRequest) -> Chunk:
         return checked(read_tensors(request.tensors))
-
-    def _results(self, reply: Reply) -> pb.StreamSeriesResponse:
-        response = pb.StreamSeriesResponse()
-        items: Any = zip(*reply.final.fields, strict=True)
-        if reply.final.kind is Verdict:
-            for verdict in items:
-                write_verdict(verdict, response.verdicts.add())
-        else:
-            write_answers(items, response.final)
-        if reply.provisional and reply.provisional.counts[0]:
-            write_verdict(reply.provisional.rows()[0][0], response.running)
-        return response

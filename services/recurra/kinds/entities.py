@@ -1,4 +1,4 @@
-"""Entities as labels mark them: `B-PER I-PER O`, or with more prefixes, as in BIOES."""
+"""Decoding entities from BIO labels (`B-PER I-PER O`), and from BIOES and its variants."""
 
 import re
 from collections.abc import Sequence
@@ -11,6 +11,8 @@ _ROLES = {"L": "E", "U": "S", "M": "I"}  # BILOU's and BMES's names for BIOES's
 
 
 class Entity(NamedTuple):
+    """A run of words that their labels mark as one entity."""
+
     first: int
     last: int  # the index after its last word
     label: str
@@ -18,13 +20,13 @@ class Entity(NamedTuple):
 
 @lru_cache(4096)
 def parse(label: str) -> tuple[str, str] | None:
-    """A label's role, one of B, I, E and S, and its type. None if it marks no entity."""
+    """Split a label into its prefix (B, I, E or S) and type, or return None if it has no prefix."""
     match = _LABEL.fullmatch(label)
     return match and (_ROLES.get(label[0], label[0]), match[2] or "")
 
 
 def find_entities(labels: Sequence[str]) -> list[Entity]:
-    """As CoNLL's scorer reads them: a label that cannot continue an entity starts one."""
+    """Find entities as CoNLL's scorer does: a label that cannot continue an entity starts one."""
     found: list[Entity] = []
     open_until = -1
     for at, label in enumerate(labels):

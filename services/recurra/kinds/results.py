@@ -1,37 +1,51 @@
-"""What a model answers, as callers see it and as columns for many streams at once."""
+"""What callers get from a model: a `Result` for a whole input, and `Update`s from a stream."""
 
 from typing import Any, NamedTuple
 
-from recurra.kinds.columns import output_size
+from recurra.kinds.base import RESULT_KIND_OF, ResultKind
 from recurra.kinds.passages import Passage
 from recurra.kinds.tensors import Tensors
-from recurra.kinds.tokens import Boundary, Span, Token, spans_in
+from recurra.kinds.tokens import TOKENS, Span, Token, spans_in
 from recurra.kinds.utterances import Utterance
 from recurra.kinds.verdicts import Verdict
 
 
 class Result(NamedTuple):
-    """The answer to one whole input. A model fills one of these lists."""
+    """The answer to one whole input.
 
-    tokens: list[Token]
-    passages: list[Passage]
-    utterances: list[Utterance]
-    verdicts: list[Verdict]
-    tensors: list[Tensors]
+    `items` holds all of it, whatever its kind. Of `tokens`, `passages`, `utterances`, `verdicts`
+    and `tensors`, the one of that kind is the same list, and the others are empty.
+    """
 
-    @classmethod
-    def of(cls, items: list[Any]) -> "Result":
-        kind = type(items[0]) if items else Token
-        lists: list[Any] = [[], [], [], [], []]
-        lists[_PLACES[kind]] = items
-        return tuple.__new__(cls, lists)
+    items: list[Any]
 
     @property
-    def items(self) -> list[Any]:
-        return self.tokens or self.passages or self.utterances or self.verdicts or self.tensors
+    def tokens(self) -> list[Token]:
+        """A tagger's labelled tokens."""
+        return self._items_of(Token)
+
+    @property
+    def passages(self) -> list[Passage]:
+        """The text that a model wrote, or the lines that it scored."""
+        return self._items_of(Passage)
+
+    @property
+    def utterances(self) -> list[Utterance]:
+        """What a speech recogniser heard."""
+        return self._items_of(Utterance)
+
+    @property
+    def verdicts(self) -> list[Verdict]:
+        """A classifier's answer, or none if the input was empty."""
+        return self._items_of(Verdict)
+
+    @property
+    def tensors(self) -> list[Tensors]:
+        """The outputs of a forecaster or an imported model."""
+        return self._items_of(Tensors)
 
     def arrays(self) -> dict[str, Any]:
-        """The last tensors, as NumPy arrays."""
+        """Return the last tensors, as NumPy arrays by name."""
         return self.tensors[-1].arrays() if self.tensors else {}
 
     @property
@@ -46,66 +60,50 @@ class Result(NamedTuple):
 
     @property
     def text(self) -> str:
-        if self.utterances:
-            return " ".join([utterance.text for utterance in self.utterances])
-        return "".join([passage.text for passage in self.passages])
+        """The whole translation, caption, generated text or transcript."""
+        return self._kind.text(self.items)
 
     @property
     def score(self) -> float:
         """The class's probability, the scored lines' total, or else the mean of the passages'
         scores or of the utterances' confidences."""
-        if self.verdicts:
-            return self.verdicts[-1].score
-        if self.passages and self.passages[0].tokens:
-            return sum([passage.score for passage in self.passages])
-        scores = [p.score for p in self.passages] or [u.confidence for u in self.utterances]
-        return sum(scores) / max(1, len(scores))
+        return self._kind.score(self.items)
 
+    def as_text(self) -> str:
+        """Return the result as plain text, whatever its kind."""
+        return self._kind.as_text(self.items)
 
-_PLACES = {Token: 0, Passage: 1, Utterance: 2, Verdict: 3, Tensors: 4}  # in a Result
+    @property
+    def _kind(self) -> ResultKind[Any]:
+        return RESULT_KIND_OF[type(self.items[0])] if self.items else TOKENS
+
+    def _items_of(self, item_type: type) -> list[Any]:
+        return self.items if self.items and type(self.items[0]) is item_type else []
 
 
 class Update(NamedTuple):
-    """A stream's news, as tokens, passages, utterances, verdicts or tensors."""
+    """A stream's new results, as items of its model's kind, such as tokens or utterances."""
 
     final: list[Any]  # these follow the earlier finals, and never change
-    provisional: list[Any]  # the whole current guess at what follows the finals
+    provisional: list[Any]  # the whole current partial result, which follows the finals
 
     @property
     def text(self) -> str:
-        """What the finals add to the output."""
-        return Result.of(self.final).text
+        """The text that the finals add to the output."""
+        return Result(self.final).text
 
     @property
     def spans(self) -> list[Span]:
         """The entities among the finals. One update holds the whole of each."""
-        return Result.of(self.final).spans
-
-
-def without_first(finals: list[Any], size: int) -> list[Any]:
-    if not finals or type(finals[0]) is not Passage:
-        return finals[size:]
-    for index, passage in enumerate(finals):
-        if not size:
-            return finals[index:]
-        if size < output_size([passage]):
-            rest = passage._replace(text=passage.text[size:], boundary=Boundary.NONE)
-            return [rest, *finals[index + 1 :]]
-        size -= output_size([passage])
-    return []
-
-
-class Progress(NamedTuple):
-    """How far a client's finals have come, in terms that hold at any precision."""
-
-    text_end: int = 0  # the `end` of its last token
-    audio_end_s: float = 0.0  # the `end_s` of its last utterance
-    passages_done: int = 0  # how many passages that are `done` have come since its checkpoint
-    unfinished_text: str = ""  # of the passages since the last that was `done`
+        return Result(self.final).spans
 
 
 def standing_partial(last: list[Any], final: list[Any], new: list[Any] | None) -> list[Any]:
-    """A stream's provisional tail after a reply, in which the guess may have been skipped."""
+    """Return a stream's partial result after a reply.
+
+    A busy server skips partial results, and `new` is then None. The `last` one still holds, unless
+    the reply has finals.
+    """
     if new is not None:
         return new
     return [] if final else last

@@ -1,4 +1,4 @@
-"""What an imported model takes and gives, and what its user may say of it."""
+"""An imported model's inputs and outputs, and the hints that its user gives to the importer."""
 
 from dataclasses import dataclass, field
 
@@ -9,30 +9,37 @@ FREE = -1  # an axis of any length
 
 
 class Port(BaseModel):
-    """An input or output, as one stream has it."""
+    """One input or output tensor of a model, as a single stream sees it."""
 
     name: str
     dtype: str
     shape: tuple[int, ...]  # with no batch axis
-    batch_axis: int | None  # where the original model has that, if it does
+    batch_axis: int | None  # the original model's batch axis, if it has one
 
     def __str__(self) -> str:
         return f"{self.name} {self.dtype} {list(self.shape)}"
 
 
 class Signature(BaseModel):
+    """The tensors that an imported model takes and gives, and how it may be run."""
+
     inputs: list[Port]
     outputs: list[Port]
     state: dict[str, str]  # the output that feeds each state input
     stateful: bool  # whether it has such state, or context
-    batched: bool
+    batched: bool  # whether several streams can share one run
     sample_shapes: list[tuple[int, ...]]  # of inputs that it is known to run on
     one_step: bool = False  # whether its recurrent nodes only ever take one step
+
+    @property
+    def input_dtypes(self) -> dict[str, str]:
+        """The dtype of each input, by name."""
+        return {port.name: port.dtype for port in self.inputs}
 
 
 @dataclass
 class Hints:
-    """All by the names of the model's inputs. `docs/importing.md` explains each."""
+    """What a user tells the importer, by input name. `docs/importing.md` explains each field."""
 
     state: dict[str, str] | None = None  # None if the user has not said
     auto_state: bool = False  # whether to take the state from the graph's structure instead

@@ -3,7 +3,7 @@
 import re
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from typing import TYPE_CHECKING, Generic, NamedTuple, Protocol, TypeVar
+from typing import TYPE_CHECKING, Any, Generic, NamedTuple, Protocol, TypeVar
 
 from recurra.api.decoding import Decoding
 from recurra.io.downloads import file_name
@@ -73,7 +73,7 @@ class Task(ABC, Generic[RecipeT, ExampleT]):
 
     recipe_class: type[RecipeT]
     input_kind: InputKind
-    result_kind: ResultKind
+    result_kind: ResultKind[Any]
     # What a model is judged by. Where that depends on the data, the first that is scored counts.
     metrics: tuple[Metric, ...]
     flushes_lines = False  # whether `recurra stream` flushes after each line, to end an input
@@ -101,6 +101,14 @@ class Task(ABC, Generic[RecipeT, ExampleT]):
     @abstractmethod
     def import_trainable(self) -> TrainableFactory[RecipeT, ExampleT]:
         """Import the training code, and return what builds the task's `Trainable`."""
+
+    def result_kind_for(self, recipe: RecipeT) -> ResultKind[Any]:
+        """Return one model's result kind, for a task where that depends on the recipe."""
+        return self.result_kind
+
+    def tensor_inputs(self, recipe: RecipeT) -> dict[str, str]:
+        """Return the dtype of each tensor that a model takes, by name, if it takes tensors."""
+        return {}
 
     def read_chunks(self, source: str, recipe: RecipeT) -> Iterator[Chunk | Image] | None:
         """Read a file as the chunks of one stream. None means: stream the file as it comes."""

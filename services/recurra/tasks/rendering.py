@@ -1,8 +1,8 @@
 """The lines that `recurra predict` prints for results that several tasks give."""
 
-from recurra.kinds.objects import as_object, json_line
+from recurra.kinds.objects import json_line
 from recurra.kinds.results import Result
-from recurra.kinds.tensors import Tensors
+from recurra.kinds.tensors import TENSOR_RESULTS
 
 
 def verdict_line(result: Result) -> str:
@@ -12,4 +12,4 @@ def verdict_line(result: Result) -> str:
 
 def tensors_line(result: Result) -> str:
     """Return the output tensors as one line of JSON."""
-    return json_line(as_object(result, Tensors, ())) + "\n"
+    return json_line(TENSOR_RESULTS.as_object(result.items, ())) + "\n"

@@ -1,1 +1,1 @@
-"""Between the core types and gRPC, for both ends of a connection."""
+"""Conversions between Recurra's types and protobuf or gRPC, for both ends of a connection."""

@@ -1,49 +1,75 @@
-"""Between requests and protobuf messages, in both directions. Also a model's description."""
+"""Inputs, settings and models' descriptions in protobuf."""
 
 import json
-from typing import Any
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 from recurra.api.config import StreamConfig
 from recurra.api.decoding import MODELS_CHOICE, Decoding
 from recurra.api.model_info import ModelInfo
 from recurra.core.errors import BadInput
 from recurra.kinds.audio import SAMPLE_BYTES, Audio, AudioFormat
-from recurra.kinds.chunks import Data
+from recurra.kinds.base import Progress
+from recurra.kinds.chunks import Data, kind_of_input
 from recurra.kinds.image import Image
-from recurra.kinds.results import Progress
-from recurra.kinds.tensors import Tensors
 from recurra.v1 import inference_pb2 as pb
 from recurra.wire.tensors import checked, read_tensors, write_tensors
 
-_SCALARS = ("name", "version", "task", "credit", "license", "device", "precision", "problem")
+_SCALARS = (
+    "name",
+    "version",
+    "task",
+    "credit",
+    "license",
+    "device",
+    "precision",
+    "problem",
+    "input_kind",
+    "result_kind",
+)
 _ENCODINGS = {pb.Encoding.Value(f"ENCODING_{name.upper()}"): name for name in SAMPLE_BYTES}
 
 
+class _InputCodec(NamedTuple):
+    """Converts one kind of whole input to and from the field of `Input` that has its name."""
+
+    write: Callable[[Any, Any], object]  # appends it to a repeated `Input` field
+    read: Callable[[Any], Data]  # takes the value of the kind's own field
+
+
+def _write_audio(audio: Audio, field: Any) -> None:
+    field.add(audio=pb.Audio(data=audio.data, format=_write_format(audio.format)))
+
+
+def _read_audio(audio: pb.Audio) -> Audio:
+    return Audio(audio.data, _read_format(audio.format) if audio.HasField("format") else None)
+
+
+_INPUT_CODECS = {
+    "text": _InputCodec(lambda text, field: field.add(text=text), str),
+    "words": _InputCodec(
+        lambda words, field: field.add(words={"words": words}), lambda m: m.words[:]
+    ),
+    "audio": _InputCodec(_write_audio, _read_audio),
+    "image": _InputCodec(lambda image, field: field.add(image=image.data), Image),
+    "tensors": _InputCodec(
+        lambda tensors, field: write_tensors(tensors, field.add().tensors),
+        lambda message: checked(read_tensors(message)),
+    ),
+}
+
+
 def write_input(data: Data, field: Any) -> None:
-    if isinstance(data, str):
-        field.add(text=data)
-    elif isinstance(data, Tensors):
-        write_tensors(data, field.add().tensors)
-    elif isinstance(data, Image):
-        field.add(image=data.data)
-    elif isinstance(data, Audio):
-        field.add(audio=pb.Audio(data=data.data, format=_write_format(data.format)))
-    else:
-        field.add(words={"words": data})
+    """Append a whole input to a request's `inputs`."""
+    _INPUT_CODECS[kind_of_input(data).name].write(data, field)
 
 
 def read_input(message: pb.Input) -> Data:
-    kind = message.WhichOneof("data")
-    if kind is None:
+    """Read a whole input from a client."""
+    name = message.WhichOneof("data")
+    if name is None:
         raise BadInput("an input has none of `text`, `words`, `audio`, `image` and `tensors`")
-    if kind == "image":
-        return Image(message.image)
-    if kind == "tensors":
-        return checked(read_tensors(message.tensors))
-    if kind == "audio":
-        audio = message.audio
-        return Audio(audio.data, _read_format(audio.format) if audio.HasField("format") else None)
-    return message.text if kind == "text" else message.words.words[:]
+    return _INPUT_CODECS[name].read(getattr(message, name))
 
 
 def _write_format(form: AudioFormat | None) -> pb.AudioFormat | None:
@@ -62,10 +88,12 @@ def _read_format(message: pb.AudioFormat) -> AudioFormat:
 
 
 def write_decoding(decoding: Decoding) -> pb.Decoding | None:
+    """Validate decoding settings and convert them, or return None if all are the defaults."""
     return None if decoding == MODELS_CHOICE else pb.Decoding(**decoding.checked()._asdict())
 
 
 def read_decoding(holder: pb.PredictRequest | pb.StreamConfig) -> Decoding:
+    """Read the decoding settings of a request or a stream, without validating them."""
     if not holder.HasField("decoding"):
         return MODELS_CHOICE
     given: dict[str, Any] = {
@@ -76,6 +104,7 @@ def read_decoding(holder: pb.PredictRequest | pb.StreamConfig) -> Decoding:
 
 
 def write_config(model: str, config: StreamConfig) -> pb.StreamConfig:
+    """Convert the settings with which to open a stream of `model`."""
     return pb.StreamConfig(
         model=model,
         finals_only=config.finals_only,
@@ -86,6 +115,7 @@ def write_config(model: str, config: StreamConfig) -> pb.StreamConfig:
 
 
 def read_config(message: pb.StreamConfig) -> StreamConfig:
+    """Read and validate a stream's settings."""
     audio = _read_format(message.audio) if message.HasField("audio") else None
     return StreamConfig(
         message.finals_only, read_decoding(message), audio, message.resumable
@@ -93,20 +123,30 @@ def read_config(message: pb.StreamConfig) -> StreamConfig:
 
 
 def read_progress(resume: pb.Resume) -> Progress | None:
+    """Read how far a resuming client's finals have come, if it says."""
     if not resume.HasField("progress"):
         return None
     return Progress._make(getattr(resume.progress, name) for name in Progress._fields)
 
 
 def write_info(info: ModelInfo) -> pb.ModelInfo:
+    """Convert a model's description to its message."""
     scalars = {name: getattr(info, name) for name in _SCALARS}
     recipe = json.dumps(info.recipe)
-    return pb.ModelInfo(**scalars, scores=info.scores, labels=info.labels, recipe_json=recipe)
+    tensors = [pb.TensorInput(name=name, dtype=dtype) for name, dtype in info.tensor_inputs.items()]
+    return pb.ModelInfo(
+        **scalars, scores=info.scores, labels=info.labels, recipe_json=recipe, tensor_inputs=tensors
+    )
 
 
 def read_info(message: pb.ModelInfo) -> ModelInfo:
+    """Convert a message to a model's description."""
     scalars = {name: getattr(message, name) for name in _SCALARS}
     recipe = json.loads(message.recipe_json)
     return ModelInfo(
-        **scalars, scores=dict(message.scores), labels=message.labels[:], recipe=recipe
+        **scalars,
+        scores=dict(message.scores),
+        labels=message.labels[:],
+        recipe=recipe,
+        tensor_inputs={one.name: one.dtype for one in message.tensor_inputs},
     )

@@ -29,6 +29,7 @@ _INDEX_KEY = "recurra-input-index"
 
 
 def status_of(error: RecurraError) -> tuple[StatusCode, str]:
+    """Return an error's status code, and its message cut to fit in a header."""
     detail = str(error)
     if len(detail) > _MAX_DETAIL_CHARS:
         detail = detail[:_MAX_DETAIL_CHARS] + "..."
@@ -36,17 +37,18 @@ def status_of(error: RecurraError) -> tuple[StatusCode, str]:
 
 
 def trailers_of(error: RecurraError) -> tuple[tuple[str, str], ...]:
-    """The trailing metadata that goes with an error's status."""
+    """Return the trailing metadata that goes with an error's status."""
     kind = (_ERROR_KEY, type(error).__name__)
     return (kind,) if error.index is None else (kind, (_INDEX_KEY, str(error.index)))
 
 
 def error_of(code: int, detail: str) -> RecurraError:
+    """Return our error for a numeric status code and its message."""
     return _ERROR_FOR.get(code, errors.InternalError)(detail)
 
 
 def error_of_call(failure: Any) -> RecurraError:
-    """Our error for a `grpc.RpcError`, with the index of its input if it has one."""
+    """Return our error for a `grpc.RpcError`, with the index of its input if it has one."""
     code, detail = failure.code().value[0], failure.details() or failure.code().name
     if not (index := _trailers(failure).get(_INDEX_KEY, "")).isdecimal():
         return error_of(code, detail)
@@ -55,7 +57,7 @@ def error_of_call(failure: Any) -> RecurraError:
 
 
 def is_from_handler(failure: Any) -> bool:
-    """Whether a server's handler raised this `grpc.RpcError`, and not gRPC or a proxy."""
+    """Return whether a server's handler raised this `grpc.RpcError`, and not gRPC or a proxy."""
     return _ERROR_KEY in _trailers(failure)
 
 

@@ -1,21 +1,21 @@
-"""Between tensors and protobuf messages, in both directions."""
+"""Tensors in protobuf, for inputs and results alike."""
 
-from collections.abc import Iterable, Sequence
-from itertools import groupby, repeat
+from collections.abc import Iterable, Iterator
+from itertools import groupby
 from operator import itemgetter
 from typing import Any
 
 from recurra.core.errors import BadInput
-from recurra.kinds.chunks import check_size
 from recurra.kinds.columns import make_all
-from recurra.kinds.tensors import Layout, Spec, Tensors, size_of
+from recurra.kinds.tensors import Layout, Spec, Tensors, check_size, size_of
 from recurra.v1 import inference_pb2 as pb
 
+# By position, because the server passes plain tuples of a batch's columns as well as `Tensors`.
 _layout_of, _data_of = itemgetter(0), itemgetter(1)
 
 
 def checked(tensors: Tensors) -> Tensors:
-    """For those from a client."""
+    """Return a client's tensors, or raise if they are too large or do not match their layout."""
     check_size(len(tensors.data))
     if (size := size_of(tensors.layout)) != len(tensors.data):
         raise BadInput(f"the tensors' shapes need {size:,} bytes, and {len(tensors.data):,} came")
@@ -23,48 +23,44 @@ def checked(tensors: Tensors) -> Tensors:
 
 
 def write_tensors(tensors: Tensors, message: pb.Tensors) -> None:
-    _write_layout(tensors.layout, message.specs)
+    """Write one chunk of tensors."""
+    write_layout(tensors.layout, message.specs)
     message.data = tensors.data
 
 
 def read_tensors(message: pb.Tensors) -> Tensors:
+    """Read one chunk of tensors, without validating it."""
     return Tensors(_read_layout(message.specs), message.data)
 
 
-def write_answers(answers: Iterable[Tensors], field: Any) -> None:
-    """Neighbours of one layout share a message."""
-    for layout, alike in groupby(answers, _layout_of):
-        parts = list(map(_data_of, alike))
-        _write_layout(layout, field.add(data=b"".join(parts), count=len(parts)).specs)
+def runs_of_one_layout(
+    many: Iterable[tuple[Layout, bytes]],
+) -> Iterator[tuple[Layout, list[bytes]]]:
+    """Group neighbours that have the same layout, and yield that with the data of each."""
+    return ((layout, list(map(_data_of, run))) for layout, run in groupby(many, _layout_of))
 
 
-def read_answers(field: Iterable[pb.Tensors]) -> list[Tensors]:
-    answers = []
-    for message in field:
-        (layout, data), size = read_tensors(message), len(message.data) // message.count
-        parts = [data[n * size : (n + 1) * size] for n in range(message.count)]
-        answers += make_all(Tensors, zip(repeat(layout), parts))
-    return answers
-
-
-def write_tensor_columns(many: Sequence[tuple[Layout, bytes]], message: pb.TensorColumns) -> None:
-    places: dict[Layout, int] = {}
-    for layout, alike in groupby(many, _layout_of):  # hashing each would cost more than the rest
-        message.data.extend(parts := list(map(_data_of, alike)))
-        message.layout.extend([places.setdefault(layout, len(places))] * len(parts))
-    for layout in places:
-        _write_layout(layout, message.layouts.add().specs)
+def write_tensor_columns(many: Iterable[tuple[Layout, bytes]], message: pb.TensorColumns) -> None:
+    """Write many chunks or answers, with each distinct layout once."""
+    indices: dict[Layout, int] = {}
+    for layout, parts in runs_of_one_layout(many):  # hashing each would cost more than the rest
+        message.data.extend(parts)
+        message.layout.extend([indices.setdefault(layout, len(indices))] * len(parts))
+    for layout in indices:
+        write_layout(layout, message.layouts.add().specs)
 
 
 def read_tensor_columns(message: pb.TensorColumns) -> list[Tensors]:
-    places = message.layout[:]
-    if len(places) != len(message.data) or max(places, default=-1) >= len(message.layouts):
+    """Read many chunks or answers. Those of one layout share one `Layout` object."""
+    indices = message.layout[:]
+    if len(indices) != len(message.data) or max(indices, default=-1) >= len(message.layouts):
         raise BadInput("each entry of the tensors' `data` needs a `layout` that is in `layouts`")
-    layouts = {place: _read_layout(message.layouts[place].specs) for place in set(places)}
-    return make_all(Tensors, zip(map(layouts.__getitem__, places), message.data[:], strict=True))
+    layouts = {index: _read_layout(message.layouts[index].specs) for index in set(indices)}
+    return make_all(Tensors, zip(map(layouts.__getitem__, indices), message.data[:], strict=True))
 
 
-def _write_layout(layout: Layout, field: Any) -> None:
+def write_layout(layout: Layout, field: Any) -> None:
+    """Append a layout to a repeated `TensorSpec` field."""
     for name, dtype, shape in layout:
         field.add(name=name, dtype=dtype, shape=shape)
 

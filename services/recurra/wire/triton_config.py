@@ -1,4 +1,4 @@
-"""What a Triton `config.pbtxt` says that import needs."""
+"""Reading a Triton `config.pbtxt` for `recurra import`."""
 
 import re
 
@@ -17,6 +17,7 @@ _LIST_OR_STRING = re.compile(r"""("[^"\n]*"|'[^'\n]*'|#.*)|(?<=\w)\s*\[""")
 
 
 def read_hints(source: str) -> Hints:
+    """Read a configuration's state pairs, control inputs and shapes as hints for the importer."""
     text = "\n".join(line for _, line in read_lines(source))
     # Protobuf skips a list that it does not know only if a colon comes before it.
     text = _LIST_OR_STRING.sub(lambda match: match[1] or ": [", text)

@@ -12,7 +12,7 @@ from onnx import external_data_helper, helper, version_converter
 from recurra.core.errors import BadInput, TooLarge
 from recurra.io.files import read_bytes
 from recurra.kinds.signature import FREE
-from recurra.kinds.tensors import CODES
+from recurra.kinds.tensors import DTYPES
 from recurra.runtime.optimize.convolutions import graphs
 
 _MAX_BYTES = 2**31 - 2**24  # protobuf's limit, less room for what import adds
@@ -153,8 +153,8 @@ def _declared(value: onnx.ValueInfoProto) -> Declared:
     kind = value.type.tensor_type
     known = kind.elem_type in helper.get_all_tensor_dtypes()
     dtype = helper.tensor_dtype_to_np_dtype(kind.elem_type).name if known else ""
-    if dtype not in CODES:
-        raise BadInput(f"the model's {value.name} is not a tensor of one of: {', '.join(CODES)}")
+    if dtype not in DTYPES:
+        raise BadInput(f"the model's {value.name} is not a tensor of one of: {', '.join(DTYPES)}")
     shape = tuple(dim.dim_value if dim.dim_value > 0 else FREE for dim in kind.shape.dim)
     symbols = tuple(dim.dim_param for dim in kind.shape.dim)
     return Declared(value.name, dtype, shape if kind.HasField("shape") else None, symbols)

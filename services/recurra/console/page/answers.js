@@ -36,5 +36,5 @@ export function nodesOf(answer) {
   }
   if (answer.tokens) return answer.tokens.flatMap(token);
   if (answer.utterances) return answer.utterances.map(({ text }) => make("div", {}, text));
-  return [answer.values ? make("code", {}, JSON.stringify(answer.values)) : answer.text];
+  return [answer.text ?? make("code", {}, JSON.stringify(answer.values ?? answer))];
 }

@@ -14,15 +14,15 @@ function open(opening, first = []) {
   stop();
   const url = new URL("api/stream", location.href.replace(/^http/, "ws"));
   const [socket, waiting] = [new WebSocket(url), [JSON.stringify(opening)]];
-  const [finals, guess] = [make("span", {}, ...first), make("span", { className: "provisional" })];
+  const [finals, partial] = [make("span", {}, ...first), make("span", { className: "provisional" })];
   socket.onopen = () => waiting.forEach((message) => socket.send(message));
   socket.onerror = () => complain(new Error("The console cannot be reached."));
   socket.onmessage = ({ data }) => {
     const update = JSON.parse(data);
     if (update.error) return complain(new Error(update.error));
     finals.append(...update.final.flatMap(nodesOf));
-    guess.replaceChildren(...update.provisional.flatMap((one) => (one.utterances ? one.text : nodesOf(one))));
-    if (finals.textContent || guess.textContent) byId("answer").replaceChildren(finals, guess);
+    partial.replaceChildren(...update.provisional.flatMap(nodesOf));
+    if (finals.textContent || partial.textContent) byId("answer").replaceChildren(finals, partial);
   };
   byId("problem").textContent = "";
   stop = () => {
@@ -167,22 +167,20 @@ function picture(model) {
   return [file, shown];
 }
 
+// The controls for each kind of input.
 const CONTROLS = {
-  generate: prompting,
-  transcribe: speaking,
-  imported: tensors,
-  forecast: tensors,
-  classify_series: tensors,
-  tree,
-  graph,
-  caption: picture,
+  prompt: prompting,
+  audio: speaking,
+  tensors,
+  document: (model, recipe) => (recipe.fitted?.nodes ? graph : tree)(model, recipe),
+  image: picture,
 };
 
-export function tryModel({ name, version, task, recipe, credit, license }) {
+export function tryModel({ name, version, input_kind, recipe, credit, license }) {
   const model = `${name}@${version}`;
   stop();
   byId("trying").textContent = model;
   byId("credit").textContent = [credit, license].filter(Boolean).join(" ");
   for (const id of ["problem", "answer"]) byId(id).replaceChildren();
-  byId("controls").replaceChildren(...(CONTROLS[task] ?? typing)(model, recipe));
+  byId("controls").replaceChildren(...(CONTROLS[input_kind] ?? typing)(model, recipe));
 }

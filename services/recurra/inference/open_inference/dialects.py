@@ -1,4 +1,4 @@
-"""How a model's inputs and results look as the protocol's tensors."""
+"""Mapping a model's inputs and results to the Open Inference Protocol's named tensors."""
 
 import math
 import struct
@@ -8,22 +8,20 @@ from functools import lru_cache
 from typing import Any
 from weakref import WeakKeyDictionary
 
-from recurra import tasks
 from recurra.api.decoding import MODELS_CHOICE, Decoding
 from recurra.api.model_info import ModelInfo
 from recurra.core.errors import BadInput, TooLarge
 from recurra.core.limits import MAX_PREDICT_INPUTS
-from recurra.engine.pipeline import Takes
 from recurra.engine.streams import Model
-from recurra.kinds.chunks import check_size
-from recurra.kinds.objects import as_object, as_text, json_line
-from recurra.kinds.results import Result
-from recurra.kinds.signature import FREE, TASK, Port, Signature
-from recurra.kinds.tensors import CODES, Layout, Spec, Tensors
+from recurra.kinds.base import result_kind
+from recurra.kinds.objects import json_line
+from recurra.kinds.signature import FREE, Port, Signature
+from recurra.kinds.tensors import DTYPES, Layout, Spec, Tensors, check_size, to_array
+from recurra.kinds.text import TextKind
 from recurra.v1 import open_inference_pb2 as pb
 
 _TEXT = "text"
-_DATATYPES = {dtype: dtype.upper().replace("FLOAT", "FP") for dtype in CODES} | {_TEXT: "BYTES"}
+_DATATYPES = {dtype: dtype.upper().replace("FLOAT", "FP") for dtype in DTYPES} | {_TEXT: "BYTES"}
 _DTYPES = {datatype: dtype for dtype, datatype in _DATATYPES.items()}
 _CONTENTS = {
     "int64": "int64",
@@ -38,7 +36,10 @@ Given = tuple[tuple[str, str, tuple[int, ...]], ...]  # each tensor's name, data
 
 
 class Dialect(ABC):
-    """A request holds a row for each input. Several rows need the batch axis first."""
+    """Converts between one model's inputs and results and the protocol's tensors.
+
+    A request holds a row for each input. Several rows need the batch axis first.
+    """
 
     inputs: Sequence[Port]
     outputs: Sequence[Port]
@@ -47,10 +48,10 @@ class Dialect(ABC):
     def __init__(self, info: ModelInfo) -> None:
         self.info = info
         self.batches = all(port.batch_axis == 0 for port in (*self.inputs, *self.outputs))
-        self._layout, self._head = lru_cache(256)(self._check), lru_cache(256)(self._make_head)
+        self._layout, self._header = lru_cache(256)(self._check), lru_cache(256)(self._make_header)
 
     def read(self, request: pb.InferRequest) -> list[Any]:
-        """Its rows."""
+        """Validate a request's tensors, and return the input in each of its rows."""
         tensors, raw = request.inputs, request.raw_input_contents[:]
         layout, rows = self._layout(tuple([(t.name, t.datatype, tuple(t.shape)) for t in tensors]))
         if len(raw) != len(layout):
@@ -60,7 +61,7 @@ class Dialect(ABC):
         return self._rows(layout, rows, raw)
 
     def wanted(self, request: pb.InferRequest) -> tuple[str, ...]:
-        """The outputs that it names."""
+        """Return the names of the outputs that a request asks for: by default, all."""
         names, known = [], [port.name for port in self.outputs]
         for output in request.outputs:
             if output.name not in known:
@@ -73,22 +74,23 @@ class Dialect(ABC):
     def write(
         self, rows: Sequence[list[Any]], wanted: tuple[str, ...], to: pb.InferResponse
     ) -> None:
-        """`rows` has the finals of each."""
+        """Write the `wanted` outputs into a response. `rows` has each input's finals."""
         layout, parts = self._parts(rows, wanted)
-        to.MergeFromString(self._head(layout, len(rows), wanted))
+        to.MergeFromString(self._header(layout, len(rows), wanted))
         to.raw_output_contents.extend(parts)
 
     @abstractmethod
-    def _rows(self, layout: Layout, rows: int, raw: list[bytes]) -> list[Any]: ...
+    def _rows(self, layout: Layout, rows: int, raw: list[bytes]) -> list[Any]:
+        """Cut each tensor's raw bytes into `rows` inputs of the given layout."""
 
     @abstractmethod
     def _parts(
         self, rows: Sequence[list[Any]], wanted: tuple[str, ...]
     ) -> tuple[Layout, list[bytes]]:
-        """One row's layout, and the bytes of each wanted output."""
+        """Return one row's output layout, and the bytes of each wanted output for all rows."""
 
     def _check(self, given: Given) -> tuple[Layout, int]:
-        """One row's layout, and how many there are."""
+        """Check tensors against the model's inputs. Return one row's layout and the batch size."""
         ports, specs, counts = {port.name: port for port in self.inputs}, [], set()
         if sorted(name for name, *_ in given) != sorted(ports):
             names = ", ".join(name for name, *_ in given)
@@ -113,20 +115,21 @@ class Dialect(ABC):
             raise TooLarge(f"a request has a batch of {rows}; the limit is {MAX_PREDICT_INPUTS}")
         return tuple(specs), rows
 
-    def _make_head(self, layout: Layout, rows: int, wanted: tuple[str, ...]) -> bytes:
-        """A response but for its id and values."""
-        head = pb.InferResponse(model_name=self.info.name, model_version=str(self.info.version))
-        head.parameters["triton_final_response"].bool_param = True
+    def _make_header(self, layout: Layout, rows: int, wanted: tuple[str, ...]) -> bytes:
+        """Serialise all of a response but its id and values, which is then cached."""
+        header = pb.InferResponse(model_name=self.info.name, model_version=str(self.info.version))
+        header.parameters["triton_final_response"].bool_param = True
         made = {port.name: (port, spec) for port, spec in zip(self.outputs, layout, strict=True)}
         for port, spec in map(made.__getitem__, wanted):
             shape = full_shape(port.model_copy(update={"shape": spec.shape}), rows)
-            head.outputs.add(name=port.name, datatype=datatype_of(port), shape=shape)
-        return head.SerializeToString()
+            header.outputs.add(name=port.name, datatype=datatype_of(port), shape=shape)
+        return header.SerializeToString()
 
 
-class _OfTensors(Dialect):
-    def __init__(self, info: ModelInfo) -> None:
-        signature = Signature.model_validate(info.recipe)
+class _TensorDialect(Dialect):
+    """For a model with a signature, whose own tensors are the protocol's."""
+
+    def __init__(self, info: ModelInfo, signature: Signature) -> None:
         self.inputs, self.outputs = signature.inputs, signature.outputs
         self.needs_sequence, self._sizes = signature.stateful, lru_cache(256)(_sizes)
         super().__init__(info)
@@ -134,7 +137,7 @@ class _OfTensors(Dialect):
     def _rows(self, layout: Layout, rows: int, raw: list[bytes]) -> list[Any]:
         sizes = self._sizes(layout)
         if rows == 1 and sizes == list(map(len, raw)):
-            return [tuple.__new__(Tensors, (layout, b"".join(raw)))]
+            return [Tensors(layout, b"".join(raw))]
         for spec, size, data in zip(layout, sizes, raw, strict=True):
             if len(data) != size * rows:
                 raise BadInput(f"{spec.name} needs {size * rows:,} bytes, and {len(data):,} came")
@@ -156,8 +159,11 @@ class _OfTensors(Dialect):
         return layout, [b"".join([row[name] for row in parts]) for name in wanted]
 
 
-class _OfText(Dialect):
-    """`text` is the plain answer, and `json` the object that the command line would print."""
+class _TextDialect(Dialect):
+    """For a model that takes text, which gets the input `text` and two outputs.
+
+    `text` is the plain answer, and `json` the object that the command line would print.
+    """
 
     inputs = (Port(name="text", dtype=_TEXT, shape=(1,), batch_axis=0),)
     outputs = (*inputs, inputs[0].model_copy(update={"name": "json"}))
@@ -172,13 +178,12 @@ class _OfText(Dialect):
     def _parts(
         self, rows: Sequence[list[Any]], wanted: tuple[str, ...]
     ) -> tuple[Layout, list[bytes]]:
-        kind, labels = tasks.get(self.info.task).result_kind.item_type, self.info.labels
-        forms: dict[str, Callable[[Result], str]] = {
-            "text": as_text,
-            "json": lambda result: json_line(as_object(result, kind, labels)),
+        kind, labels = result_kind(self.info.result_kind), self.info.labels
+        forms: dict[str, Callable[[list[Any]], str]] = {
+            "text": kind.as_text,
+            "json": lambda items: json_line(kind.as_object(items, labels)),
         }
-        results = list(map(Result.of, rows))
-        parts = [_packed([forms[name](one).encode() for one in results]) for name in wanted]
+        parts = [_packed([forms[name](items).encode() for items in rows]) for name in wanted]
         return tuple(Spec(port.name, _TEXT, (1,)) for port in self.outputs), parts
 
 
@@ -186,19 +191,25 @@ _dialects: WeakKeyDictionary[Model, Dialect] = WeakKeyDictionary()
 
 
 def dialect_of(model: Model) -> Dialect:
+    """Return a loaded model's dialect, or refuse a model that the protocol cannot carry."""
     if (dialect := _dialects.get(model)) is None:
-        if model.pipeline.takes is not Takes.TEXT and model.info.task != TASK:
+        if isinstance(model.pipeline.input_kind, TextKind):
+            dialect = _TextDialect(model.info)
+        elif model.pipeline.signature:
+            dialect = _TensorDialect(model.info, model.pipeline.signature)
+        else:
             raise BadInput("speech, series and caption models answer only Recurra's own calls")
-        kind = _OfText if model.pipeline.takes is Takes.TEXT else _OfTensors
-        dialect = _dialects[model] = kind(model.info)
+        _dialects[model] = dialect
     return dialect
 
 
 def datatype_of(port: Port) -> str:
+    """Return the protocol's name for a tensor's type."""
     return _DATATYPES[port.dtype]
 
 
 def full_shape(port: Port, batch: int) -> list[int]:
+    """Return a tensor's shape with its batch axis, if it has one, of size `batch`."""
     shape = list(port.shape)
     if port.batch_axis is not None:
         shape.insert(port.batch_axis, batch)
@@ -206,16 +217,18 @@ def full_shape(port: Port, batch: int) -> list[int]:
 
 
 def reference_of(name: str, version: str) -> str:
+    """Return NAME@VERSION, or NAME alone for the live version."""
     return f"{name}@{version}" if version else name
 
 
 def value_of(parameter: pb.Parameter) -> Any:
+    """Return a parameter's value, whatever its type, or None if it has none."""
     kind = parameter.WhichOneof("choice")
     return kind and getattr(parameter, kind)
 
 
 def decoding_of(request: pb.InferRequest) -> Decoding:
-    """From the parameters that are named as its fields. A list has one entry."""
+    """Read decoding settings from the parameters of the same names. A list gets one entry."""
     given: dict[str, Any] = {
         name: (value_of(value),) if getattr(MODELS_CHOICE, name) == () else value_of(value)
         for name, value in request.parameters.items()
@@ -225,12 +238,13 @@ def decoding_of(request: pb.InferRequest) -> Decoding:
 
 
 def _sizes(layout: Layout) -> list[int]:
+    """Return each tensor's size in bytes, after checking their total against the limit."""
     check_size(sum(sizes := [spec.size for spec in layout]))
     return sizes
 
 
 def _raw(tensor: pb.Tensor, spec: Spec) -> bytes:
-    """From a tensor that lists its values."""
+    """Return the raw bytes of a tensor that lists its values in `contents`."""
     if tensor.parameters:
         raise BadInput("an input takes no shared memory; send its values")
     field = _CONTENTS.get(spec.dtype, spec.dtype.rstrip("0123456789"))
@@ -239,21 +253,18 @@ def _raw(tensor: pb.Tensor, spec: Spec) -> bytes:
         raise BadInput(
             f"{spec.name} needs {math.prod(tensor.shape):,} values, and {len(values):,} came"
         )
-    try:
-        return (
-            _packed(values)
-            if spec.dtype == _TEXT
-            else struct.pack(f"<{len(values)}{CODES[spec.dtype]}", *values)
-        )
-    except struct.error as error:
-        raise BadInput(f"{spec.name} holds {spec.dtype}: {error}") from None
+    if spec.dtype == _TEXT:
+        return _packed(values)
+    return to_array(spec.name, list(values), spec.dtype).tobytes()
 
 
 def _packed(strings: Sequence[bytes]) -> bytes:
+    """Encode strings as a BYTES tensor: each one's length in 4 bytes, then itself."""
     return b"".join([_LENGTH.pack(len(one)) + one for one in strings])
 
 
 def _strings(data: bytes) -> Iterator[bytes]:
+    """Decode the strings of a BYTES tensor."""
     at = 0
     while at < len(data):
         start, at = at + _LENGTH.size, at + _LENGTH.size + _LENGTH.unpack_from(data, at)[0]

@@ -12,7 +12,6 @@ from typing import Any, NamedTuple
 
 from recurra.api.config import StreamConfig
 from recurra.core.errors import BadInput, RecurraError
-from recurra.engine.pipeline import Takes
 from recurra.engine.streams import NO_NEWS, Failure, Opened, Reply, Stream
 from recurra.hosting.handlers import Context
 from recurra.inference.call_handler import CallHandler
@@ -24,18 +23,20 @@ from recurra.inference.open_inference.dialects import (
     reference_of,
     value_of,
 )
-from recurra.kinds.chunks import Chunk, audio_cost, cost
+from recurra.kinds.base import bytes_cost
+from recurra.kinds.chunks import Chunk, cost
+from recurra.kinds.tensors import TENSORS
 from recurra.v1 import open_inference_pb2 as pb
 from recurra.wire.status import status_of
 
-_WHOLE_REQUESTS_AT_ONCE = 256
+_STATELESS_REQUESTS_AT_ONCE = 256
 _WAITING_COST = 16  # of a request, beside its chunk and its id
 
 Key = tuple[str, int | str]  # a model's name and a sequence's id
 
 
 def sequence_id(request: pb.InferRequest) -> int | str:
-    """0 or "" if it has none."""
+    """Return a request's sequence id, or 0 or "" if it has none."""
     given = request.parameters.get("sequence_id")
     return 0 if given is None else given.int64_param or given.uint64_param or given.string_param
 
@@ -54,7 +55,9 @@ async def infer_whole(driver: Driver, request: pb.InferRequest, to: pb.InferResp
     to.id = request.id
 
 
-class _Ask(NamedTuple):
+class _Request(NamedTuple):
+    """A request of a sequence that waits for its response."""
+
     id: str
     chunk: Chunk
     wanted: tuple[str, ...]
@@ -62,50 +65,57 @@ class _Ask(NamedTuple):
 
     @property
     def weight(self) -> int:
-        return cost(self.chunk) + audio_cost(len(self.id)) + _WAITING_COST
+        """What it counts towards the call's limit on unanswered input while it waits."""
+        return cost(self.chunk) + bytes_cost(len(self.id)) + _WAITING_COST
 
 
 class _Sequence:
-    __slots__ = ("asks", "dialect", "items", "key", "owed", "stream")
+    """One sequence: its stream in the engine, and its unanswered requests in order."""
+
+    __slots__ = ("dialect", "items", "key", "requests", "stream", "unanswered")
 
     def __init__(self, key: Key, stream: Stream, dialect: Dialect) -> None:
         self.key, self.stream, self.dialect = key, stream, dialect
-        self.asks: deque[_Ask] = deque()  # the first is with the engine
-        self.owed = 0  # how much of its cost is unanswered
+        self.requests: deque[_Request] = deque()  # the first is with the engine
+        self.unanswered = 0  # how much of its cost is unanswered
         self.items: list[Any] = []  # its finals so far
 
 
 class InferHandler(CallHandler):
+    """Handles one `ModelStreamInfer` call, with its sequences and its stateless requests."""
+
     def __init__(self, driver: Driver, context: Context) -> None:
         super().__init__(driver, context)
         self._open: dict[Key, _Sequence] = {}  # those that take more requests
         self._by_stream: dict[int, _Sequence] = {}
         self._ids = count()
         self._ready: list[pb.StreamInferResponse] = []
-        self._wholes: set[asyncio.Task[None]] = set()
-        self._places = asyncio.Semaphore(_WHOLE_REQUESTS_AT_ONCE)
+        self._stateless: set[asyncio.Task[None]] = set()
+        self._stateless_slots = asyncio.Semaphore(_STATELESS_REQUESTS_AT_ONCE)
 
     async def _serve(self) -> None:
         try:
             await super()._serve()
         finally:
-            for task in self._wholes:
+            for task in self._stateless:
                 task.cancel()
 
     @property
     def busy(self) -> bool:
-        return bool(self._by_stream or self._wholes)
+        return bool(self._by_stream or self._stateless)
 
     async def take(self, request: pb.InferRequest) -> None:
         if not (number := sequence_id(request)):
-            await self._places.acquire()
-            self._wholes.add(asyncio.create_task(self._answer_whole(request)))
+            await self._stateless_slots.acquire()
+            self._stateless.add(asyncio.create_task(self._answer_stateless(request)))
             return
         flags, key = request.parameters, (request.model_name, number)
         starts = "sequence_start" in flags and value_of(flags["sequence_start"])
         try:
             if starts:
-                model = await self.driver.model(reference_of(key[0], request.model_version))
+                model = await self.driver.model(
+                    reference_of(request.model_name, request.model_version)
+                )
                 dialect = dialect_of(model)
             elif sequence := self._open.get(key):
                 dialect = sequence.dialect
@@ -118,20 +128,20 @@ class InferHandler(CallHandler):
             if more:
                 raise BadInput("a request of a sequence has a batch of 1")
             ends = "sequence_end" in flags and value_of(flags["sequence_end"])
-            ask = _Ask(request.id, chunk, dialect.wanted(request), ends)
+            queued = _Request(request.id, chunk, dialect.wanted(request), ends)
             if starts:
                 self._abandon(key)
                 config = StreamConfig(True, decoding_of(request))
                 stream = self.engine.open(self.call, next(self._ids), model, config)
-                stream.continue_on_error = model.pipeline.takes is Takes.TENSORS
+                stream.continue_on_error = model.pipeline.input_kind is TENSORS
                 self._open[key] = self._by_stream[stream.id] = _Sequence(key, stream, dialect)
         except RecurraError as error:
             self._post(self._refusal(request.id, error))
             return
         sequence = self._open.pop(key) if ends else self._open[key]
-        sequence.asks.append(ask)
-        if len(sequence.asks) > 1:
-            self.call.unanswered += ask.weight
+        sequence.requests.append(queued)
+        if len(sequence.requests) > 1:
+            self.call.unanswered += queued.weight
         else:
             self._feed(sequence)
 
@@ -153,55 +163,57 @@ class InferHandler(CallHandler):
         ):
             sequence = self._by_stream[stream_id]
             sequence.items += items
-            sequence.owed -= answered
-            if not sequence.owed:
-                ask, response = sequence.asks[0], pb.StreamInferResponse()
-                sequence.dialect.write([sequence.items], ask.wanted, response.infer_response)
-                response.infer_response.id = ask.id
+            sequence.unanswered -= answered
+            if not sequence.unanswered:
+                queued, response = sequence.requests[0], pb.StreamInferResponse()
+                sequence.dialect.write([sequence.items], queued.wanted, response.infer_response)
+                response.infer_response.id = queued.id
                 responses.append(response)
-                self._go_on(sequence)
+                self._advance(sequence)
         return responses
 
     def _feed(self, sequence: _Sequence) -> None:
-        stream, ask = sequence.stream, sequence.asks[0]
+        """Give a sequence's first request to the engine."""
+        stream, queued = sequence.stream, sequence.requests[0]
         if stream.id not in self.call.streams or self._leaving:
             return  # its failure, or the end of the call, is on its way
-        self.engine.feed(stream, ask.chunk)
-        if ask.ends:
+        self.engine.feed(stream, queued.chunk)
+        if queued.ends:
             self.engine.close(stream)
-        sequence.owed, sequence.items = stream.unanswered, []
+        sequence.unanswered, sequence.items = stream.unanswered, []
 
-    def _go_on(self, sequence: _Sequence) -> None:
-        """Its first request is answered."""
-        sequence.asks.popleft()
-        if sequence.asks:
-            self.call.unanswered -= sequence.asks[0].weight
+    def _advance(self, sequence: _Sequence) -> None:
+        """Remove a sequence's answered request, and feed the next or end the sequence."""
+        sequence.requests.popleft()
+        if sequence.requests:
+            self.call.unanswered -= sequence.requests[0].weight
             self._feed(sequence)
         elif self._open.get(sequence.key) is not sequence:
             self._forget(sequence)
 
     def _fail(self, sequence: _Sequence, error: RecurraError, responses: list[Any]) -> None:
-        """Its first request has failed. If its stream has ended, so have the others."""
+        """Refuse a sequence's first request, and all the others too if its stream has ended."""
         ended = sequence.stream.id not in self.call.streams
-        for _ in range(len(sequence.asks) if ended else 1):
-            responses.append(self._refusal(sequence.asks[0].id, error))
-            self._go_on(sequence)
+        for _ in range(len(sequence.requests) if ended else 1):
+            responses.append(self._refusal(sequence.requests[0].id, error))
+            self._advance(sequence)
         if ended:
             self._forget(sequence)
 
     def _abandon(self, key: Key) -> None:
-        """It ends once its requests are answered."""
-        if (sequence := self._open.pop(key, None)) and not sequence.asks:
+        """Take no more requests for a sequence, and end it once those it has are answered."""
+        if (sequence := self._open.pop(key, None)) and not sequence.requests:
             self._forget(sequence)
 
     def _forget(self, sequence: _Sequence) -> None:
+        """End a sequence, and free its stream."""
         self._by_stream.pop(sequence.stream.id, None)
         if self._open.get(sequence.key) is sequence:
             del self._open[sequence.key]
         if sequence.stream.id in self.call.streams:
             self.engine.drop(sequence.stream)
 
-    async def _answer_whole(self, request: pb.InferRequest) -> None:
+    async def _answer_stateless(self, request: pb.InferRequest) -> None:
         response = pb.StreamInferResponse()
         try:
             await infer_whole(self.driver, request, response.infer_response)
@@ -209,15 +221,17 @@ class InferHandler(CallHandler):
             response = self._refusal(request.id, error)
         except Exception as error:
             self.fail(error)
-        self._wholes.discard(asyncio.current_task())
-        self._places.release()
+        self._stateless.discard(asyncio.current_task())
+        self._stateless_slots.release()
         self._post(response)
 
     def _post(self, response: pb.StreamInferResponse) -> None:
+        """Queue a response that does not come from the engine, and wake the call's writer."""
         self._ready.append(response)
         self.call.post(NO_NEWS)
 
     def _refusal(self, request_id: str, error: RecurraError) -> pb.StreamInferResponse:
+        """Count an error, and return the response that reports it."""
         if self.engine.observer:
             self.engine.observer.failed(error)
         message = status_of(error)[1]

@@ -65,6 +65,7 @@ async def _model_metadata(driver: Driver, request: pb.ModelName) -> pb.ModelMeta
 
 
 async def _model_config(driver: Driver, request: pb.ModelName) -> pb.ConfigResponse:
+    """Describe a model as Triton's model configuration extension does."""
     dialect = await _dialect(driver, request)
     most = MAX_PREDICT_INPUTS if dialect.batches else 0
     config = pb.ModelConfig(name=dialect.info.name, platform=_PLATFORM, max_batch_size=most)
@@ -82,6 +83,7 @@ async def _model_config(driver: Driver, request: pb.ModelName) -> pb.ConfigRespo
 
 
 async def _index(driver: Driver, _: pb.Nothing) -> pb.RepositoryIndex:
+    """List the store's models. Those that are loaded are READY."""
     index = pb.RepositoryIndex()
     for info in await asyncio.to_thread(driver.catalog.list):
         state = "READY" if info.device else "UNAVAILABLE"
@@ -102,6 +104,7 @@ async def _infer(driver: Driver, request: pb.InferRequest) -> pb.InferResponse:
 
 
 def handlers(driver: Driver, access: Access, metrics: "Metrics | None") -> Handlers:
+    """Return the handler of each of the service's methods."""
     made = Handlers(_SERVICE, access, metrics)
     made.unary("ServerLive", pb.Nothing, partial(_live, driver))
     made.unary("ServerReady", pb.Nothing, partial(_ready, driver))

@@ -9,9 +9,8 @@ import PIL.Image
 from pydantic import TypeAdapter
 
 from recurra.core.limits import MAX_IMAGE_BYTES
-from recurra.engine.pipeline import Takes
 from recurra.kinds.chunks import Chunk
-from recurra.kinds.image import Image
+from recurra.kinds.image import IMAGE, Image
 from recurra.kinds.passages import Passage
 from recurra.kinds.tokens import Boundary
 from recurra.pipelines.beam_search import BeamSearchPipeline, CodecState, Encoded, Job
@@ -27,7 +26,7 @@ _PLACE = TypeAdapter(tuple[Offset, Offset])
 
 
 class Captioner(BeamSearchPipeline):
-    takes = Takes.IMAGE
+    input_kind = IMAGE
 
     def __init__(self, loader: Loader) -> None:
         self._recipe = recipe = CaptionRecipe.model_validate(loader.recipe)

@@ -7,9 +7,9 @@ import numpy as np
 
 from recurra.core.errors import BadInput, TooLarge
 from recurra.core.limits import MAX_CLASSIFIED_ROWS
-from recurra.engine.pipeline import STREAM_WORK, Takes
+from recurra.engine.pipeline import STREAM_WORK
 from recurra.kinds.chunks import Chunk, cost
-from recurra.kinds.tensors import Tensors
+from recurra.kinds.tensors import TENSORS, Tensors
 from recurra.pipelines.classifier import CodecState, OneWayClassifier, OpenSequence
 from recurra.runtime.loader import Loader
 from recurra.runtime.session import Array
@@ -21,7 +21,7 @@ from recurra.tasks.classify_series.recipe import SeriesClassifyRecipe
 class SeriesClassifier(OneWayClassifier):
     """A one-way classifier whose steps are rows of measurements. Its offsets count rows."""
 
-    takes = Takes.TENSORS
+    input_kind = TENSORS
     # The shortest row is one float32.
     estimate_above = cost(Tensors.of({"values": np.zeros(STREAM_WORK, np.float32)}))
 

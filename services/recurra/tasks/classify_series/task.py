@@ -24,6 +24,9 @@ class ClassifySeriesTask(Task[SeriesClassifyRecipe, Example]):
     read_chunks = staticmethod(data.read_chunks)
     evaluate = staticmethod(data.evaluate)
 
+    def tensor_inputs(self, recipe: SeriesClassifyRecipe) -> dict[str, str]:
+        return {"values": "float64"}
+
     def import_pipeline(self) -> PipelineFactory:
         from recurra.tasks.classify_series.pipeline import SeriesClassifier
 

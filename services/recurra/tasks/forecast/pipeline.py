@@ -13,18 +13,11 @@ from pydantic import StrictBool, TypeAdapter
 
 from recurra.core.errors import BadInput, TooLarge
 from recurra.core.limits import MAX_ANSWERS_BYTES
-from recurra.engine.pipeline import (
-    ALWAYS_ESTIMATE,
-    SLICE_WORK,
-    STREAM_WORK,
-    Pipeline,
-    StepOutput,
-    Takes,
-)
+from recurra.engine.pipeline import ALWAYS_ESTIMATE, SLICE_WORK, STREAM_WORK, Pipeline, StepOutput
 from recurra.engine.runners.step import StepRunner
 from recurra.kinds.chunks import FLUSH, Chunk
 from recurra.kinds.columns import Columns
-from recurra.kinds.tensors import Layout, Spec, Tensors
+from recurra.kinds.tensors import TENSORS, Layout, Spec, Tensors
 from recurra.runtime.arena import START_ROW, Arena
 from recurra.runtime.cuda.device_view import all_finite
 from recurra.runtime.loader import Loader
@@ -45,7 +38,7 @@ class _Waiting(NamedTuple):
 
 
 class Forecasting(Pipeline):
-    takes, start = Takes.TENSORS, True
+    input_kind, start = TENSORS, True
 
     def __init__(self, loader: Loader) -> None:
         recipe = ForecastRecipe.model_validate(loader.recipe)

@@ -26,6 +26,9 @@ class ForecastTask(Task[ForecastRecipe, Series]):
     hold_out = staticmethod(data.hold_out)
     plot = staticmethod(data.plot)
 
+    def tensor_inputs(self, recipe: ForecastRecipe) -> dict[str, str]:
+        return {"values": "float64", "history": "float64"}
+
     def import_pipeline(self) -> PipelineFactory:
         from recurra.tasks.forecast.pipeline import Forecasting
 

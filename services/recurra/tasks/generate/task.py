@@ -1,7 +1,7 @@
 """The declaration of the `generate` task."""
 
 from recurra.kinds.passages import PASSAGES
-from recurra.kinds.text import TEXT
+from recurra.kinds.text import PROMPT
 from recurra.metrics.likelihood import CROSS_ENTROPY
 from recurra.tasks.base import PipelineFactory, Task, TrainableFactory
 from recurra.tasks.generate import data
@@ -12,7 +12,7 @@ class GenerateTask(Task[GenerateRecipe, str]):
     """Continues or scores text with a language model."""
 
     recipe_class = GenerateRecipe
-    input_kind = TEXT
+    input_kind = PROMPT
     result_kind = PASSAGES
     metrics = (CROSS_ENTROPY,)
     flushes_lines = True

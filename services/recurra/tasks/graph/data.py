@@ -12,7 +12,7 @@ import orjson
 from recurra.core.errors import BadInput, RecurraError
 from recurra.io.files import UTF_8, read_lines
 from recurra.kinds.chunks import FLUSH, Chunk
-from recurra.kinds.objects import as_text, json_line
+from recurra.kinds.objects import json_line
 from recurra.kinds.results import Result
 from recurra.metrics.base import Scores
 from recurra.metrics.classification import classification_scores, score_results
@@ -152,7 +152,7 @@ def read_chunks(source: str, recipe: GraphRecipe) -> Iterator[Chunk]:
 
 
 def _as_line(result: Result) -> str:
-    return verdict_line(result) if result.verdicts else as_text(result) + "\n"
+    return verdict_line(result) if result.verdicts else result.as_text() + "\n"
 
 
 def evaluate(examples: Sequence[Example], predict: Predict) -> Scores:

@@ -1,8 +1,12 @@
 """The declaration of the `graph` task."""
 
 from collections.abc import Sequence
+from typing import Any
 
+from recurra.kinds.base import ResultKind
+from recurra.kinds.tensors import TENSOR_RESULTS
 from recurra.kinds.text import DOCUMENT
+from recurra.kinds.tokens import TOKENS
 from recurra.kinds.verdicts import VERDICTS
 from recurra.metrics.classification import ACCURACY
 from recurra.metrics.regression import MSE
@@ -10,6 +14,12 @@ from recurra.tasks.base import PipelineFactory, Task, TrainableFactory
 from recurra.tasks.graph import data
 from recurra.tasks.graph.data import Example
 from recurra.tasks.graph.recipe import GraphRecipe
+
+_RESULT_KINDS: dict[str, ResultKind[Any]] = {
+    "class": VERDICTS,
+    "value": TENSOR_RESULTS,
+    "nodes": TOKENS,
+}
 
 
 class GraphTask(Task[GraphRecipe, Example]):
@@ -27,6 +37,9 @@ class GraphTask(Task[GraphRecipe, Example]):
     evaluate = staticmethod(data.evaluate)
     hold_out = staticmethod(data.hold_out)
     pack = staticmethod(data.pack)
+
+    def result_kind_for(self, recipe: GraphRecipe) -> ResultKind[Any]:
+        return _RESULT_KINDS[recipe.predicts]
 
     def import_pipeline(self) -> PipelineFactory:
         from recurra.tasks.graph.pipeline import GraphReader

@@ -2,12 +2,10 @@
 
 from collections.abc import Iterator
 
-import orjson
-
 from recurra.core.errors import BadInput
 from recurra.io.files import read_lines
 from recurra.kinds.signature import Signature
-from recurra.kinds.tensors import Tensors
+from recurra.kinds.tensors import TENSORS, Tensors
 from recurra.recipes.base import Recipe
 from recurra.tasks.base import Input
 from recurra.tasks.rendering import tensors_line
@@ -30,16 +28,6 @@ def _parsed_lines(source: str, recipe: ImportedRecipe) -> Iterator[tuple[str, Te
         if line.strip():
             place = f"{source}:{number}"
             try:
-                yield place, parse(line, {port.name: port.dtype for port in recipe.inputs})
+                yield place, TENSORS.from_body(line, recipe.input_dtypes)
             except BadInput as error:
                 raise BadInput(f"{place}: {error}") from None
-
-
-def parse(text: str, dtypes: dict[str, str]) -> Tensors:
-    """Lists alone are the first input."""
-    try:
-        values = orjson.loads(text)
-    except ValueError as error:
-        raise BadInput(f"not JSON: {error}") from None
-    values = values if isinstance(values, dict) else {next(iter(dtypes)): values}
-    return Tensors.from_lists(values, dtypes)

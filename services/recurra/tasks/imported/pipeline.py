@@ -13,11 +13,11 @@ import numpy as np
 from pydantic import StrictBool, TypeAdapter
 
 from recurra.core.errors import BadInput
-from recurra.engine.pipeline import Pipeline, StepOutput, Takes
+from recurra.engine.pipeline import Pipeline, StepOutput
 from recurra.kinds.chunks import FLUSH, Chunk
 from recurra.kinds.columns import Columns
 from recurra.kinds.signature import FREE, Signature
-from recurra.kinds.tensors import Layout, Spec, Tensors
+from recurra.kinds.tensors import TENSORS, Layout, Spec, Tensors
 from recurra.runtime.arena import START_ROW, Arena
 from recurra.runtime.cuda.device_view import AnyArray, all_finite, concatenate
 from recurra.runtime.loader import Loader
@@ -29,7 +29,9 @@ Answer = tuple[Layout, bytes]
 
 
 class Imported(Pipeline):
-    takes, start = Takes.TENSORS, True
+    input_kind, start = TENSORS, True
+
+    signature: Signature
 
     def __init__(self, loader: Loader) -> None:
         self.signature = signature = Signature.model_validate(loader.recipe)

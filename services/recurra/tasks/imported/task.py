@@ -26,6 +26,9 @@ class ImportedTask(Task[ImportedRecipe, object]):
     read_chunks = staticmethod(data.read_chunks)
     read_examples = evaluate = import_trainable = staticmethod(_refuse)
 
+    def tensor_inputs(self, recipe: ImportedRecipe) -> dict[str, str]:
+        return recipe.input_dtypes
+
     def import_pipeline(self) -> PipelineFactory:
         from recurra.tasks.imported.pipeline import Imported
 

@@ -7,7 +7,6 @@ from operator import eq
 
 from recurra.core.errors import BadInput
 from recurra.io.files import Line, read_lines
-from recurra.kinds.objects import as_text
 from recurra.kinds.results import Result
 from recurra.metrics.base import Scores
 from recurra.tasks.base import Input, Predict
@@ -77,7 +76,7 @@ def read_inputs(source: str, recipe: TagRecipe) -> Iterator[Input]:
 
 
 def _as_line(result: Result) -> str:
-    return as_text(result) + "\n"
+    return result.as_text() + "\n"
 
 
 def _as_conllu(block: conllu.Block, column: int, result: Result) -> str:

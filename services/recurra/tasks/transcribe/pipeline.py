@@ -25,8 +25,8 @@ from recurra.audio.framing import Framing, Position, Segment
 from recurra.audio.lexicon import Lexicon
 from recurra.audio.resample import taps_to_build
 from recurra.audio.utterances import Step
-from recurra.engine.pipeline import ALWAYS_ESTIMATE, Pipeline, StepOutput, Takes
-from recurra.kinds.audio import Audio, AudioFormat
+from recurra.engine.pipeline import ALWAYS_ESTIMATE, Pipeline, StepOutput
+from recurra.kinds.audio import AUDIO, Audio, AudioFormat
 from recurra.kinds.chunks import FLUSH, Chunk
 from recurra.kinds.columns import Columns
 from recurra.kinds.utterances import Utterance
@@ -72,7 +72,7 @@ _SAVED, _FIELDS = TypeAdapter(_Saved, config=_JSON), TypeAdapter(tuple[Any, ...]
 class Recogniser(Pipeline[CodecState]):
     """Transcribes streams of audio with a CTC acoustic model and a prefix beam search."""
 
-    takes, sample = Takes.AUDIO, Audio(bytes(16_000), AudioFormat(16_000))
+    input_kind, sample = AUDIO, Audio(bytes(16_000), AudioFormat(16_000))
     gives_partials = partials_are_cheap = True
     estimate_above = ALWAYS_ESTIMATE
 
