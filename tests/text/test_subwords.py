@@ -19,7 +19,7 @@ def test_any_text_survives_the_vocabulary_and_decodes_in_order(vocabulary, text)
     assert UNKNOWN not in ids
     assert vocabulary.decode(ids) == " ".join(text.split())
     for count in range(len(ids)):
-        assert vocabulary.decode(ids).startswith(vocabulary.decode(ids[:count], whole=False))
+        assert vocabulary.decode(ids).startswith(vocabulary.decode(ids[:count], complete=False))
 
 
 def test_a_script_with_more_characters_than_subwords_still_fits():

@@ -1,126 +1,136 @@
-"""Inputs that mean nothing until they are whole, such as a tree. A flush ends each.
+"""Buffers inputs that can only be processed whole, such as a tree or an image. A flush ends each.
 
-No checkpoint holds a part of one, so a client that resumes sends it again from its start.
+No checkpoint holds part of a document, so a client that resumes sends it again from its start.
 """
 
 from abc import abstractmethod
-from collections.abc import Sequence
 from itertools import islice
-from typing import Any, NamedTuple
+from typing import Any, AnyStr, Generic, NamedTuple
 
 from pydantic import TypeAdapter
 
 from recurra.core.errors import BadInput, ServerFull, TooLarge
 from recurra.core.limits import MAX_UNANSWERED_SIZE
-from recurra.engine.pipeline import Pipeline, StepOutput
+from recurra.engine.pipeline import Pipeline, StepOutput, to_json
 from recurra.kinds.chunks import FLUSH, Chunk
 from recurra.kinds.columns import Columns
 from recurra.runtime.arena import Arena
 from recurra.text.sentences import Offset
 
 _CHARS_PER_STEP = 65_536  # or one document, however long
+_MIN_PART_SIZE = 4096  # shorter parts are merged, so that tiny chunks cost no more to hold
 _POSITION = TypeAdapter(Offset)
 
 
-class Document(NamedTuple):
-    data: Any  # text or bytes
-    start: int  # in the stream
+class Document(NamedTuple, Generic[AnyStr]):
+    """One complete input, and its span in the stream."""
+
+    data: AnyStr
+    start: int
     end: int
 
 
-class BufferState(NamedTuple):
-    start: int = 0  # of the open document
+class BufferState(NamedTuple, Generic[AnyStr]):
+    """A stream's buffered input."""
+
+    start: int = 0  # the span of the unfinished document
     end: int = 0
-    pieces: tuple[Any, ...] = ()  # of it
-    whole: tuple[Document, ...] = ()  # and not yet answered
+    parts: tuple[AnyStr, ...] = ()  # of the unfinished document
+    complete: tuple[Document[AnyStr], ...] = ()  # and not yet answered
 
 
-class DocumentBuffer:
-    """Joins chunks into documents, within the limits on each and on all that a model holds."""
+class DocumentBuffer(Generic[AnyStr]):
+    """Joins chunks into documents, and limits both each one's size and all that a model buffers.
 
-    def __init__(self, what: str, longest: int, unit: str) -> None:
-        self._too_long = f"{what} is over the limit of {longest:,} {unit}"
-        self._what, self._longest, self._total = what, longest, 0
-        self._held: dict[int, int] = {}  # by a stream's row
+    `what` and `unit` name a document and its unit of size in error messages.
+    """
 
-    def add(self, row: int, gathered: BufferState, chunks: Sequence[Chunk]) -> BufferState:
-        start, end, pieces, whole = gathered
+    def __init__(self, data_type: type[AnyStr], what: str, max_size: int, unit: str) -> None:
+        self._data_type: type[AnyStr] = data_type
+        self._too_long = f"{what} is over the limit of {max_size:,} {unit}"
+        self._what, self._max_size, self._total = what, max_size, 0
+        self._sizes: dict[int, int] = {}  # by a stream's row
+
+    def add(self, row: int, state: BufferState[AnyStr], chunks: list[Chunk]) -> BufferState[AnyStr]:
+        """Buffer a stream's chunks. A flush completes a document, unless that is blank."""
+        start, end, parts, complete = state
         for chunk in chunks:
-            if isinstance(chunk, str | bytes):
+            if isinstance(chunk, self._data_type):
                 end += len(chunk)
-                if end - start > self._longest:
+                if end - start > self._max_size:
                     raise TooLarge(self._too_long)
-                # Short pieces are joined, so that one sent by the letter costs no more to hold.
-                last: Any = pieces[-1] if pieces else chunk
-                joins = pieces and len(last) < 4096
-                pieces = (*pieces[:-1], last + chunk) if joins else (*pieces, chunk)
+                merges = parts and len(parts[-1]) < _MIN_PART_SIZE
+                parts = (*parts[:-1], parts[-1] + chunk) if merges else (*parts, chunk)
             elif chunk is FLUSH:
-                data = pieces[0][:0].join(pieces) if pieces else ""
+                data = self._data_type().join(parts)
                 if data if isinstance(data, bytes) else data.strip():
-                    whole = (*whole, Document(data, start, end))
-                start, pieces = end, ()
+                    complete = (*complete, Document(data, start, end))
+                start, parts = end, ()
             elif chunk:
                 raise BadInput(f"give {self._what} as one text, not as words")
-        return self.hold(row, tuple.__new__(BufferState, (start, end, pieces, whole)))
+        return self.account(row, BufferState(start, end, parts, complete))
 
-    def hold(self, row: int, gathered: BufferState) -> BufferState:
-        """Count it as all that the stream now has."""
-        start, end, _, whole = gathered
-        size = end - (whole[0].start if whole else start)
-        more = size - self._held.get(row, 0)
-        if more > 0 and self._total + more > MAX_UNANSWERED_SIZE:
+    def account(self, row: int, state: BufferState[AnyStr]) -> BufferState[AnyStr]:
+        """Record `state` as all that a stream buffers, and return it. May raise `ServerFull`."""
+        size = state.end - (state.complete[0].start if state.complete else state.start)
+        growth = size - self._sizes.get(row, 0)
+        if growth > 0 and self._total + growth > MAX_UNANSWERED_SIZE:
             raise ServerFull("the model holds as much unanswered input as it may; try later")
-        self._held[row], self._total = size, self._total + more
-        return gathered
+        self._sizes[row], self._total = size, self._total + growth
+        return state
 
     def release(self, row: int) -> None:
-        self._total -= self._held.pop(row, 0)
+        """Stop counting a stream that has ended."""
+        self._total -= self._sizes.pop(row, 0)
 
 
-class DocumentPipeline(Pipeline):
-    """For documents of text, each answered at once."""
+class DocumentPipeline(Pipeline[BufferState[str]]):
+    """The base of pipelines that take text documents, and answer each in one engine step."""
 
     start = BufferState()
     answer_kind: type[Any]
 
-    def __init__(self, what: str, longest: int) -> None:
-        self._gatherer = DocumentBuffer(what, longest, "characters")
+    def __init__(self, what: str, max_chars: int) -> None:
+        self._buffer = DocumentBuffer(str, what, max_chars, "characters")
 
     @abstractmethod
-    def answer(self, documents: list[Document]) -> Columns:
-        """The items of each."""
+    def answer(self, documents: list[Document[str]]) -> Columns:
+        """Run the model, and return the results with a count for each document."""
 
     def release(self, row: int) -> None:
-        self._gatherer.release(row)
+        self._buffer.release(row)
 
-    def can_save(self, codec_state: BufferState) -> bool:
+    def can_save(self, codec_state: BufferState[str]) -> bool:
         return codec_state.start == codec_state.end
 
-    def dump_codec_state(self, codec_state: BufferState) -> bytes:
-        return super().dump_codec_state(codec_state.end)
+    def dump_codec_state(self, codec_state: BufferState[str]) -> bytes:
+        return to_json(codec_state.end).encode()
 
-    def parse_codec_state(self, data: bytes, fresh: Any) -> BufferState:
+    def parse_codec_state(self, data: bytes, fresh: BufferState[str]) -> BufferState[str]:
         position = _POSITION.validate_json(data)
         return BufferState(position, position)
 
     def advance(
-        self, arena: Arena, rows: list[int], codec_states: list[Any], inputs: list[list[Chunk]]
-    ) -> StepOutput:
-        after = list(map(self._gatherer.add, rows, codec_states, inputs))
-        documents: list[Document] = []
+        self,
+        arena: Arena,
+        rows: list[int],
+        codec_states: list[BufferState[str]],
+        inputs: list[list[Chunk]],
+    ) -> StepOutput[BufferState[str]]:
+        after = list(map(self._buffer.add, rows, codec_states, inputs))
+        documents: list[Document[str]] = []
         room, taken = _CHARS_PER_STEP * self.budget_multiplier, []
-        for index, (start, end, pieces, whole) in enumerate(after):
+        for index, state in enumerate(after):
             count = 0
-            while count < len(whole) and room > 0:
-                room -= len(whole[count].data)
+            while count < len(state.complete) and room > 0:
+                room -= len(state.complete[count].data)
                 count += 1
             taken.append(count)
             if count:
-                documents += whole[:count]
-                left = BufferState(start, end, pieces, whole[count:])
-                after[index] = self._gatherer.hold(rows[index], left)
+                documents += state.complete[:count]
+                left = BufferState(state.start, state.end, state.parts, state.complete[count:])
+                after[index] = self._buffer.account(rows[index], left)
         final = self.answer(documents) if documents else Columns.of(self.answer_kind, [])
         counts = iter(final.counts)
         final = final._replace(counts=[sum(islice(counts, count)) for count in taken])
-        is_decoding = [bool(one.whole) for one in after]
-        return StepOutput(final, after, is_decoding=is_decoding)
+        return StepOutput(final, after, is_decoding=[bool(state.complete) for state in after])

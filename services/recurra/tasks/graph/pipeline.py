@@ -47,7 +47,7 @@ class GraphReader(DocumentPipeline):
         directed = self._fitted.directed[:1] == [True]
         self.sample = json_line({"directed": directed, "nodes": [node | {"id": 0}], "edges": edges})
 
-    def answer(self, documents: list[Document]) -> Columns:
+    def answer(self, documents: list[Document[str]]) -> Columns:
         graphs = [graph_of(loads(document.data)) for document in documents]
         union, ones = union_of(graphs, self._fitted), [1] * len(graphs)
         y = self.outputs(union)

@@ -37,7 +37,7 @@ class TreeLabeller(DocumentPipeline):
             loader.graph(name, one_step=False) for name in ("leaf", "compose", "head")
         )
 
-    def answer(self, documents: list[Document]) -> Columns:
+    def answer(self, documents: list[Document[str]]) -> Columns:
         trees = [parse(document.data) for document in documents]
         forest = Forest(trees)
         shares = probabilities_of(self._logits(trees, forest)[forest.number])
