@@ -139,7 +139,7 @@ def test_constrained_decoding_finds_the_best_valid_sequence(seed, lengths):
     logits = np.random.default_rng(seed).normal(size=(sum(lengths), 5)).astype(np.float32)
     best, shares = logits.argmax(1), torch.tensor(logits).softmax(1).numpy()
     found = shares.max(1)
-    Constraints(names).whole(logits, best, found, lengths)
+    Constraints(names).repair(logits, best, found, lengths)
     wanted = []
     for part in np.split(logits, np.cumsum(lengths)[:-1]):
         paths = [

@@ -53,7 +53,9 @@ class DocumentBuffer(Generic[AnyStr]):
 
     def add(self, row: int, state: BufferState[AnyStr], chunks: list[Chunk]) -> BufferState[AnyStr]:
         """Buffer a stream's chunks. A flush completes a document, unless that is blank."""
-        start, end, parts, complete = state
+        start, end = state.start, state.end
+        parts: tuple[AnyStr, ...] = state.parts
+        complete: tuple[Document[AnyStr], ...] = state.complete
         for chunk in chunks:
             if isinstance(chunk, self._data_type):
                 end += len(chunk)

@@ -1,9 +1,10 @@
 """Training code that translators and captioners share: the decoder, its loss and greedy search."""
 
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Mapping, Sequence
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
@@ -11,9 +12,19 @@ from recurra.nn.attention import PADDING, Memory
 from recurra.nn.decoder import Decoder
 from recurra.nn.losses import head_loss
 from recurra.recipes.text import DecoderRecipe
-from recurra.text.subwords import END, UNKNOWN
+from recurra.text.subwords import END, TARGET_FILE, UNKNOWN, Vocabulary
 
 PAD = -1
+
+
+def target_vocabulary(
+    recipe: DecoderRecipe, texts: Sequence[str], base: Mapping[str, bytes] | None
+) -> Vocabulary:
+    """Train the decoder's vocabulary on `texts`, or load that of the model to fine-tune."""
+    if base:
+        return Vocabulary(base[TARGET_FILE])
+    size, characters = recipe.target_pieces, recipe.target_characters
+    return Vocabulary.fit(texts, size, normalise=False, characters=characters)
 
 
 def make_decoder(recipe: DecoderRecipe, size: int) -> Decoder:
@@ -45,7 +56,9 @@ def memory_of(keys_and_values: Sequence[Tensor], lengths: Tensor) -> Memory | No
     return Memory(keys.contiguous(), values.contiguous(), padding[:, None, None])
 
 
-def padded(rows: Sequence[Any], device: torch.device) -> tuple[Tensor, Tensor]:
+def padded(
+    rows: Sequence[Sequence[int] | NDArray[np.int64]], device: torch.device
+) -> tuple[Tensor, Tensor]:
     """Pad sequences of ids with `PAD`. Returns the ids, [time, batch], and their lengths."""
     ids = pad_sequence([torch.as_tensor(row) for row in rows], padding_value=PAD).to(device)
     return ids, (ids != PAD).sum(0)

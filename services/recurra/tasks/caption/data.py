@@ -1,4 +1,4 @@
-"""A captioner's files: a manifest or COCO-style JSON to learn from or score on, and images."""
+"""Reads a captioner's manifests, COCO-style JSON and images, and evaluates it."""
 
 import json
 import re
@@ -6,7 +6,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from functools import partial
 from pathlib import Path, PurePosixPath
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from recurra.core.errors import BadInput
 from recurra.io.downloads import file_name
@@ -26,13 +26,18 @@ Row = tuple[str, str, str]  # the image, a caption and the split
 
 
 class Example(NamedTuple):
+    """An image file, and all of its reference captions."""
+
     path: str
     captions: list[str]
     split: str  # "train", "val", "test", or "" if the file does not say
 
 
 def read_examples(source: str, recipe: CaptionRecipe, *, training: bool = False) -> list[Example]:
-    """Where the file names splits, training leaves out its test images and scoring takes them."""
+    """Read the captioned images of a manifest or of COCO-style JSON.
+
+    Where the file names splits, training leaves out the test images and evaluation takes only them.
+    """
     examples = _all_examples(source, recipe)
     chosen = [one for one in examples if (one.split == "test") != training]
     if not (chosen := chosen if training else chosen or examples):
@@ -41,6 +46,7 @@ def read_examples(source: str, recipe: CaptionRecipe, *, training: bool = False)
 
 
 def _all_examples(source: str, recipe: CaptionRecipe) -> list[Example]:
+    """Read the examples of every split, and find their image files."""
     lines = list(read_lines(source, recipe.encoding))
     by_image, splits = defaultdict(list), {}
     for path, caption, split in _coco_rows(source, lines) or _table_rows(source, lines, recipe):
@@ -54,7 +60,10 @@ def _all_examples(source: str, recipe: CaptionRecipe) -> list[Example]:
 
 
 def _coco_rows(source: str, lines: list[Line]) -> list[Row]:
-    """With `annotations` as COCO has them, or with `sentences` in each image."""
+    """Read JSON with COCO's `annotations`, or with `sentences` in each image.
+
+    Returns no rows if the file is in another format.
+    """
     text = "\n".join(line for _, line in lines)
     if not (text.lstrip().startswith("{") and re.search(r'"images"\s*:\s*\[', text)):
         return []
@@ -64,14 +73,10 @@ def _coco_rows(source: str, lines: list[Line]) -> list[Row]:
             captions[one["image_id"]].append(one["caption"])
         for image in whole["images"]:
             name = image["file_name"] if "file_name" in image else image["filename"]
-            path, split = (
-                str(PurePosixPath(image.get("filepath", ""), name)),
-                image.get("split", ""),
-            )
-            own = [one["raw"] for one in image.get("sentences", ())] + captions.pop(
-                image.get("id"), []
-            )
-            rows += [(path, caption.strip(), split.lower()) for caption in own]
+            path = str(PurePosixPath(image.get("filepath", ""), name))
+            own = [one["raw"] for one in image.get("sentences", ())]
+            own += captions.pop(image.get("id"), [])
+            rows += [(path, caption.strip(), image.get("split", "").lower()) for caption in own]
     except (ValueError, TypeError, KeyError, AttributeError, RecursionError) as error:
         raise BadInput(f"{source} is not COCO-style JSON: {error!r:.200}") from None
     for lost in captions:
@@ -82,22 +87,23 @@ def _coco_rows(source: str, lines: list[Line]) -> list[Row]:
 
 
 def _table_rows(source: str, lines: list[Line], recipe: CaptionRecipe) -> Iterator[Row]:
+    """Read a manifest with a column of images, one of captions, and maybe one of splits."""
     columns = {
         "image": Column(_IMAGE_NAMES, recipe.image_column),
         "caption": Column(_CAPTION_NAMES, recipe.caption_column),
     }
     table = read_table(source, lines, columns.values())
-    places = [*table.find(columns), Column(["split"]).named_in(table.names)]
-    for number, (path, cell, split) in table.pick(places):
+    indices = [*table.find(columns), Column(["split"]).named_in(table.names)]
+    for number, (path, cell, split) in table.pick(indices):
         if not path:
             raise BadInput(f"{source}:{number}: the row names no image")
-        yield from ((path, caption, split.lower()) for caption in _listed(cell))
+        yield from ((path, caption, split.lower()) for caption in _captions_in(cell))
 
 
-def _listed(cell: str) -> list[str]:
-    """A JSON list holds several captions."""
+def _captions_in(cell: str) -> list[str]:
+    """Return a cell's captions: those of a JSON list, or else the cell itself."""
     try:
-        values: Any = json.loads(cell) if cell.startswith('["') else [cell]
+        values = json.loads(cell) if cell.startswith('["') else [cell]
     except (ValueError, RecursionError):
         return [cell]
     return list(map(str, values))
@@ -106,7 +112,11 @@ def _listed(cell: str) -> list[str]:
 def hold_out(
     examples: Sequence[Example], dev: Sequence[Example] | None, recipe: CaptionRecipe
 ) -> tuple[Sequence[Example], Sequence[Example] | None]:
-    """A file's own validation images come before any test images that `--dev` would give."""
+    """Return the training and dev examples, taking the file's own validation images out of
+    training.
+
+    Those are the dev set, unless `dev` is given and is not a test split.
+    """
     own = [one for one in examples if one.split == "val"]
     if not own or len(own) == len(examples):
         return examples, dev
@@ -115,7 +125,8 @@ def hold_out(
 
 
 def pack(source: str, recipe: CaptionRecipe, folder: str) -> Pack:
-    """The images, wherever they lie, and a new manifest that names them by number."""
+    """List what to upload for a remote job: the images, and a manifest that names them by
+    number."""
     files: list[tuple[str, str | bytes]] = []
     rows = []
     for number, one in enumerate(read_examples(source, recipe, training=folder == "train")):
@@ -129,22 +140,24 @@ def pack(source: str, recipe: CaptionRecipe, folder: str) -> Pack:
 
 
 def pack_pretrained(recipe: CaptionRecipe) -> Pack:
-    here, there = (
-        hub.encoder_folder(recipe.encoder),
-        f"encoder/{Path(recipe.encoder).resolve().name}",
-    )
+    """List the pretrained encoder's files to upload, since a remote job downloads nothing."""
+    here = hub.encoder_folder(recipe.encoder)
+    there = f"encoder/{Path(recipe.encoder).resolve().name}"
     files = [(f"{there}/{name}", str(here / name)) for name in hub.FILES]
     return Pack(there, files, [f"encoder={there}"])
 
 
 def read_inputs(source: str, recipe: CaptionRecipe) -> Iterator[Input]:
+    """Yield an image file as the one input to caption."""
     yield Input(partial(Image.read, source), lambda result: result.text + "\n")
 
 
 def read_chunks(source: str, recipe: CaptionRecipe) -> Iterator[Image]:
+    """Yield an image file as the one chunk to stream."""
     yield Image.read(source)
 
 
 def evaluate(examples: Sequence[Example], predict: Predict) -> Scores:
+    """Caption the images, and return BLEU against their reference captions."""
     results = predict(Image.read(one.path) for one in examples)
     return caption_scores([result.text for result in results], [one.captions for one in examples])

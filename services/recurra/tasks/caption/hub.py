@@ -1,4 +1,4 @@
-"""Finding a pretrained encoder's files. Its weights are safetensors, and none of it is code."""
+"""Finds or downloads a pretrained encoder's files: settings and safetensors, and never code."""
 
 import os
 from pathlib import Path
@@ -11,7 +11,7 @@ FILES = "config.json", PREPROCESSOR, "model.safetensors"
 
 
 def encoder_folder(encoder: str) -> Path:
-    """`encoder` is a folder, or an id on the Hugging Face hub."""
+    """Return the folder of `encoder`, which is a local folder or an id on the Hugging Face hub."""
     if not (folder := Path(confined(encoder))).is_dir():
         if is_confined():
             raise BadInput(
@@ -32,6 +32,6 @@ def _downloaded(encoder: str) -> Path:
 
     try:
         return Path(snapshot_download(encoder, allow_patterns=list(FILES)))
-    except Exception as error:  # its own kinds, and its HTTP library's
+    except Exception as error:  # the hub's own errors, and its HTTP library's
         cause = " ".join(str(error).split())
         raise BadInput(f"{encoder} is no folder, and cannot be downloaded: {cause:.300}") from None

@@ -13,19 +13,22 @@ from recurra.trainables.seq2seq import make_decoder, memory_of
 
 
 class _Bridge(nn.Module):
-    def __init__(self, recipe: CaptionRecipe, places: int, width: int, decoder: Decoder) -> None:
+    """Projects an image's patch vectors to the decoder's initial state, keys and values."""
+
+    def __init__(self, recipe: CaptionRecipe, patches: int, width: int, decoder: Decoder) -> None:
         super().__init__()
         hidden, self.heads = recipe.hidden, decoder.heads
         self.narrow = nn.Sequential(
             BoundedNorm(width), Dropout(recipe.dropout), Hidden(width, hidden)
         )
-        self.places, self.norm = nn.Parameter(torch.zeros(places, 1, hidden)), BoundedNorm(hidden)
+        # A learned position embedding. Stored weights know it by this name.
+        self.places, self.norm = nn.Parameter(torch.zeros(patches, 1, hidden)), BoundedNorm(hidden)
         self.start = Hidden(hidden, decoder.state_size)
         if self.heads:
             self.keys, self.values = (Hidden(hidden, hidden, bias=False) for _ in range(2))
 
     def forward(self, x: Tensor, lengths: Tensor) -> tuple[Tensor, ...]:
-        """As the translator's encoder. `x` is [places, batch, width]."""
+        """Return what the translator's encoder does, from `x`: [patches, batch, width]."""
         x = self.norm(self.narrow(x) + self.places)
         # ReduceSum adds in an order that depends on the batch's shape, and CumSum in turn.
         state = torch.tanh(self.start(x.cumsum(0)[-1:] / lengths[:, None])).squeeze(0)
@@ -36,24 +39,34 @@ class _Bridge(nn.Module):
 
 
 class CaptionNetwork(nn.Module):
-    def __init__(self, recipe: CaptionRecipe, places: int, width: int, pieces: int) -> None:
-        super().__init__()
-        self.shape, self.decoder = (places, width), make_decoder(recipe, pieces)
-        self.bridge = _Bridge(recipe, places, width, self.decoder)
+    """The trained part of a captioner: the bridge and the decoder."""
 
-    def encode(self, x: Tensor, owners: Tensor) -> tuple[Tensor, Memory | None]:
-        """For each of `owners`, which are places in the batch."""
+    def __init__(
+        self, recipe: CaptionRecipe, patches: int, width: int, vocabulary_size: int
+    ) -> None:
+        super().__init__()
+        self.shape, self.decoder = (patches, width), make_decoder(recipe, vocabulary_size)
+        self.bridge = _Bridge(recipe, patches, width, self.decoder)
+
+    def encode(self, x: Tensor, images: Tensor) -> tuple[Tensor, Memory | None]:
+        """Return the decoder's initial state and attention memory for each caption.
+
+        `images` holds the batch index of each caption's image.
+        """
         lengths = torch.full((x.shape[1],), len(x), device=x.device)
-        state, *seen = self.bridge(x, lengths)
-        return state[owners], memory_of([one[:, owners] for one in seen], lengths[owners])
+        state, *keys_and_values = self.bridge(x, lengths)
+        return state[images], memory_of(
+            [one[:, images] for one in keys_and_values], lengths[images]
+        )
 
     def graphs(self) -> dict[str, GraphSpec]:
+        """Return the graphs to export, by name."""
+
         def sample(_: int, batch: int) -> tuple[Tensor, Tensor]:
-            places, width = self.shape
-            return torch.randn(places, batch, width), torch.full((batch,), places).int()
+            patches, width = self.shape
+            return torch.randn(patches, batch, width), torch.full((batch,), patches).int()
 
         outputs = ["state", "keys", "values"] if self.decoder.heads else ["state"]
-        bridge = GraphSpec(
-            self.bridge, {"x": {1: "batch"}, "lengths": {0: "batch"}}, outputs, sample
-        )
+        inputs = {"x": {1: "batch"}, "lengths": {0: "batch"}}
+        bridge = GraphSpec(self.bridge, inputs, outputs, sample)
         return {"encoder": bridge, "decoder": search_graph(self.decoder)}

@@ -1,4 +1,4 @@
-"""An image file as the square of pixels that an encoder sees, for training and serving alike."""
+"""Decodes an image file to the square of pixels that an encoder takes, in training and serving."""
 
 import io
 import warnings
@@ -16,7 +16,7 @@ warnings.filterwarnings("ignore", module=r"PIL\.")  # of sizes that we refuse, a
 
 
 def opened(data: bytes) -> Image.Image:
-    """Only its header is read."""
+    """Open an image and check its size. Only its header is read."""
     try:
         image = Image.open(io.BytesIO(data), formats=["JPEG", "PNG", "WEBP"])
     except Image.DecompressionBombError:
@@ -29,7 +29,8 @@ def opened(data: bytes) -> Image.Image:
 
 
 def pixels(image: Image.Image, size: int) -> NDArray[np.uint8]:
-    """[size, size, 3]: upright, on white, and all of it, stretched to fit."""
+    """Decode an image to RGB, [size, size, 3]: upright, on white, and stretched without
+    cropping."""
     try:
         image.draft(None, (2 * size, 2 * size))
         ImageOps.exif_transpose(image, in_place=True)

@@ -11,6 +11,8 @@ VISION_FILE = "vision.onnx"
 
 
 class CaptionRecipe(DecoderRecipe):
+    """The recipe of the `caption` task."""
+
     image_column: str = ""
     caption_column: str = ""
     image_folder: str = ""

@@ -1,4 +1,4 @@
-"""The captioner's side of training. The frozen encoder sees each image once, as it is served."""
+"""Trains a captioner. The frozen encoder runs once on each image, as the graph that is served."""
 
 import tempfile
 from collections.abc import Mapping, Sequence
@@ -20,14 +20,16 @@ from recurra.tasks.caption import data
 from recurra.tasks.caption.network import CaptionNetwork
 from recurra.tasks.caption.pixels import opened, pixels
 from recurra.tasks.caption.recipe import VISION_FILE, CaptionRecipe
-from recurra.text.subwords import END, TARGET_FILE, Vocabulary
+from recurra.text.subwords import END, TARGET_FILE
 from recurra.trainables.pretrained import init_word_embedding
-from recurra.trainables.seq2seq import greedy, padded, target_loss
+from recurra.trainables.seq2seq import greedy, padded, target_loss, target_vocabulary
 
 _MAX_DEV_IMAGES = 1000  # for choosing the epoch; the published score takes them all
 
 
 class CaptionTraining:
+    """The `Trainable` of a captioner."""
+
     dev_metric = BLEU
 
     def __init__(
@@ -39,47 +41,44 @@ class CaptionTraining:
     ):
         self._recipe, self._dev = recipe, dev[:_MAX_DEV_IMAGES]
         for one in (*train, *dev):  # so that a bad file is found before any long work
-            _square(one.path, 0)
+            _read_pixels(one.path, 0)
         captions = [caption for one in train for caption in one.captions]
         if base:
-            self._vision, self.target = base[VISION_FILE], Vocabulary(base[TARGET_FILE])
+            self._vision = base[VISION_FILE]
         else:
             from recurra.tasks.caption.vision import export_vision
 
             self._vision = export_vision(recipe)
-            self.target = Vocabulary.fit(
-                captions, recipe.target_pieces, normalise=False, characters=recipe.target_characters
-            )
+        self.target = target_vocabulary(recipe, captions, base)
         encoded = [list(map(self.target.encode, one.captions)) for one in train]
         longest = recipe.max_sentence_pieces
         self._captions = [[[*ids, END] for ids in own if len(ids) < longest] for own in encoded]
         self._rows = [row for row, own in enumerate(self._captions) if own]
         if not self._rows:
             raise BadInput("every caption is longer than max_sentence_pieces; raise it")
-        self.seen = self._see([one.path for one in (*train, *self._dev)])
-        _, places, width = self.seen.shape
-        self.network = CaptionNetwork(recipe, places, width, self.target.size)
+        self._features = self._extract_features([one.path for one in (*train, *self._dev)])
+        _, patches, width = self._features.shape
+        self.network = CaptionNetwork(recipe, patches, width, self.target.size)
         long = len(captions) - sum(map(len, self._captions))
         self.summary = (
-            f"{len(captions):,} captions in {self.target.size:,} pieces, {long:,} left out as "
-            f"longer than max_sentence_pieces; {places} vectors of {width} for each image"
-        ) + init_word_embedding(
-            self.network.decoder.embedding.table,
-            self.target.words(),
-            recipe.vectors,
-            recipe,
-            bool(base),
+            f"{len(captions):,} captions in {self.target.size:,} subwords, {long:,} left out as "
+            f"longer than max_sentence_pieces; {patches} vectors of {width} for each image"
         )
+        table, words = self.network.decoder.embedding.table, self.target.words()
+        self.summary += init_word_embedding(table, words, recipe.vectors, recipe, bool(base))
 
-    def _see(self, paths: Sequence[str]) -> np.ndarray:
-        """[images, places, width], in a temporary file, since it may be larger than memory."""
+    def _extract_features(self, paths: Sequence[str]) -> np.ndarray:
+        """Run the frozen encoder on each image, and return [images, patches, width].
+
+        The array is in a temporary file, since it may be larger than memory.
+        """
         size, device = self._recipe.image_size, Device(threads=torch.get_num_threads())
         vision = Graph(onnx.load_from_string(self._vision), device)
         if vision.input_shapes["x"][0] != size:
             raise BadInput("fine-tuning keeps the model's encoder, and so its image_size")
         with tempfile.TemporaryFile() as file:
             for path in paths:
-                (y,) = vision.run(["y"], {"x": _square(path, size).astype(np.float32)})
+                (y,) = vision.run(["y"], {"x": _read_pixels(path, size).astype(np.float32)})
                 file.write(y.clip(-6e4, 6e4).astype(np.float16).tobytes())
             file.flush()
             return np.memmap(file, np.float16, "r", shape=(len(paths), *y.shape))
@@ -91,7 +90,9 @@ class CaptionTraining:
     def _encode(
         self, rows: Sequence[int], counts: Sequence[int], device: torch.device
     ) -> tuple[Tensor, Memory | None]:
-        x = torch.tensor(self.seen[list(rows)], device=device).float().transpose(0, 1)
+        """Return the decoder's initial state and memory for the images `rows`, each `counts`
+        times."""
+        x = torch.tensor(self._features[list(rows)], device=device).float().transpose(0, 1)
         return self.network.encode(x, torch.repeat_interleave(torch.tensor(counts, device=device)))
 
     def loss(self, batch: Sequence[int], device: torch.device) -> Tensor:
@@ -100,12 +101,12 @@ class CaptionTraining:
         return target_loss(self.network.decoder, state, memory, targets, self._recipe)
 
     def dev_score(self, device: torch.device) -> float:
-        """BLEU under greedy search."""
+        """Return BLEU under greedy search."""
         texts: list[str] = []
-        for start in range(len(self._captions), len(self.seen), 100):
-            rows = range(start, min(start + 100, len(self.seen)))
-            seen = self._encode(rows, [1] * len(rows), device)
-            found = greedy(self.network.decoder, *seen, self._recipe.max_sentence_pieces)
+        for start in range(len(self._captions), len(self._features), 100):
+            rows = range(start, min(start + 100, len(self._features)))
+            state, memory = self._encode(rows, [1] * len(rows), device)
+            found = greedy(self.network.decoder, state, memory, self._recipe.max_sentence_pieces)
             texts += map(self.target.decode, found)
         return float(caption_scores(texts, [one.captions for one in self._dev])["bleu"])
 
@@ -116,8 +117,8 @@ class CaptionTraining:
         return {VISION_FILE: self._vision, TARGET_FILE: self.target.data}
 
 
-def _square(path: str, size: int) -> np.ndarray:
-    """With a size of 0, only the header is checked."""
+def _read_pixels(path: str, size: int) -> np.ndarray:
+    """Decode an image file, naming it in any error. With a size of 0, only check its header."""
     file = Image.read(path)
     try:
         image = opened(file.data)

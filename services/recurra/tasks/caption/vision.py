@@ -1,4 +1,4 @@
-"""A pretrained image encoder as a graph, from pixels to a few vectors."""
+"""Exports a pretrained image encoder as a graph from pixels to a few pooled patch vectors."""
 
 import inspect
 import json
@@ -16,8 +16,11 @@ from recurra.tasks.caption.recipe import CaptionRecipe
 
 
 class _Vision(nn.Module):
-    """[size, size, 3] from 0 to 255, to [places, width]: any class tokens, and then
-    the means of a grid. It takes one image, so that no other can change its result."""
+    """Maps pixels from 0 to 255, [size, size, 3], to [patches, width]: any class tokens, and then
+    the patch vectors averaged over a grid.
+
+    It takes one image at a time, so that no other can change its result.
+    """
 
     def __init__(self, encoder: Any, settings: dict[str, Any], size: int, grid: int) -> None:
         super().__init__()
@@ -28,23 +31,24 @@ class _Vision(nn.Module):
         if "interpolate_pos_encoding" in inspect.signature(encoder.forward).parameters:
             self.options["interpolate_pos_encoding"] = True
         with torch.no_grad():
-            count = len(self._places(torch.zeros(size, size, 3)))
+            count = len(self._patch_vectors(torch.zeros(size, size, 3)))
         side = math.isqrt(count)
-        whole, extra = torch.eye(count), count - side * side
-        cells = whole[:, extra:].reshape(count, side, side)
+        identity, extra = torch.eye(count), count - side * side
+        cells = identity[:, extra:].reshape(count, side, side)
         cells = nn.functional.adaptive_avg_pool2d(cells, min(grid, side)).flatten(1)
-        self.pool = nn.Buffer(torch.cat([whole[:, :extra], cells], 1).T.contiguous())
+        self.pool = nn.Buffer(torch.cat([identity[:, :extra], cells], 1).T.contiguous())
 
-    def _places(self, x: Tensor) -> Tensor:
+    def _patch_vectors(self, x: Tensor) -> Tensor:
         x = ((x - self.mean) / self.spread).permute(2, 0, 1)[None]
         y: Tensor = self.encoder(pixel_values=x, **self.options).last_hidden_state[0]
         return y.flatten(1).T if y.ndim == 3 else y
 
     def forward(self, x: Tensor) -> tuple[Tensor]:
-        return (self.pool @ self._places(x),)
+        return (self.pool @ self._patch_vectors(x),)
 
 
 def export_vision(recipe: CaptionRecipe) -> bytes:
+    """Load the recipe's pretrained encoder, and return its ONNX graph."""
     folder, size = encoder_folder(recipe.encoder), recipe.image_size
     import transformers  # after the hub's settings are made
 

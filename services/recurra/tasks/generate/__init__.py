@@ -1,1 +1,1 @@
-"""Language models: they score text, and write on from a prompt."""
+"""Language models, which score text and continue a prompt."""

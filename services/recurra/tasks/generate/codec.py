@@ -1,4 +1,4 @@
-"""Lines to ids and ids to text, in words, subwords or characters. A line break is `END`."""
+"""Converts lines to token ids and ids to text, in words, subwords or characters."""
 
 import json
 import re
@@ -10,30 +10,33 @@ from itertools import accumulate, pairwise, repeat
 from recurra.tasks.generate.recipe import GenerateRecipe
 from recurra.text.subwords import END, UNKNOWN, Vocabulary
 
-_WORDS_FILE, _PIECES_FILE = "words.json", "pieces.spm"
+_WORDS_FILE, _SUBWORDS_FILE = "words.json", "pieces.spm"
 _UNKNOWN_WORD, _LINE_END = "<unk>", "</s>"
 _WORD = re.compile(r"\S+")
 
 
 class Codec(ABC):
-    files: dict[str, bytes]
+    """A language model's tokeniser. A line break is the token `END`."""
+
+    files: dict[str, bytes]  # to store with the model
     names: list[str]  # of each id
     token_bytes: list[bytes]  # what each id adds to the text
     adds_spaces: bool  # whether each word is written with a space, which a line's first must drop
 
     def encode(self, line: str) -> list[int]:
+        """Return a line's token ids, with `END` last if it has a line break."""
         body = line.removesuffix("\n")
         return self._encode(body) if body == line else [*self._encode(body.removesuffix("\r")), END]
 
     def spans(self, line: str, ids: Sequence[int]) -> list[tuple[int, int]]:
-        """Where in `line` each of its ids is."""
+        """Return the span in `line` of each of its `ids`."""
         if not ids or ids[-1] != END:
             return self._spans(line, ids)
         return [*self._spans(line, ids[:-1]), (len(line.removesuffix("\n")), len(line))]
 
     @abstractmethod
     def words(self) -> Mapping[str, int]:
-        """The ids that a word vector could stand for."""
+        """Return the ids that a pretrained word vector could initialise, by their word."""
 
     @abstractmethod
     def _encode(self, text: str) -> list[int]: ...
@@ -42,7 +45,9 @@ class Codec(ABC):
     def _spans(self, text: str, ids: Sequence[int]) -> list[tuple[int, int]]: ...
 
 
-class _Words(Codec):
+class _WordCodec(Codec):
+    """Splits at white space. A word outside the vocabulary is `UNKNOWN`."""
+
     adds_spaces = True
 
     def __init__(self, data: bytes) -> None:
@@ -61,12 +66,14 @@ class _Words(Codec):
         return list(map(re.Match.span, _WORD.finditer(text)))
 
 
-class _Pieces(Codec):
+class _SubwordCodec(Codec):
+    """Uses SentencePiece subwords or characters, which reproduce the text exactly."""
+
     adds_spaces = False
 
     def __init__(self, data: bytes) -> None:
         self._vocabulary = vocabulary = Vocabulary(data)
-        self.files, self.names = {_PIECES_FILE: data}, vocabulary.subwords
+        self.files, self.names = {_SUBWORDS_FILE: data}, vocabulary.subwords
         self.token_bytes = list(vocabulary.token_bytes)
         self.token_bytes[END] = b"\n"
         # A character that is spelled in bytes belongs to the first of them.
@@ -83,19 +90,22 @@ class _Pieces(Codec):
 
 
 def fit(lines: Sequence[str], recipe: GenerateRecipe) -> Codec:
+    """Build the codec of the recipe's `units` from the training lines."""
     if recipe.units == "words":
         counts = Counter(word for line in lines for word in line.split())
         del counts[_UNKNOWN_WORD]
         common = counts.most_common(recipe.max_words - 2)
         kept = [word for word, count in common if count >= recipe.min_count]
-        return _Words(json.dumps(kept, ensure_ascii=False, separators=(",", ":")).encode())
+        return _WordCodec(json.dumps(kept, ensure_ascii=False, separators=(",", ":")).encode())
     bodies = [line.removesuffix("\n") for line in lines]
     characters = recipe.units == "characters"
     size = 200_000 if characters else recipe.pieces
-    return _Pieces(
-        Vocabulary.fit(bodies, size, normalise=False, characters=characters, exact=True).data
-    )
+    fitted = Vocabulary.fit(bodies, size, normalise=False, characters=characters, exact=True)
+    return _SubwordCodec(fitted.data)
 
 
 def load(files: Mapping[str, bytes]) -> Codec:
-    return _Words(files[_WORDS_FILE]) if _WORDS_FILE in files else _Pieces(files[_PIECES_FILE])
+    """Load the codec from a stored model's files."""
+    if _WORDS_FILE in files:
+        return _WordCodec(files[_WORDS_FILE])
+    return _SubwordCodec(files[_SUBWORDS_FILE])

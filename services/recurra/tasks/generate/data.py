@@ -1,4 +1,4 @@
-"""A language model's files: running text to learn from or score on, and prompts."""
+"""Reads a language model's running text and prompts, and evaluates it."""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -17,7 +17,7 @@ _FEWEST_TRAINING_BLOCKS = 100  # so that a part of a small file can be held out
 
 
 def read_examples(source: str, recipe: GenerateRecipe, *, training: bool = False) -> list[str]:
-    """Blocks of consecutive lines."""
+    """Read a text file as blocks of consecutive lines."""
     text = "".join([line + "\n" for _, line in read_lines(source, recipe.encoding)])
     if not text.strip():
         raise BadInput(f"{source} has no text")
@@ -31,18 +31,23 @@ def read_examples(source: str, recipe: GenerateRecipe, *, training: bool = False
 
 
 def read_inputs(source: str, recipe: GenerateRecipe) -> Iterator[Input]:
+    """Yield each line of a file as a prompt, or as a line to score."""
     lines = read_lines(source, recipe.encoding)
     return (Input(line, _as_line, f"{source}:{number}") for number, line in lines)
 
 
 def _as_line(result: Result) -> str:
+    """Format a result as one line: its score and text if scored, else its escaped text."""
     if any(passage.tokens for passage in result.passages):
         return f"{result.score:.4f}\t{result.text}\n"
     return result.text.replace("\\", "\\\\").replace("\n", "\\n").replace("\r", "\\r") + "\n"
 
 
 def evaluate(examples: Sequence[str], predict: Predict) -> Scores:
-    """The end of a line counts as a token. State runs on through each block."""
+    """Return cross-entropy, perplexity and bits per character.
+
+    The end of a line counts as a token. Recurrent state runs on through each block.
+    """
     results = predict(examples, decoding=Decoding(score_only=True))
     passages = [passage for result in results for passage in result.passages]
     nats = -sum(passage.score for passage in passages)

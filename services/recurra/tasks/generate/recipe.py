@@ -10,6 +10,8 @@ from recurra.recipes.text import TextRecipe
 
 
 class GenerateRecipe(TextRecipe):
+    """The recipe of the `generate` task."""
+
     default_embedding: ClassVar[int] = 256
 
     units: Literal["words", "subwords", "characters"] = "subwords"

@@ -1,7 +1,8 @@
-"""The language model's side of training: truncated backpropagation through time.
+"""Trains a language model by truncated backpropagation through time.
 
-The text is a ring, read at evenly spaced places. Each batch takes the next `bptt` tokens from every
-place, and starts from the state that the batch before left there.
+The text is treated as a ring, and each batch slot reads it from one of a set of evenly spaced
+positions. A batch takes the next `bptt` tokens of every slot, and starts from the recurrent state
+in which the batch before ended.
 """
 
 import math
@@ -27,14 +28,17 @@ from recurra.trainables.pretrained import init_word_embedding
 _MAX_DEV_TOKENS = 100_000  # for choosing the epoch; the published score takes them all
 _DEV_ROW_TOKENS, _DEV_STEPS = 2000, 50
 
-Batch = NDArray[np.int64]  # a line for each place: its number, its first token, the epoch's step
+Batch = NDArray[np.int64]  # a row a slot: the slot, its first token's index, and the epoch's step
 
 
 def _lines(blocks: Sequence[str]) -> list[str]:
+    """Split blocks of text into lines, as serving does."""
     return [line for done, rest in map(lines.cut, blocks) for line in (*done, rest) if line]
 
 
 class GenerateTraining:
+    """The `Trainable` of a language model."""
+
     dev_metric = PERPLEXITY
 
     def __init__(
@@ -54,49 +58,47 @@ class GenerateTraining:
                 f"the training text has {size - 2} words that recur, and {unknown:.0%} of it is "
                 "unknown; for text with no spaces, use --set units=subwords"
             )
-        most = min(recipe.batch_tokens, tokens // FEWEST_BATCHES)
-        self._places = max(1, most // recipe.bptt)
+        batch_size = min(recipe.batch_tokens, tokens // FEWEST_BATCHES)
+        self._slots = max(1, batch_size // recipe.bptt)
         self.decoder = network.make_network(recipe, size)
-        self._carried = CarriedState(self._places, self.decoder.state_size)
+        self._carried = CarriedState(self._slots, self.decoder.state_size)
         self.network = nn.ModuleList([self.decoder, self._carried])
         self.summary = f"{tokens:,} tokens of {size:,} {recipe.units}, {unknown:.1%} unknown"
-        self.summary += init_word_embedding(
-            self.decoder.embedding.table, self.codec.words(), recipe.vectors, recipe, bool(base)
-        )
+        table, words = self.decoder.embedding.table, self.codec.words()
+        self.summary += init_word_embedding(table, words, recipe.vectors, recipe, bool(base))
 
     def _encoded(self, text: Sequence[str]) -> Tensor:
         ids = chain([END], chain.from_iterable(map(self.codec.encode, text)))
         return torch.from_numpy(np.fromiter(ids, np.int64))
 
     def batches(self, rng: np.random.Generator) -> list[Batch]:
-        tokens, places, bptt = len(self._train), np.arange(self._places), self._recipe.bptt
-        firsts = rng.integers(tokens) + places * tokens // len(places)
-        steps = range(math.ceil(tokens / len(places) / bptt))
-        return [np.stack([places, firsts + n * bptt, np.full_like(places, n)], 1) for n in steps]
+        tokens, slots, bptt = len(self._train), np.arange(self._slots), self._recipe.bptt
+        firsts = rng.integers(tokens) + slots * tokens // len(slots)
+        steps = range(math.ceil(tokens / len(slots) / bptt))
+        return [np.stack([slots, firsts + n * bptt, np.full_like(slots, n)], 1) for n in steps]
 
     def loss(self, batch: Batch, device: torch.device) -> Tensor:
         recipe, decoder = self._recipe, self.decoder
-        places, step = torch.tensor(batch[:, 0]), int(batch[0, 2])
+        slots, step = torch.tensor(batch[:, 0]), int(batch[0, 2])
         at = torch.tensor(batch[:, 1]) + torch.arange(recipe.bptt + 1)[:, None]
         ids = self._train[at % len(self._train)].to(device)  # [time, batch]
-        hidden = torch.rand(ids[:-1].shape, device=device) < recipe.token_dropout
-        state = self._carried.before(step, places)
-        y, state = decoder(torch.where(hidden, UNKNOWN, ids[:-1]), state, None)
-        self._carried.keep(step, places, state)
+        dropped = torch.rand(ids[:-1].shape, device=device) < recipe.token_dropout
+        state = self._carried.before(step, slots)
+        y, state = decoder(torch.where(dropped, UNKNOWN, ids[:-1]), state, None)
+        self._carried.keep(step, slots, state)
         y, head = decoder.dropout(y).flatten(0, 1), decoder.head
         return head_loss(y, head.weight, head.bias, ids[1:].flatten(), 0.0)
 
     def dev_score(self, device: torch.device) -> float:
-        """Perplexity."""
+        """Return perplexity."""
         rows = math.ceil(len(self._dev) / _DEV_ROW_TOKENS)
         ids = self._dev[: len(self._dev) // rows * rows].view(rows, -1).T.to(device)
         state, head = torch.zeros(rows, self.decoder.state_size, device=device), self.decoder.head
         nats = 0.0
-        for x, right in zip(
-            *(torch.split(s, _DEV_STEPS) for s in (ids[:-1], ids[1:])), strict=True
-        ):
+        for at in range(0, len(ids) - 1, _DEV_STEPS):
+            x, targets = ids[:-1][at : at + _DEV_STEPS], ids[1:][at : at + _DEV_STEPS]
             y, state = self.decoder(x, state, None)
-            mean = head_loss(y.flatten(0, 1), head.weight, head.bias, right.flatten(), 0.0)
+            mean = head_loss(y.flatten(0, 1), head.weight, head.bias, targets.flatten(), 0.0)
             nats += float(mean) * x.numel()
         return math.exp(min(nats / ids[1:].numel(), 700))
 

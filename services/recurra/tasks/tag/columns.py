@@ -1,4 +1,4 @@
-"""Column files: a word and its label on each row, and an empty row between sentences."""
+"""Reads column files: a word and its label on each row, and an empty row between sentences."""
 
 import re
 from collections.abc import Iterator, Sequence
@@ -20,7 +20,10 @@ _COMMENT = re.compile(r"#\s[^\t]*=|# \S+ [^\t]*$|# new(par|doc)$|-DOCSTART-|sep=
 def read_sentences(
     source: str, lines: Sequence[Line], word_column: str, label_column: str
 ) -> Iterator[Rows]:
-    """A column is a header's name, a number, or "" for the usual one."""
+    """Yield a column file's sentences.
+
+    Each column is given as a header's name, a number, or "" to detect it.
+    """
     separator = _find_separator(lines)
     rows = [(number, line, _split(line, separator)) for number, line in lines]
     wanted = Column(_WORD_NAMES, word_column), Column(_LABEL_NAMES, label_column)
@@ -37,9 +40,8 @@ def read_sentences(
     word, label = (column.place(source, names, width) for column in wanted)
     word = int(indexed) if word is None else word
     label = (word + 1 if indexed else width - 1) if label is None else label
-    group = next(
-        (i for i, name in enumerate(names[:width]) if _SENTENCE_NAME.fullmatch(name)), None
-    )
+    sentence_columns = (i for i, name in enumerate(names[:width]) if _SENTENCE_NAME.fullmatch(name))
+    group = next(sentence_columns, None)
 
     sentence, comments, current = Rows([], [], [], []), [], ""
     for number, line, cells in rows:
@@ -70,7 +72,7 @@ def read_sentences(
 
 
 def _find_separator(lines: Sequence[Line]) -> str | None:
-    """None for spaces."""
+    """Return the character that separates the columns, or None if spaces do."""
     rows = (line for _, line in lines if line.strip() and not _COMMENT.match(line))
     sample = list(islice(rows, SAMPLE_ROWS))
     best = tables.find_separator(sample, "\t;,")
@@ -86,6 +88,7 @@ def _is_quoted(cell: str) -> bool:
 
 
 def _split(line: str, separator: str | None) -> list[str]:
+    """Split a line into cells, without any empty ones at its end."""
     if separator is None:
         return re.findall(r"[^ \t]+", line)
     cells = line.split(separator)

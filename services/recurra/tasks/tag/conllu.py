@@ -1,4 +1,4 @@
-"""CoNLL-U: reading its sentences, and writing them back with new labels."""
+"""Reads CoNLL-U sentences, and writes them back with new labels."""
 
 import re
 from collections.abc import Iterable, Iterator, Sequence
@@ -21,23 +21,25 @@ class Block:
     numbers: list[int] = field(default_factory=list)  # the line of each word
 
     def comments(self) -> list[str]:
+        """Return the sentence's comment lines."""
         return [row[0] for row in self.rows if len(row) == 1]
 
     def tokens(self) -> dict[int, tuple[str, int]]:
-        """Each multiword token's form and its number of words, by the index of its first."""
+        """Return each multiword token's form and number of words, by its first word's index."""
         ranges = (
             (*row[0].split("-"), row[1]) for row in self.rows if len(row) > 1 and "-" in row[0]
         )
         return {int(a) - 1: (form, max(1, int(b) - int(a) + 1)) for a, b, form in ranges}
 
     def relabelled(self, column: int, labels: Sequence[str]) -> str:
+        """Put `labels` in a column of the words, and return the sentence as CoNLL-U."""
         for row, label in zip(self.words, labels, strict=True):
             row[column] = label
         return "".join("\t".join(row) + "\n" for row in self.rows) + "\n"
 
 
 def looks_like(source: str, lines: Iterable[str]) -> bool:
-    """Whether a file that starts with `lines` is CoNLL-U, by its name or its first row."""
+    """Return whether a file that starts with `lines` is CoNLL-U, by its name or first row."""
     if file_name(source).lower().removesuffix(".gz").endswith(".conllu"):
         return True
     rows = (line.split("\t") for line in lines if line.strip() and not line.startswith("#"))
@@ -46,6 +48,7 @@ def looks_like(source: str, lines: Iterable[str]) -> bool:
 
 
 def column_index(name: str, default: str) -> int:
+    """Return the index of the column `name`, or of `default` if the name is empty."""
     name = name.lower() or default
     if name in COLUMNS:
         return COLUMNS.index(name)
@@ -53,6 +56,7 @@ def column_index(name: str, default: str) -> int:
 
 
 def read_blocks(source: str, lines: Iterable[tuple[int, str]]) -> Iterator[Block]:
+    """Yield the sentences of a file's numbered lines. Raises `BadInput` for a malformed row."""
     block = Block()
     for number, line in lines:
         if not line.strip():

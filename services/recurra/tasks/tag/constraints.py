@@ -1,4 +1,4 @@
-"""Choosing BIOES labels so that every entity is begun and ended."""
+"""Constrained decoding of BIOES labels, so that every entity has a beginning and an end."""
 
 from collections.abc import Sequence
 
@@ -13,6 +13,8 @@ Ids = NDArray[np.int64]
 
 
 class Constraints:
+    """The valid transitions between a model's BIOES labels."""
+
     def __init__(self, labels: Sequence[str]) -> None:
         self.outside = labels.index(OUTSIDE)
         self._allowed = np.array([[may_follow(a, b) for b in labels] for a in labels])
@@ -22,9 +24,12 @@ class Constraints:
         closing = {"B": "S", "I": "E"}
         self.closed = [labels.index(closing.get(one[0], one[0]) + one[1:]) for one in labels]
 
-    def whole(self, logits: Array, best: Ids, scores: Array, lengths: Sequence[int]) -> None:
-        """Where a sentence's `best` labels are invalid, put in the likeliest valid ones and their
-        `scores`. The sentences lie end to end."""
+    def repair(self, logits: Array, best: Ids, scores: Array, lengths: Sequence[int]) -> None:
+        """Replace each invalid sentence's `best` labels and `scores`, in place, with the likeliest
+        valid path.
+
+        The sentences lie end to end, with a row for each word.
+        """
         ends = np.cumsum(lengths)
         before = np.roll(best, 1)
         before[ends - lengths] = self.outside
@@ -36,13 +41,17 @@ class Constraints:
             scores[words] = _probabilities(logits[words], best[words])
 
     def next(self, before: int, logits: Array, best: int, score: float) -> tuple[int, float]:
-        """The likeliest label that may follow `before`, and its probability."""
+        """Return the likeliest label that may follow `before`, and its probability.
+
+        `best` and `score` are those of the unconstrained choice.
+        """
         if self._follows[before][best]:
             return best, score
         chosen = (logits + self._cost[before]).argmax(keepdims=True)
         return int(chosen[0]), float(_probabilities(logits[None], chosen)[0])
 
     def _viterbi(self, logits: Array) -> list[int]:
+        """Return the likeliest valid labels of one sentence."""
         totals = np.empty_like(logits)
         totals[0] = logits[0] + self._cost[self.outside]
         for at in range(1, len(logits)):

@@ -1,4 +1,4 @@
-"""A tagger's files: labelled sentences to learn from or score on, and text to label."""
+"""Reads a tagger's labelled sentences and unlabelled input, and evaluates it."""
 
 from collections.abc import Iterator, Sequence
 from functools import partial
@@ -16,6 +16,8 @@ from recurra.tasks.tag.sentence import Rows, Sentence, find_raw
 
 
 def read_examples(source: str, recipe: TagRecipe, *, training: bool = False) -> list[Sentence]:
+    """Read a CoNLL-U or column file. For training, add the helper columns and split long
+    sentences."""
     lines = list(read_lines(source, recipe.encoding))
     is_conllu = conllu.looks_like(source, (line for _, line in lines))
     read = _from_conllu if is_conllu else columns.read_sentences
@@ -31,15 +33,15 @@ def read_examples(source: str, recipe: TagRecipe, *, training: bool = False) -> 
         Sentence(rows.words, rows.labels, tuple(more.labels for more in helpers), find_raw(rows))
         for rows, *helpers in zip(*by_column, strict=True)
     ]
-    return cut(sentences, recipe.max_sentence_tokens) if training else sentences
+    return split_long(sentences, recipe.max_sentence_tokens) if training else sentences
 
 
-def cut(sentences: Sequence[Sentence], longest: int) -> list[Sentence]:
-    """The sentences in parts of at most `longest` words. A file may be one long sentence."""
+def split_long(sentences: Sequence[Sentence], max_words: int) -> list[Sentence]:
+    """Split sentences into parts of at most `max_words` words. A file may be one long sentence."""
     return [
-        sentence.part(slice(start, start + longest))
+        sentence.part(slice(start, start + max_words))
         for sentence in sentences
-        for start in range(0, len(sentence.words), longest)
+        for start in range(0, len(sentence.words), max_words)
     ]
 
 
@@ -59,7 +61,7 @@ def _from_conllu(
 
 
 def read_inputs(source: str, recipe: TagRecipe) -> Iterator[Input]:
-    """Each sentence of a CoNLL-U file, or each line of any other."""
+    """Yield each sentence of a CoNLL-U file, or each line of any other, as an input to tag."""
     lines, peek = tee(read_lines(source, recipe.encoding))
     is_conllu = conllu.looks_like(source, (line for _, line in peek))
     del peek  # or `tee` would keep every line for it
@@ -84,15 +86,15 @@ def _as_conllu(block: conllu.Block, column: int, result: Result) -> str:
 
 
 def evaluate(examples: Sequence[Sentence], predict: Predict) -> Scores:
-    """On the file's own words and sentences, and from its raw text if it has any."""
+    """Score a tagger on the file's own words and sentences, and from its raw text if it has any."""
     results = predict([sentence.words for sentence in examples])
-    got = [[token.label for token in result.tokens] for result in results]
-    wanted = [sentence.labels for sentence in examples]
-    labels = list(chain.from_iterable(wanted))
+    predicted = [[token.label for token in result.tokens] for result in results]
+    gold = [sentence.labels for sentence in examples]
+    labels = list(chain.from_iterable(gold))
     entities = bool(scheme.find_prefixes(labels))
-    found = scores.entity_scores(got, wanted) if entities else {}
-    found["accuracy"] = 100 * sum(map(eq, chain.from_iterable(got), labels)) / len(labels)
+    metrics = scores.entity_scores(predicted, gold) if entities else {}
+    metrics["accuracy"] = 100 * sum(map(eq, chain.from_iterable(predicted), labels)) / len(labels)
     texts, tokens = scores.paragraphs(examples)
     if texts:
-        found |= scores.raw_scores([result.tokens for result in predict(texts)], tokens, entities)
-    return found | {"words": len(labels)}
+        metrics |= scores.raw_scores([result.tokens for result in predict(texts)], tokens, entities)
+    return metrics | {"words": len(labels)}

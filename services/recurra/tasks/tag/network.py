@@ -1,4 +1,4 @@
-"""The tagger's network, and the two graphs that it can be served as."""
+"""The tagger's network, and its export as a whole-sequence graph or a step graph."""
 
 import torch
 from torch import Tensor, nn
@@ -36,13 +36,17 @@ class TagNetwork(nn.Module):
         self.head = nn.Linear(self.stack.outputs, len(codec.labels))
 
     def embed(self, features: Tensor) -> Tensor:
+        """Embed feature ids, [time, batch, width], and apply dropout."""
         return self.dropout.forward(self.embedding(features))
 
     def forward(self, features: Tensor, lengths: Tensor) -> Tensor:
-        """Logits of shape [time, batch, labels]."""
+        """Return the logits of padded sentences, [time, batch, labels]."""
         return self.head.forward(self.dropout(self.stack.whole(self.embed(features), lengths)))
 
     def graphs(self) -> dict[str, GraphSpec]:
+        """Return the graph to export: `whole` if the model is bidirectional, and otherwise
+        `step`."""
+
         def features(time: int, batch: int) -> Tensor:
             shape = (time, batch, self.width)
             return torch.randint(self.embedding.num_embeddings, shape, dtype=torch.int32)
@@ -61,24 +65,25 @@ class TagNetwork(nn.Module):
         return {"step": GraphSpec(_Step(self), inputs, [*_OUTPUTS, "next_state"], with_state)}
 
 
-def _best(logits: Tensor) -> tuple[Tensor, ...]:
+def _graph_outputs(logits: Tensor) -> tuple[Tensor, ...]:
+    """Return the logits, the likeliest label and its probability."""
     return logits, logits.argmax(-1), logits.softmax(-1).amax(-1)
 
 
-class _Whole(nn.Module):
+class _Graph(nn.Module):
+    """A view of the network whose `forward` is the graph to export."""
+
     def __init__(self, network: TagNetwork) -> None:
         super().__init__()
         self.network = network
 
+
+class _Whole(_Graph):
     def forward(self, x: Tensor, lengths: Tensor) -> tuple[Tensor, ...]:
-        return _best(self.network(x, lengths))
+        return _graph_outputs(self.network(x, lengths))
 
 
-class _Step(nn.Module):
-    def __init__(self, network: TagNetwork) -> None:
-        super().__init__()
-        self.network = network
-
+class _Step(_Graph):
     def forward(self, x: Tensor, state: Tensor) -> tuple[Tensor, ...]:
         y, state = self.network.stack.step(self.network.embed(x), state)
-        return *_best(self.network.head(y)), state
+        return *_graph_outputs(self.network.head(y)), state

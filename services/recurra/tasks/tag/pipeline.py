@@ -1,16 +1,24 @@
-"""Serving a tagger: chunks to words, words through the graph, and labels out.
+"""The taggers' pipelines, which split chunks into words, run the graph and output labels.
 
-A word waits in its stream's carry until its label is final: until the sentence ends under a
-bidirectional model, and until the look-ahead has arrived under a one-way one.
+A word waits in its stream's codec state until its label is final: until the sentence ends under a
+bidirectional model, and until the look-ahead has arrived under a unidirectional one.
 """
 
+from collections.abc import Sequence
 from operator import add
-from typing import Annotated, Any
+from typing import NamedTuple
 
 import numpy as np
-from pydantic import ConfigDict, Field, TypeAdapter
+from pydantic import ConfigDict, TypeAdapter
 
-from recurra.engine.pipeline import ALWAYS_ESTIMATE, STREAM_WORK, WORD_WORK, Pipeline, StepOutput
+from recurra.engine.pipeline import (
+    ALWAYS_ESTIMATE,
+    STREAM_WORK,
+    WORD_WORK,
+    CodecStateT,
+    Pipeline,
+    StepOutput,
+)
 from recurra.engine.runners.step import StepRunner
 from recurra.engine.runners.whole import WholeRunner
 from recurra.kinds.chunks import FLUSH, Chunk
@@ -20,52 +28,73 @@ from recurra.runtime.arena import START_ROW, Arena, State
 from recurra.runtime.loader import Loader
 from recurra.runtime.session import Array
 from recurra.tasks.tag import character_features
-from recurra.tasks.tag.codec_state import FORCED, NONE, SENTENCE, CodecState, Edge, Text, Words
+from recurra.tasks.tag.codec_state import (
+    FORCED,
+    NONE,
+    SENTENCE,
+    EntityTaggerState,
+    EntityWord,
+    PendingLine,
+    TaggerInput,
+    TaggerState,
+    Words,
+)
 from recurra.tasks.tag.constraints import Constraints
 from recurra.tasks.tag.recipe import TagRecipe
-from recurra.tasks.tag.segmenter import Held, Segmenter
-from recurra.text.sentences import Offset
+from recurra.tasks.tag.segmenter import Segmenter
 from recurra.text.word_features import FILE, WordCodec
 
-# A word of an entity that has not ended: its text, start, label, score and boundary.
-_Open = tuple[Text, Offset, Annotated[int, Field(ge=0)], Annotated[float, Field(ge=0, le=1)], Edge]
 _JSON = ConfigDict(val_json_bytes="base64")
-_CODEC_STATE: TypeAdapter[CodecState] = TypeAdapter(CodecState, config=_JSON)
-_WITH_OPEN: TypeAdapter[tuple[CodecState, list[_Open]]] = TypeAdapter(
-    tuple[CodecState, list[_Open]], config=_JSON
-)
+_TAGGER_STATE = TypeAdapter(TaggerState, config=_JSON)
+_ENTITY_TAGGER_STATE = TypeAdapter(EntityTaggerState, config=_JSON)
+_INITIAL_STATE = TaggerState(0, "", [], [], SENTENCE)
 
 
-class _Tagger(Pipeline):
-    start: Any = (0, "", [], [], SENTENCE)
-    _max_waiting: int
+class _Outputs(NamedTuple):
+    """The graph's outputs, with a row for each word."""
+
+    labels: Array = np.empty(0, np.int64)  # the likeliest
+    scores: Array = np.empty(0)  # their probabilities
+    logits: Array = np.empty(0)  # fetched only for entities
+
+
+class _Tagger(Pipeline[CodecStateT]):
+    """What all taggers share: the codec, any learned segmenter, and checking restored state."""
+
+    _max_waiting: int  # the most words that a stream can hold back
 
     def __init__(self, loader: Loader, codec: WordCodec) -> None:
         self._codec, self.labels = codec, list(dict.fromkeys(codec.output_labels))
         self.marks_spans = bool(codec.prefixes)
         self._outputs = ["label", "score", *["logits"] * self.marks_spans]
         self._segmenter = None
-        if character_features.FILE in loader.files:
-            alphabet = character_features.CharacterCodec.from_bytes(
-                loader.files[character_features.FILE]
-            )
+        if (characters := loader.files.get(character_features.FILE)) is not None:
+            alphabet = character_features.CharacterCodec.from_bytes(characters)
             self._segmenter = Segmenter(alphabet, loader.graph("segmenter", one_step=False))
 
-    def parse_codec_state(self, data: bytes, fresh: Any) -> Any:
-        return self._checked(_CODEC_STATE.validate_json(data))
-
-    def _checked(self, codec_state: CodecState) -> CodecState:
-        position, held, waiting, starts, _ = codec_state
-        if held and isinstance(held, Held) != bool(self._segmenter):
-            raise ValueError("the unsettled text does not fit the model")
-        if self._segmenter and isinstance(held, Held):
+    def _checked(self, state: TaggerState) -> TaggerState:
+        """Return a restored state, or raise `ValueError` if this model could not have made it."""
+        held, waiting = state.held, len(state.waiting)
+        if held and isinstance(held, PendingLine) != bool(self._segmenter):
+            raise ValueError("the unsegmented text does not fit the model")
+        if self._segmenter and isinstance(held, PendingLine):
             self._segmenter.check(held)
             held = held.text
-        if position < len(held) or not len(starts) == len(waiting) <= self._max_waiting:
+        if (
+            state.position < len(held)
+            or not len(state.waiting_starts) == waiting <= self._max_waiting
+        ):
             raise ValueError("the waiting words do not fit the model")
-        return codec_state
+        return state
 
-    def _labelled(self, words: Words, outputs: list[Array]) -> Columns:
+    def _segmented(
+        self, states: list[TaggerState], inputs: list[list[Chunk]]
+    ) -> Sequence[TaggerInput]:
+        """Pass the inputs through the learned segmenter, if the model has one."""
+        return self._segmenter.split(states, inputs) if self._segmenter else inputs
+
+    def _tokens(self, words: Words, outputs: _Outputs) -> Columns:
+        """Return the labelled words as the columns of `Token`."""
         texts, starts = words.texts, words.starts
         if not texts:
             return Columns(words.counts, [[]] * 6)
@@ -73,12 +102,13 @@ class _Tagger(Pipeline):
         for index, boundary in words.boundaries.items():
             boundaries[index] = boundary
         ends = list(map(add, starts, map(len, texts)))
-        labels, scores = self._codec.decode(outputs[0]), outputs[1].tolist()
+        labels, scores = self._codec.decode(outputs.labels), outputs.scores.tolist()
         return Columns(words.counts, [texts, starts, ends, labels, scores, boundaries])
 
 
-class OneWayTagger(_Tagger):
-    """Each sentence runs from the starting state, so the sentences of a chunk run side by side."""
+class _OneWay(_Tagger[CodecStateT]):
+    """Runs a unidirectional model. Each sentence starts from the initial recurrent state, so the
+    sentences of a chunk run side by side."""
 
     def __init__(self, loader: Loader, codec: WordCodec, recipe: TagRecipe) -> None:
         super().__init__(loader, codec)
@@ -88,49 +118,45 @@ class OneWayTagger(_Tagger):
         if recipe.lookahead:  # at worst, every second character ends a sentence
             self.estimate_above = 2 * STREAM_WORK // (1 + recipe.lookahead)
 
-    def estimate_work(self, codec_state: Any, chunks: list[Chunk], cost: int) -> tuple[int, int]:
-        """A flush or a line break ends a sentence, which takes the look-ahead's steps."""
+    def estimate_work(
+        self, codec_state: CodecStateT, chunks: list[Chunk], cost: int
+    ) -> tuple[int, int]:
+        """Add the look-ahead's extra steps for each sentence that a flush or line break ends."""
         ends = sum([one.count("\n") if isinstance(one, str) else one is FLUSH for one in chunks])
         return cost + ends * self._max_waiting, 0
 
-    def advance(
-        self, arena: Arena, rows: list[int], codec_states: list[Any], inputs: list[list[Chunk]]
-    ) -> StepOutput:
-        words, ys, after, open_rows, state = self._step(arena, rows, codec_states, inputs)
-        return StepOutput(self._labelled(words, ys), after, open_rows, state)
-
     def _step(
-        self, arena: Arena, rows: list[int], codec_states: list[Any], inputs: list[list[Any]]
-    ) -> tuple[Words, list[Array], list[Any], list[int], State | None]:
-        """The words that get their labels and the graph's outputs, then the rest of an advance."""
-        inputs = self._segmenter.split(codec_states, inputs) if self._segmenter else inputs
+        self, arena: Arena, rows: list[int], states: list[TaggerState], inputs: list[list[Chunk]]
+    ) -> tuple[Words, _Outputs, list[TaggerState], list[int], State | None]:
+        """Run the graph over the streams' new words.
+
+        Returns the words that get a label, their outputs and the next codec states; and then the
+        arena rows of the streams that are in mid-sentence, with their recurrent state.
+        """
         words, lookahead = Words(), self._max_waiting
         texts, after = words.texts, []
         # A run is the steps of one sentence in this batch.
         steps: list[str | None] = []
-        lengths, sources = [], []
-        early: list[int] = []  # steps that only look ahead, and label nothing
+        lengths, state_rows = [], []
+        lookahead_steps: list[int] = []  # steps that only look ahead, and label nothing
         open_runs, open_rows = [], []
-        for row, codec_state, chunks in zip(rows, codec_states, inputs, strict=True):
+        for row, before, chunks in zip(rows, states, self._segmented(states, inputs), strict=True):
             first = start = len(texts)  # of the stream's words, and of the sentence's
             ends: list[int] = []
-            position, held = words.read(codec_state, chunks, ends)
-            seen, boundary = (
-                len(codec_state[2]),
-                codec_state[4],
-            )  # the waiting words have had their steps
+            position, held = words.read(before, chunks, ends)
+            seen, boundary = len(before.waiting), before.boundary  # waiting words have been run
             for end in (*ends, None):
-                new: list[Any] = texts[start + seen : end]
+                new: list[str | None] = [*texts[start + seen : end]]
                 if end is not None and (new or seen):
                     new += [None] * lookahead
                 if new:
                     lengths.append(len(new))
-                    sources.append(row if seen or not boundary else START_ROW)
-                    silent = lookahead - seen
-                    if silent:
-                        early += range(len(steps), len(steps) + min(silent, len(new)))
+                    state_rows.append(row if seen or not boundary else START_ROW)
+                    unlabelled = lookahead - seen
+                    if unlabelled:
+                        lookahead_steps += range(len(steps), len(steps) + min(unlabelled, len(new)))
                     steps += new
-                    if boundary and len(new) > silent:
+                    if boundary and len(new) > unlabelled:
                         words.boundaries[start], boundary = boundary, NONE
                     if end is None:
                         open_runs.append(len(lengths) - 1)
@@ -140,70 +166,103 @@ class OneWayTagger(_Tagger):
             if lookahead:
                 waiting, starts = words.hold_back(max(start, len(texts) - lookahead))
             else:
-                waiting, starts = codec_state[2:4]
-            after.append((position, held, waiting, starts, boundary))
+                waiting, starts = before.waiting, before.waiting_starts
+            # This runs for every chunk, and takes 115 ns where the constructor takes 180.
+            after.append(tuple.__new__(TaggerState, (position, held, waiting, starts, boundary)))
             words.counts.append(len(texts) - first)
         if not steps:
-            return words, [], after, [], None
+            return words, _Outputs(), after, [], None
 
-        ys, state = self._runner.run(self._codec.encode(steps), lengths, arena.gather(sources))
-        if early:
-            ys = [np.delete(y, early, 0) for y in ys]
+        ys, state = self._runner.run(self._codec.encode(steps), lengths, arena.gather(state_rows))
+        if lookahead_steps:
+            ys = [np.delete(y, lookahead_steps, 0) for y in ys]
         if len(open_runs) < len(lengths):
             state = state[open_runs]
-        return words, ys, after, open_rows, state
+        return words, _Outputs(*ys), after, open_rows, state
 
 
-class OneWayEntityTagger(OneWayTagger):
-    """It takes the best label that may follow the last, and holds an entity back until it ends."""
+class OneWayTagger(_OneWay[TaggerState]):
+    """Outputs each word's likeliest label as soon as the look-ahead has arrived."""
 
-    start: Any = (OneWayTagger.start, [])
+    start = _INITIAL_STATE
+
+    def parse_codec_state(self, data: bytes, fresh: TaggerState) -> TaggerState:
+        return self._checked(_TAGGER_STATE.validate_json(data))
+
+    def advance(
+        self,
+        arena: Arena,
+        rows: list[int],
+        codec_states: list[TaggerState],
+        inputs: list[list[Chunk]],
+    ) -> StepOutput[TaggerState]:
+        words, outputs, after, open_rows, state = self._step(arena, rows, codec_states, inputs)
+        return StepOutput(self._tokens(words, outputs), after, open_rows, state)
+
+
+class OneWayEntityTagger(_OneWay[EntityTaggerState]):
+    """Chooses the likeliest label that may follow the last, and holds an entity until it ends."""
+
+    start = EntityTaggerState(_INITIAL_STATE, [])
 
     def __init__(self, loader: Loader, codec: WordCodec, recipe: TagRecipe) -> None:
         super().__init__(loader, codec, recipe)
         self._constraints, self._longest = Constraints(codec.labels), recipe.max_sentence_tokens
 
-    def parse_codec_state(self, data: bytes, fresh: Any) -> Any:
-        codec_state, entity = _WITH_OPEN.validate_json(data)
-        labels, closed = [word[2] for word in entity], self._constraints.closed
+    def parse_codec_state(self, data: bytes, fresh: EntityTaggerState) -> EntityTaggerState:
+        tagger, entity = _ENTITY_TAGGER_STATE.validate_json(data)
+        labels, closed = [word.label for word in entity], self._constraints.closed
         if len(entity) > self._longest or any(i >= len(closed) or closed[i] == i for i in labels):
             raise ValueError("the open entity does not fit the model")
-        return self._checked(codec_state), entity
+        return EntityTaggerState(self._checked(tagger), entity)
 
     def advance(
-        self, arena: Arena, rows: list[int], codec_states: list[Any], inputs: list[list[Chunk]]
-    ) -> StepOutput:
-        words, ys, inner, rows, state = self._step(
-            arena, rows, [c for c, _ in codec_states], inputs
-        )
-        best, scores = [y.tolist() for y in ys[:2]] or ([], [])
+        self,
+        arena: Arena,
+        rows: list[int],
+        codec_states: list[EntityTaggerState],
+        inputs: list[list[Chunk]],
+    ) -> StepOutput[EntityTaggerState]:
+        taggers = [one.tagger for one in codec_states]
+        words, outputs, taggers, open_rows, state = self._step(arena, rows, taggers, inputs)
+        best, scores, logits = outputs.labels.tolist(), outputs.scores.tolist(), outputs.logits
         rules, names, at = self._constraints, self._codec.output_labels, 0
         finals, after = [], []
-        for codec_state, (_, entity), count in zip(inner, codec_states, words.counts, strict=True):
-            done: list[_Open] = []
-            entity = entity[:]
+        for tagger, before, count in zip(taggers, codec_states, words.counts, strict=True):
+            entity, done = before.entity[:], list[EntityWord]()
             for index in range(at, at := at + count):
                 boundary = words.boundaries.get(index, NONE)
                 if entity and (boundary or len(entity) == self._longest):
-                    self._close(entity, done)
-                before = entity[-1][2] if entity else rules.outside
-                label, score = rules.next(before, ys[2][index], best[index], scores[index])
-                entity.append((words.texts[index], words.starts[index], label, score, boundary))
+                    self._cut_short(entity, done)
+                previous = entity[-1].label if entity else rules.outside
+                label, score = rules.next(previous, logits[index], best[index], scores[index])
+                text, start = words.texts[index], words.starts[index]
+                entity.append(EntityWord(text, start, label, score, boundary))
                 if rules.closed[label] == label:
-                    self._close(entity, done)
-            if entity and codec_state[4]:
-                self._close(entity, done)
-            finals.append([(t, s, s + len(t), names[i], *more) for t, s, i, *more in done])
-            after.append((codec_state, entity))
-        return StepOutput(Columns.of(Token, finals), after, rows, state)
+                    done += entity
+                    entity.clear()
+            if entity and tagger.boundary:
+                self._cut_short(entity, done)
+            finals.append(
+                [
+                    (w.text, w.start, w.start + len(w.text), names[w.label], w.score, w.boundary)
+                    for w in done
+                ]
+            )
+            after.append(EntityTaggerState(tagger, entity))
+        return StepOutput(Columns.of(Token, finals), after, open_rows, state)
 
-    def _close(self, entity: list[_Open], done: list[_Open]) -> None:
-        text, start, label, score, boundary = entity.pop()
-        done += [*entity, (text, start, self._constraints.closed[label], score, boundary)]
+    def _cut_short(self, entity: list[EntityWord], done: list[EntityWord]) -> None:
+        """Move an unfinished entity to `done`, with its last word relabelled to end it."""
+        last = entity.pop()
+        done += [*entity, last._replace(label=self._constraints.closed[last.label])]
         entity.clear()
 
 
-class BidirectionalTagger(_Tagger):
+class BidirectionalTagger(_Tagger[TaggerState]):
+    """Labels each sentence once it has ended, and gives partial results until then."""
+
+    start = _INITIAL_STATE
     gives_partials, estimate_above = True, ALWAYS_ESTIMATE
 
     def __init__(self, loader: Loader, codec: WordCodec, recipe: TagRecipe) -> None:
@@ -212,24 +271,29 @@ class BidirectionalTagger(_Tagger):
         self._max_waiting = recipe.max_sentence_tokens
         self._constraints = Constraints(codec.labels) if codec.prefixes else None
 
+    def parse_codec_state(self, data: bytes, fresh: TaggerState) -> TaggerState:
+        return self._checked(_TAGGER_STATE.validate_json(data))
+
     def estimate_work(
-        self, codec_state: CodecState, chunks: list[Chunk], cost: int
+        self, codec_state: TaggerState, chunks: list[Chunk], cost: int
     ) -> tuple[int, int]:
-        """Any chunk may end the open sentence, or bring a partial result for all of it."""
-        _, _, waiting, _, _ = codec_state
-        return cost, len(waiting) * WORD_WORK
+        """Count the waiting words as overhead, since any chunk may cause them all to be run."""
+        return cost, len(codec_state.waiting) * WORD_WORK
 
     def advance(
-        self, arena: Arena, rows: list[int], codec_states: list[Any], inputs: list[list[Chunk]]
-    ) -> StepOutput:
-        inputs = self._segmenter.split(codec_states, inputs) if self._segmenter else inputs
+        self,
+        arena: Arena,
+        rows: list[int],
+        codec_states: list[TaggerState],
+        inputs: list[list[Chunk]],
+    ) -> StepOutput[TaggerState]:
         words, longest = Words(), self._max_waiting
         lengths, after = [], []
-        for codec_state, chunks in zip(codec_states, inputs, strict=True):
+        for before, chunks in zip(codec_states, self._segmented(codec_states, inputs), strict=True):
             first = start = len(words.texts)
             ends: list[int] = []
-            position, held = words.read(codec_state, chunks, ends)
-            boundary = codec_state[4]
+            position, held = words.read(before, chunks, ends)
+            boundary = before.boundary
             for end in (*ends, None):
                 while (len(words.texts) if end is None else end) - start > longest:
                     lengths.append(longest)
@@ -239,26 +303,28 @@ class BidirectionalTagger(_Tagger):
                     lengths.append(end - start)
                     words.boundaries[start] = boundary
                     start, boundary = end, SENTENCE
-            after.append((position, held, *words.hold_back(start), boundary))
+            after.append(TaggerState(position, held, *words.hold_back(start), boundary))
             words.counts.append(start - first)
         ys = self._runner.run(self._codec.encode(words.texts), lengths) if lengths else []
+        outputs = _Outputs(*ys)
         if self._constraints and lengths:
-            self._constraints.whole(ys[2], ys[0], ys[1], lengths)
-        return StepOutput(self._labelled(words, ys), after)
+            self._constraints.repair(outputs.logits, outputs.labels, outputs.scores, lengths)
+        return StepOutput(self._tokens(words, outputs), after)
 
-    def partial_results(self, codec_states: list[Any]) -> Columns:
-        """What the finals would be if every stream ended here."""
+    def partial_results(self, codec_states: list[TaggerState]) -> Columns:
+        """Return what the finals would be if every stream ended here."""
         return self.advance(_NO_ARENA, [], codec_states, [[FLUSH]] * len(codec_states)).final
 
 
 _NO_ARENA = Arena(0, 0)
 
 
-def load(loader: Loader) -> Pipeline:
-    recipe, codec = (
-        TagRecipe.model_validate(loader.recipe),
-        WordCodec.from_bytes(loader.files[FILE]),
-    )
+def load(loader: Loader) -> OneWayTagger | OneWayEntityTagger | BidirectionalTagger:
+    """Return the pipeline that suits a stored tagger."""
+    recipe = TagRecipe.model_validate(loader.recipe)
+    codec = WordCodec.from_bytes(loader.files[FILE])
     if recipe.bidirectional:
         return BidirectionalTagger(loader, codec, recipe)
-    return (OneWayEntityTagger if codec.prefixes else OneWayTagger)(loader, codec, recipe)
+    if codec.prefixes:
+        return OneWayEntityTagger(loader, codec, recipe)
+    return OneWayTagger(loader, codec, recipe)

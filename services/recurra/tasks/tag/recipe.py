@@ -9,6 +9,8 @@ from recurra.recipes.text import WordRecipe
 
 
 class TagRecipe(WordRecipe):
+    """The recipe of the `tag` task."""
+
     word_column: str = ""
     label_column: str = ""
     helper_columns: str = ""

@@ -1,4 +1,4 @@
-"""Entity labels: finding whether a file has them, and in which scheme.
+"""Entity tagging schemes: detecting a file's scheme, validating it, and converting it to BIOES.
 
 The network always learns BIOES, where a word's label alone says whether its entity goes on.
 """
@@ -16,7 +16,7 @@ _BIO = "BIIB"
 
 
 def find_prefixes(labels: Sequence[str]) -> str:
-    """The prefixes that stand for B, I, E and S, or "" unless all the labels mark entities."""
+    """Return the scheme's letters for B, I, E and S, or "" unless all labels are entity tags."""
     marks = set(labels) - {OUTSIDE}
     if not marks or not all(map(parse, marks)):
         return ""
@@ -27,16 +27,21 @@ def find_prefixes(labels: Sequence[str]) -> str:
 
 
 def check(source: str, sentences: Sequence[Rows]) -> None:
-    """If the labels mark entities, put their prefixes in capitals, and refuse what is ambiguous."""
+    """If the labels are entity tags, capitalise their prefixes in place and validate them.
+
+    Raises `BadInput` for a label that is no entity tag, or a sequence that its scheme forbids.
+    """
     counts = Counter(label for rows in sentences for label in rows.labels)
-    tidy = {label: _PREFIX.sub(lambda match: match[0].upper(), label) for label in counts}
-    marks = {label: count for label, count in counts.items() if tidy[label] != OUTSIDE}
-    marked = sum(count for label, count in marks.items() if "-" in label and parse(tidy[label]))
+    capitalised = {label: _PREFIX.sub(lambda match: match[0].upper(), label) for label in counts}
+    marks = {label: count for label, count in counts.items() if capitalised[label] != OUTSIDE}
+    marked = sum(
+        count for label, count in marks.items() if "-" in label and parse(capitalised[label])
+    )
     if len(marks) == len(counts) or 2 * marked <= sum(marks.values()):
         return
-    closes = find_prefixes([label for label in tidy.values() if parse(label)]) != _BIO
+    marks_ends = find_prefixes([label for label in capitalised.values() if parse(label)]) != _BIO
     for rows in sentences:
-        rows.labels[:] = map(tidy.__getitem__, rows.labels)
+        rows.labels[:] = map(capitalised.__getitem__, rows.labels)
         before = OUTSIDE
         ends = rows.numbers[-1], OUTSIDE
         for number, label in *zip(rows.numbers, rows.labels, strict=True), ends:
@@ -45,25 +50,22 @@ def check(source: str, sentences: Sequence[Rows]) -> None:
                     f"{source}:{number}: {label!r:.40} is neither O nor an entity's label such as "
                     "B-PER; if these are plain labels, add --set entities=false"
                 )
-            if closes and not may_follow(before, label):
-                raise BadInput(
-                    f"{source}:{number}: invalid tag sequence: "
-                    + (
-                        f"{before} is never ended"
-                        if label == OUTSIDE
-                        else f"{label} after {before}"
-                    )
+            if marks_ends and not may_follow(before, label):
+                fault = (
+                    f"{before} is never ended" if label == OUTSIDE else f"{label} after {before}"
                 )
+                raise BadInput(f"{source}:{number}: invalid tag sequence: {fault}")
             before = label
 
 
 def may_follow(before: str, label: str) -> bool:
-    """In BIOES. A sentence has an O on either side."""
-    (earlier, its_kind), (role, kind) = (parse(one) or (OUTSIDE, "") for one in (before, label))
-    return role in "IE" and kind == its_kind if earlier in "BI" else role not in "IE"
+    """Return whether BIOES allows `label` after `before`. A sentence has an O on either side."""
+    (earlier, earlier_kind), (role, kind) = (parse(one) or (OUTSIDE, "") for one in (before, label))
+    return role in "IE" and kind == earlier_kind if earlier in "BI" else role not in "IE"
 
 
 def as_bioes(labels: Sequence[str]) -> list[str]:
+    """Convert a sentence's labels from any scheme to BIOES."""
     new = [OUTSIDE] * len(labels)
     for first, last, kind in find_entities(labels):
         roles = "S" if last - first == 1 else "B" + "I" * (last - first - 2) + "E"
@@ -72,5 +74,6 @@ def as_bioes(labels: Sequence[str]) -> list[str]:
 
 
 def all_bioes(labels: Sequence[str]) -> list[str]:
+    """Return every BIOES label of the entity types that occur in `labels`."""
     kinds = {parts[1] for parts in map(parse, set(labels)) if parts}
     return [OUTSIDE, *(f"{role}-{kind}" for kind in kinds for role in "BIES")]

@@ -1,4 +1,4 @@
-"""The segmenter's network, and its share of each training step.
+"""The learned segmenter's network, and its part of the tagger's training.
 
 It learns from the same sentences as the tagger, each with a few words of its neighbours.
 """
@@ -20,7 +20,7 @@ from recurra.nn.stack import RecurrentStack
 from recurra.tasks.tag import character_features
 from recurra.tasks.tag.character_features import GAP, INSIDE, SENTENCE, WORD, CharacterCodec
 from recurra.tasks.tag.recipe import TagRecipe
-from recurra.tasks.tag.sentence import Opens, Raw, Sentence, is_spaced
+from recurra.tasks.tag.sentence import RawText, Sentence, Starts, is_spaced
 
 _NO_LABEL = -100
 _CONTEXT_WORDS = 3
@@ -29,22 +29,26 @@ _FOLDS = 10
 
 
 class SegmenterNetwork(nn.Module):
+    """A character LSTM that labels each character as starting a word, a sentence or neither."""
+
     def __init__(self, codec: CharacterCodec, hidden: int) -> None:
         super().__init__()
-        self.width, width = codec.width, 32 if codec.sees_words else 12
+        self.width, width = codec.width, 32 if codec.uses_lexicon else 12
         self.embedding = nn.Embedding(codec.size, width)
         nn.init.normal_(self.embedding.weight, std=0.2)
-        self.dropout = Dropout(0.3 if codec.sees_words else 0.1)
+        self.dropout = Dropout(0.3 if codec.uses_lexicon else 0.1)
         self.stack = RecurrentStack("lstm", codec.width * width, hidden, 1)
         self.head = nn.Linear(hidden, 3)
 
     def forward(self, x: Tensor, lengths: Tensor, memory: Tensor) -> tuple[Tensor, ...]:
-        # Its state is not called that, because it lives in the carry, on the host.
+        # The state is named `memory`, since it lives in the codec state and not in the arena.
         y, memory = self.stack.step(self.embedding(x).flatten(2), memory, lengths)
         logits = self.head(y)
         return logits, logits.argmax(-1), memory
 
     def graph(self) -> GraphSpec:
+        """Return the graph to export."""
+
         def sample(time: int, batch: int) -> tuple[Tensor, ...]:
             shape = time, batch, self.width
             x = torch.randint(self.embedding.num_embeddings, shape, dtype=torch.int32)
@@ -55,11 +59,14 @@ class SegmenterNetwork(nn.Module):
 
 
 class SegmenterTraining:
+    """The segmenter's examples, loss and dev score."""
+
     def __init__(self, codec: CharacterCodec, recipe: TagRecipe, train: Sequence[Sentence]) -> None:
         self.codec, self.network = codec, SegmenterNetwork(codec, recipe.segmenter_hidden)
+        # An auxiliary head, which predicts whether the next character starts a word.
         self._next_head = nn.Linear(recipe.segmenter_hidden, 2)
         self.modules = nn.ModuleList([self.network, self._next_head])
-        # Each part of the file is read with the other parts' words, as new text would be.
+        # Each fold's lexicon comes from the others, so that it has unseen words as new text does.
         parts = [
             train[n * len(train) // _FOLDS : (n + 1) * len(train) // _FOLDS] for n in range(_FOLDS)
         ]
@@ -68,22 +75,26 @@ class SegmenterTraining:
         self._examples = [
             example
             for part, own in zip(parts, counts, strict=True)
-            for example in _examples(part, codec.knowing(total - own))
+            for example in _examples(part, codec.with_lexicon(total - own))
         ]
         seen = [x[:, 1 :: codec.lookahead + 2].flatten() for x, _ in filter(None, self._examples)]
-        times = torch.bincount(torch.cat([*seen, torch.zeros(0).int()]), minlength=codec.size)
-        self._rarity = (0.05 if codec.sees_words else 0.02) + _RARE_COUNT / (_RARE_COUNT + times)
+        occurrences = torch.bincount(torch.cat([*seen, torch.zeros(0).int()]), minlength=codec.size)
+        self._dropout_rates = (0.05 if codec.uses_lexicon else 0.02) + _RARE_COUNT / (
+            _RARE_COUNT + occurrences
+        )
         self._unknown = torch.tensor(codec.unknown).int()
 
     @classmethod
     def start(
         cls, recipe: TagRecipe, train: Sequence[Sentence], base: Mapping[str, bytes] | None
     ) -> Self | None:
-        """None unless most sentences have their raw text, or the base has a segmenter."""
+        """Set up the segmenter's training, or return None if the model is to have no segmenter.
+
+        It has one if most sentences have their raw text or, in fine-tuning, if the base model does.
+        """
         raws = [sentence.raw for sentence in train if sentence.raw]
-        if not recipe.segmenter or not (
-            character_features.FILE in base if base else 2 * len(raws) > len(train)
-        ):
+        is_possible = character_features.FILE in base if base else 2 * len(raws) > len(train)
+        if not (recipe.segmenter and is_possible):
             return None
         if base:
             return cls(CharacterCodec.from_bytes(base[character_features.FILE]), recipe, train)
@@ -92,10 +103,13 @@ class SegmenterTraining:
         return cls(codec, recipe, train)
 
     def loss(self, rows: NDArray[np.int64], device: torch.device) -> Tensor | float:
+        """Return the loss on those of the training sentences `rows` that have raw text."""
         if not (examples := list(filter(None, map(self._examples.__getitem__, rows)))):
             return 0.0
         x, labels = _padded(examples)
-        x = torch.where(torch.rand(x.shape) < self._rarity[x], self._unknown[x], x).to(device)
+        x = torch.where(torch.rand(x.shape) < self._dropout_rates[x], self._unknown[x], x).to(
+            device
+        )
         y, labels = self._outputs(x), labels.to(device)
         loss = cross_entropy(self.network.head(y).flatten(0, 1).float(), labels.flatten())
         if len(y) > 1 and (ahead := labels[1:].clamp(max=WORD).flatten()).max() >= 0:
@@ -103,17 +117,18 @@ class SegmenterTraining:
         return loss
 
     def dev_score(self, dev: Sequence[Sentence], device: torch.device) -> float:
-        """The percentage of words with no wrong label, near enough to choose an epoch by."""
+        """Estimate the percentage of correctly split words, well enough to choose an epoch by."""
         examples = sorted(filter(None, _examples(dev, self.codec)), key=lambda one: len(one[1]))
         wrong = words = 0
         for start in range(0, len(examples), 100):
             x, labels = (one.to(device) for one in _padded(examples[start : start + 100]))
-            got = self.network.head(self._outputs(x)).argmax(-1)
-            wrong += int(((got != labels) & (labels != _NO_LABEL)).sum())
+            predicted = self.network.head(self._outputs(x)).argmax(-1)
+            wrong += int(((predicted != labels) & (labels != _NO_LABEL)).sum())
             words += int((labels > INSIDE).sum())
         return 100 - 100 * wrong / max(1, words)
 
     def _outputs(self, x: Tensor) -> Tensor:
+        """Return the LSTM's outputs for padded features, with dropout."""
         network = self.network
         x = network.dropout(network.embedding(x).flatten(2))
         y, _ = network.stack.step(x, x.new_zeros(x.shape[1], network.stack.state_size))
@@ -128,22 +143,23 @@ def _padded(examples: Sequence[tuple[Tensor, Tensor]]) -> tuple[Tensor, Tensor]:
 def _examples(
     sentences: Sequence[Sentence], codec: CharacterCodec
 ) -> list[tuple[Tensor, Tensor] | None]:
-    """Each sentence's features and labels, if it has raw text."""
+    """Return each sentence's features and labels, or None where it has no raw text."""
     raws = [None, *(sentence.raw for sentence in sentences), None]
     return [
         # A script with no spaces between words sometimes has them between sentences.
-        raw and _example(before, raw, after, " " * (not codec.sees_words or n % 8 == 0), codec)
+        raw and _example(before, raw, after, " " * (not codec.uses_lexicon or n % 8 == 0), codec)
         for n, (before, raw, after) in enumerate(zip(raws, raws[1:], raws[2:], strict=False))
     ]
 
 
 def _example(
-    before: Raw | None, raw: Raw, after: Raw | None, joiner: str, codec: CharacterCodec
+    before: RawText | None, raw: RawText, after: RawText | None, joiner: str, codec: CharacterCodec
 ) -> tuple[Tensor, Tensor] | None:
+    """Return the features and labels of a sentence between a few words of its neighbours."""
     parts = [raw]
-    if before and raw.opens == Opens.SENTENCE:
+    if before and raw.starts == Starts.SENTENCE:
         parts.insert(0, before.part(slice(-_CONTEXT_WORDS, None)))
-    if after and after.opens == Opens.SENTENCE:
+    if after and after.starts == Starts.SENTENCE:
         parts.append(after.part(slice(_CONTEXT_WORDS)))
     text = joiner.join([part.text for part in parts]) + " " * (codec.lookahead + 1)
     labels, first = np.full(len(text), INSIDE), 0

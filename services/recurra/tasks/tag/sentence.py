@@ -1,4 +1,4 @@
-"""A labelled sentence, and where its words lie in its raw text."""
+"""A labelled sentence, and the alignment of its words with its raw text."""
 
 import re
 from collections.abc import Mapping, Sequence
@@ -13,7 +13,7 @@ _SPACES = re.compile(r"\s*")
 
 
 class Rows(NamedTuple):
-    """A sentence as a file has it."""
+    """A sentence as it was read from a file, with one column of labels."""
 
     words: list[str]
     labels: list[str]
@@ -23,41 +23,48 @@ class Rows(NamedTuple):
     tokens: Mapping[int, tuple[str, int]] = MappingProxyType({})
 
 
-class Opens(IntEnum):
+class Starts(IntEnum):
+    """The largest unit of text that begins with a sentence."""
+
     NOTHING = 0  # it is a later part of a long sentence
     SENTENCE = 1
     PARAGRAPH = 2
 
 
-class Raw(NamedTuple):
-    text: str
-    # Of each word. The words of a token that they do not spell, as French "du", share its span.
-    spans: list[tuple[int, int]]
-    opens: Opens
+class RawText(NamedTuple):
+    """A sentence as it was written, before tokenisation."""
 
-    def part(self, words: slice) -> "Raw":
+    text: str
+    # Each word's span. The words of a contraction, such as French "du", share its span.
+    spans: list[tuple[int, int]]
+    starts: Starts
+
+    def part(self, words: slice) -> "RawText":
+        """Return the text and spans of a slice of the words."""
         spans = self.spans[words]
-        first, opens = spans[0][0], Opens.NOTHING if words.start else self.opens
+        first, starts = spans[0][0], Starts.NOTHING if words.start else self.starts
         shifted = [(start - first, end - first) for start, end in spans]
-        return Raw(self.text[first : spans[-1][1]], shifted, opens)
+        return RawText(self.text[first : spans[-1][1]], shifted, starts)
 
 
 class Sentence(NamedTuple):
+    """A tagger's training example."""
+
     words: list[str]
     labels: list[str]
-    helpers: tuple[list[str], ...] = ()  # more labels, which are learned but never served
-    raw: Raw | None = None
+    auxiliary_labels: tuple[list[str], ...] = ()  # of `helper_columns`: learned, never served
+    raw: RawText | None = None
 
     def part(self, words: slice) -> "Sentence":
-        helpers, raw = (
-            tuple(more[words] for more in self.helpers),
-            self.raw and self.raw.part(words),
-        )
-        return Sentence(self.words[words], self.labels[words], helpers, raw)
+        """Return a slice of the words as a sentence."""
+        auxiliary = tuple(labels[words] for labels in self.auxiliary_labels)
+        raw = self.raw and self.raw.part(words)
+        return Sentence(self.words[words], self.labels[words], auxiliary, raw)
 
 
-def find_raw(rows: Rows) -> Raw | None:
-    """None unless a `# text` comment holds the words, in order and nothing else."""
+def find_raw(rows: Rows) -> RawText | None:
+    """Align the words with the `# text` comment. Returns None unless it holds exactly those
+    words."""
     text = next((m[1].strip() for m in map(_TEXT.fullmatch, rows.comments) if m), "")
     spans: list[tuple[int, int]] = []
     at = 0
@@ -74,11 +81,11 @@ def find_raw(rows: Rows) -> Raw | None:
         at = _SPACES.match(text, at).end()  # type: ignore[union-attr]
     if not text or at < len(text):
         return None
-    opens = Opens.PARAGRAPH if any(map(_PARAGRAPH.match, rows.comments)) else Opens.SENTENCE
-    return Raw(text, spans, opens)
+    starts = Starts.PARAGRAPH if any(map(_PARAGRAPH.match, rows.comments)) else Starts.SENTENCE
+    return RawText(text, spans, starts)
 
 
-def is_spaced(raws: Sequence[Raw]) -> bool:
-    """Whether the language puts spaces between most words."""
+def is_spaced(raws: Sequence[RawText]) -> bool:
+    """Return whether a corpus has spaces between most of its words."""
     gaps = [a[1] < b[0] for raw in raws for a, b in pairwise(raw.spans)]
     return 2 * sum(gaps) >= len(gaps)

@@ -1,4 +1,4 @@
-"""The tagger's side of training: batches, loss and dev score."""
+"""Trains a tagger: its batches, loss and dev score."""
 
 from collections.abc import Mapping, Sequence
 from itertools import chain
@@ -17,7 +17,7 @@ from recurra.metrics.classification import ACCURACY
 from recurra.nn.batching import length_buckets
 from recurra.tasks.tag import character_features, scheme
 from recurra.tasks.tag.constraints import Constraints
-from recurra.tasks.tag.data import cut
+from recurra.tasks.tag.data import split_long
 from recurra.tasks.tag.network import TagNetwork
 from recurra.tasks.tag.recipe import TagRecipe
 from recurra.tasks.tag.scores import entity_scores
@@ -37,7 +37,7 @@ class _Encoded:
     def __init__(
         self,
         sentences: Sequence[Sentence],
-        by: word_features.WordCodec,
+        codec: word_features.WordCodec,
         label_sets: Sequence[Sequence[str]],  # the served labels, then each helper's
         recipe: TagRecipe,
     ) -> None:
@@ -48,16 +48,17 @@ class _Encoded:
         for sentence in sentences:
             steps += [*sentence.words, *[None] * recipe.lookahead]
             lengths.append(len(sentence.words) + recipe.lookahead)
-            given = (sentence.labels, *sentence.helpers)
+            given = (sentence.labels, *sentence.auxiliary_labels)
             for column, known, labels in zip(columns, ids, given, strict=False):
                 column += [_NO_LABEL] * recipe.lookahead
                 column += [known.get(label, _UNSEEN_LABEL) for label in labels]
-        features = torch.tensor(by.encode(steps))
+        features = torch.tensor(codec.encode(steps))
         self.lengths = np.array(lengths)
         self._features = torch.split(features, lengths)
         self._labels = torch.split(torch.tensor(columns).T, lengths)
 
     def batch(self, rows: NDArray[np.int64], device: torch.device) -> tuple[Tensor, Tensor, Tensor]:
+        """Return the padded features, lengths and labels of the sentences `rows`."""
         # features: [time, batch, width]; lengths: [batch]; labels: [time, batch, label sets]
         features = pad_sequence([self._features[row] for row in rows])
         labels = pad_sequence([self._labels[row] for row in rows], padding_value=_NO_LABEL)
@@ -65,6 +66,8 @@ class _Encoded:
 
 
 class TagTraining:
+    """The `Trainable` of a tagger, with its auxiliary heads and any learned segmenter."""
+
     dev_metric = ACCURACY
 
     def __init__(
@@ -75,26 +78,20 @@ class TagTraining:
         base: Mapping[str, bytes] | None = None,
     ):
         self._recipe = recipe
-        train, dev = (cut(part, recipe.max_sentence_tokens) for part in (train, dev))
+        train, dev = (split_long(part, recipe.max_sentence_tokens) for part in (train, dev))
         given = sorted({label for sentence in train for label in sentence.labels})
         prefixes = scheme.find_prefixes(given) if recipe.entities else ""
-        prefixes = (
-            word_features.WordCodec.from_bytes(base[word_features.FILE]).prefixes
-            if base
-            else prefixes
-        )
+        if base:
+            prefixes = word_features.WordCodec.from_bytes(base[word_features.FILE]).prefixes
+        to_learn = given
         if prefixes and scheme.find_prefixes(given):
+            to_learn = scheme.all_bioes(given)
             train, dev = (
                 [one._replace(labels=scheme.as_bioes(one.labels)) for one in part]
                 for part in (train, dev)
             )
-        self._words = WordInput(
-            recipe,
-            [word for sentence in train for word in sentence.words],
-            scheme.all_bioes(given) if prefixes and scheme.find_prefixes(given) else given,
-            base,
-            prefixes,
-        )
+        words = [word for sentence in train for word in sentence.words]
+        self._words = WordInput(recipe, words, to_learn, base, prefixes)
         self.codec = self._words.codec
         labels = self.codec.labels
         if len(labels) < 2:
@@ -103,7 +100,7 @@ class TagTraining:
                 "choose another column with --set label_column=..."
             )
 
-        distinct = len({word for sentence in train for word in sentence.words})
+        distinct = len(set(words))
         if len(given) > distinct and not recipe.word_column:
             raise BadInput(
                 f"the training file has {len(labels)} labels for {distinct} distinct words, so its "
@@ -111,7 +108,7 @@ class TagTraining:
             )
         shown = " ".join(given[:20]) + " ..." * (len(given) > 20)
         self.summary = f"{distinct:,} distinct words, {len(given)} labels: {shown}"
-        columns = zip(*(sentence.helpers for sentence in train), strict=True)
+        columns = zip(*(sentence.auxiliary_labels for sentence in train), strict=True)
         helper_labels = [sorted(set(chain.from_iterable(column))) for column in columns]
         self._train = _Encoded(train, self.codec, [labels, *helper_labels], recipe)
         self._dev = _Encoded(dev, self.codec, [labels], recipe)
@@ -147,12 +144,15 @@ class TagTraining:
         for column, head in enumerate(self._helpers, 1):
             loss = loss + recipe.helper_loss * cross_entropy(head(top).float(), labels[:, column])
         if self._neighbours and len(features) > 1:
-            guessing = self._neighbour_loss(tagger.dropout(layers[0]), features[..., 0], lengths)
-            loss = loss + recipe.neighbour_loss * guessing
+            neighbour_loss = self._neighbour_loss(
+                tagger.dropout(layers[0]), features[..., 0], lengths
+            )
+            loss = loss + recipe.neighbour_loss * neighbour_loss
         return loss + self._segmenter.loss(batch, device) if self._segmenter else loss
 
     def _neighbour_loss(self, first_layer: Tensor, ids: Tensor, lengths: Tensor) -> Tensor:
-        """Each direction of the first layer predicts the word that it will read next."""
+        """Return a language-model loss: each direction of the first layer predicts its next
+        word."""
         ids = torch.where(ids < _NEIGHBOUR_CLASSES, ids, 0).long()
         pairs = torch.arange(1, len(ids), device=ids.device)[:, None] < lengths
         earlier, later = slice(None, -1), slice(1, None)
@@ -165,24 +165,24 @@ class TagTraining:
         return torch.stack(losses).sum()
 
     def dev_score(self, device: torch.device) -> float:
-        """Accuracy, or entity F1, less what the segmenter gets wrong."""
-        got: list[list[int]] = []
-        wanted: list[list[int]] = []
+        """Return accuracy or entity F1, multiplied by any segmenter's accuracy."""
+        predicted: list[list[int]] = []
+        gold: list[list[int]] = []
         for rows in length_buckets(self._dev.lengths, 4000, np.random.default_rng(0)):
             features, lengths, labels = self._dev.batch(rows, device)
-            real, labels = labels[..., 0].T != _NO_LABEL, labels[..., 0].T
-            logits = self.tagger(features, lengths).transpose(0, 1)[real].cpu().numpy()
-            best, sizes = logits.argmax(1), real.sum(1).tolist()
+            labelled, labels = labels[..., 0].T != _NO_LABEL, labels[..., 0].T
+            logits = self.tagger(features, lengths).transpose(0, 1)[labelled].cpu().numpy()
+            best, sizes = logits.argmax(1), labelled.sum(1).tolist()
             if self._constraints:
-                self._constraints.whole(logits, best, np.empty(len(best)), sizes)
-            got += [part.tolist() for part in np.split(best, np.cumsum(sizes)[:-1])]
-            wanted += [part.tolist() for part in torch.split(labels[real], sizes)]
+                self._constraints.repair(logits, best, np.empty(len(best)), sizes)
+            predicted += [part.tolist() for part in np.split(best, np.cumsum(sizes)[:-1])]
+            gold += [part.tolist() for part in torch.split(labels[labelled], sizes)]
         if self._constraints:
             names = [*self.codec.labels, "S-"]  # the last is for _UNSEEN_LABEL
-            sides = ([[names[i] for i in ids] for ids in side] for side in (got, wanted))
+            sides = ([[names[i] for i in ids] for ids in side] for side in (predicted, gold))
             score = float(entity_scores(*sides)["f1"])
         else:
-            score = 100 * sum(map(eq, chain(*got), chain(*wanted))) / sum(map(len, wanted))
+            score = 100 * sum(map(eq, chain(*predicted), chain(*gold))) / sum(map(len, gold))
         if self._segmenter:
             score *= max(1.0, self._segmenter.dev_score(self._dev_sentences, device)) / 100
         return score
@@ -192,7 +192,7 @@ class TagTraining:
         return self.tagger.graphs() | more
 
     def codec_files(self) -> dict[str, bytes]:
-        more = (
-            {character_features.FILE: self._segmenter.codec.to_bytes()} if self._segmenter else {}
-        )
-        return {word_features.FILE: self.codec.to_bytes()} | more
+        files = {word_features.FILE: self.codec.to_bytes()}
+        if self._segmenter:
+            files[character_features.FILE] = self._segmenter.codec.to_bytes()
+        return files

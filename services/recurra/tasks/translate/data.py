@@ -1,4 +1,4 @@
-"""A translator's files: sentence pairs to learn from or score on, and text to translate."""
+"""Reads a translator's sentence pairs and input text, and evaluates it."""
 
 import re
 from collections.abc import Iterator, Sequence
@@ -18,12 +18,17 @@ _LANGUAGE = re.compile(r"[a-z]{2}([-_][a-z]{2,4})?", re.IGNORECASE)
 
 
 class Pair(NamedTuple):
+    """A sentence and its reference translation."""
+
     source: str
     target: str
 
 
 def read_examples(source: str, recipe: TranslateRecipe, *, training: bool = False) -> list[Pair]:
-    """From `SOURCE,TARGET`, two aligned files, or from one table."""
+    """Read pairs from two aligned files, given as `SOURCE,TARGET`, or from one table.
+
+    Training drops a pair with either side empty, and evaluation only one with both empty.
+    """
     files = _files(source)
     pairs = _aligned(files, recipe.encoding) if files[1:] else _from_table(source, recipe)
     pairs = [pair for pair in pairs if (all if training else any)(pair)]
@@ -33,14 +38,17 @@ def read_examples(source: str, recipe: TranslateRecipe, *, training: bool = Fals
 
 
 def pack(source: str, recipe: TranslateRecipe, folder: str) -> Pack:
+    """List the one or two files to upload for a remote training job."""
     return Pack.of(_files(source), folder)
 
 
 def _files(source: str) -> list[str]:
+    """Split `SOURCE,TARGET` into its two names, unless a file has that very name."""
     return source.split(",") if source.count(",") == 1 and not Path(source).exists() else [source]
 
 
 def _aligned(files: list[str], encoding: str) -> list[Pair]:
+    """Pair the lines of two files."""
     sides = [[line.strip() for _, line in read_lines(file, encoding)] for file in files]
     sources, targets = sides
     for side in sides:  # an editor may leave empty lines at the end of one
@@ -55,6 +63,10 @@ def _aligned(files: list[str], encoding: str) -> list[Pair]:
 
 
 def _from_table(file: str, recipe: TranslateRecipe) -> list[Pair]:
+    """Read pairs from a table's source and target columns, or else from its first two.
+
+    A first row of language codes, such as `en` and `fr`, is skipped as a header.
+    """
     columns = (
         Column(_SOURCE_NAMES, recipe.source_column),
         Column(_TARGET_NAMES, recipe.target_column),
@@ -68,17 +80,19 @@ def _from_table(file: str, recipe: TranslateRecipe) -> list[Pair]:
                 if cells[0] != cells[1] and all(map(_LANGUAGE.fullmatch, cells[:2])):
                     table = table._replace(rows=table.rows[index + 1 :])
                 break
-    places = [column.place(file, table.names, table.width) for column in columns]
-    places = [usual if place is None else place for usual, place in enumerate(places)]
-    return [Pair(*cells) for _, cells in table.pick(places)]
+    indices = [column.place(file, table.names, table.width) for column in columns]
+    indices = [default if found is None else found for default, found in enumerate(indices)]
+    return [Pair(*cells) for _, cells in table.pick(indices)]
 
 
 def read_inputs(source: str, recipe: TranslateRecipe) -> Iterator[Input]:
+    """Yield each line of a file as an input to translate."""
     for number, line in read_lines(source, recipe.encoding):
         yield Input(line, lambda result: result.text + "\n", f"{source}:{number}")
 
 
 def evaluate(examples: Sequence[Pair], predict: Predict) -> Scores:
+    """Translate the sources, and return BLEU and chrF against the references."""
     results = predict([pair.source for pair in examples])
     return translation_scores(
         [result.text for result in results], [pair.target for pair in examples]

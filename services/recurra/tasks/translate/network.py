@@ -14,6 +14,8 @@ from recurra.trainables.seq2seq import make_decoder, memory_of
 
 
 class Encoder(nn.Module):
+    """Residual bidirectional layers over the source's subwords."""
+
     def __init__(self, recipe: TranslateRecipe, size: int, decoder: Decoder) -> None:
         super().__init__()
         width, depth = recipe.hidden, recipe.encoder_layers
@@ -30,7 +32,7 @@ class Encoder(nn.Module):
             self.keys, self.values = (Hidden(width, width, bias=False) for _ in range(2))
 
     def forward(self, x: Tensor, lengths: Tensor) -> tuple[Tensor, ...]:
-        """The decoder's starting state [batch, size] and, for attention, keys and values
+        """Return the decoder's initial state, [batch, size], and for attention the keys and values,
         [time, batch, heads, head_width]."""
         x = self.dropout(self.embedding(x))
         for norm, stack in zip(self.norms, self.stacks, strict=False):
@@ -49,16 +51,21 @@ class Encoder(nn.Module):
 
 
 class TranslateNetwork(nn.Module):
+    """The encoder and the decoder, which are trained together and exported as a graph each."""
+
     def __init__(self, recipe: TranslateRecipe, source_size: int, target_size: int) -> None:
         super().__init__()
         self.decoder = make_decoder(recipe, target_size)
         self.encoder = Encoder(recipe, source_size, self.decoder)
 
     def encode(self, ids: Tensor, lengths: Tensor) -> tuple[Tensor, Memory | None]:
-        state, *seen = self.encoder(ids, lengths)
-        return state, memory_of(seen, lengths)
+        """Return the decoder's initial state and attention memory for padded sources."""
+        state, *keys_and_values = self.encoder(ids, lengths)
+        return state, memory_of(keys_and_values, lengths)
 
     def graphs(self) -> dict[str, GraphSpec]:
+        """Return the graphs to export, by name."""
+
         def padded(time: int, batch: int) -> tuple[Tensor, Tensor]:
             return torch.randint(self.encoder.size, (time, batch)), sample_lengths(time, batch)
 

@@ -8,6 +8,8 @@ SOURCE_FILE = "source.spm"
 
 
 class TranslateRecipe(DecoderRecipe):
+    """The recipe of the `translate` task."""
+
     source_column: str = ""
     target_column: str = ""
     source_pieces: int = Field(4000, ge=300, le=200_000)
