@@ -6,6 +6,7 @@ from itertools import zip_longest
 from typing import TYPE_CHECKING, Any
 
 from recurra.metrics.base import Metric, Scores
+from recurra.text.spacing import is_chinese
 
 if TYPE_CHECKING:
     from sacrebleu.metrics.base import Metric as Scorer
@@ -19,9 +20,7 @@ def _bleu_scorer(references: Sequence[str]) -> "Scorer":
     """Return sacreBLEU's scorer, with its Chinese tokeniser if over a third of the text is Han."""
     from sacrebleu.metrics import bleu
 
-    sample = "".join(references)
-    is_chinese = sum("\u4e00" <= c <= "\u9fff" for c in sample) > len(sample) / 3
-    return bleu.BLEU(tokenize="zh" if is_chinese else "13a", force=True)
+    return bleu.BLEU(tokenize="zh" if is_chinese("".join(references)) else "13a", force=True)
 
 
 def translation_scores(

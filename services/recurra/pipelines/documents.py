@@ -53,24 +53,27 @@ class DocumentBuffer(Generic[AnyStr]):
 
     def add(self, row: int, state: BufferState[AnyStr], chunks: list[Chunk]) -> BufferState[AnyStr]:
         """Buffer a stream's chunks. A flush completes a document, unless that is blank."""
-        start, end = state.start, state.end
-        parts: tuple[AnyStr, ...] = state.parts
-        complete: tuple[Document[AnyStr], ...] = state.complete
+        start, end, parts, complete = (
+            state.start,
+            state.end,
+            list(state.parts),
+            list(state.complete),
+        )
         for chunk in chunks:
             if isinstance(chunk, self._data_type):
                 end += len(chunk)
                 if end - start > self._max_size:
                     raise TooLarge(self._too_long)
                 merges = parts and len(parts[-1]) < _MIN_PART_SIZE
-                parts = (*parts[:-1], parts[-1] + chunk) if merges else (*parts, chunk)
+                parts.append(parts.pop() + chunk if merges else chunk)
             elif chunk is FLUSH:
                 data = self._data_type().join(parts)
                 if data if isinstance(data, bytes) else data.strip():
-                    complete = (*complete, Document(data, start, end))
-                start, parts = end, ()
+                    complete.append(Document(data, start, end))
+                start, parts = end, []
             elif chunk:
                 raise BadInput(f"give {self._what} as one text, not as words")
-        return self.account(row, BufferState(start, end, parts, complete))
+        return self.account(row, BufferState(start, end, tuple(parts), tuple(complete)))
 
     def account(self, row: int, state: BufferState[AnyStr]) -> BufferState[AnyStr]:
         """Record `state` as all that a stream buffers, and return it. May raise `ServerFull`."""

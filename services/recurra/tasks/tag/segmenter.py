@@ -8,8 +8,8 @@ the result.
 import re
 
 import numpy as np
-from recurra.engine.runners.joined import WholeRunner
 
+from recurra.engine.runners.whole import WholeRunner
 from recurra.kinds.chunks import Chunk
 from recurra.runtime.session import Array, Graph
 from recurra.tasks.tag.character_features import (
