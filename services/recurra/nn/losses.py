@@ -18,26 +18,26 @@ class _HeadLoss(torch.autograd.Function):
         device = x.device.type
         dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else x.dtype
         inputs, matrix, offset = x.to(dtype), weight.to(dtype), bias.to(dtype)
-        logit_gradients = inputs.new_empty(len(x), len(weight))
+        gradients = inputs.new_empty(len(x), len(weight))
         total = bias.new_zeros(())
         rows = _BLOCK_ROWS if device == "cpu" else len(x)
         for start in range(0, len(x), rows):
             part, target_ids = slice(start, start + rows), targets[start : start + rows, None]
             logits = torch.addmm(offset, inputs[part], matrix.T)
-            log_probabilities = logits.log_softmax(1, dtype=bias.dtype)
-            total -= (1 - smoothing) * log_probabilities.gather(1, target_ids).sum()
-            total -= smoothing / len(weight) * log_probabilities.sum()
-            gradient = log_probabilities.exp_().sub_(smoothing / len(weight))
-            logit_gradients[part] = gradient.scatter_(
+            log_probs = logits.log_softmax(1, dtype=bias.dtype)
+            total -= (1 - smoothing) * log_probs.gather(1, target_ids).sum()
+            total -= smoothing / len(weight) * log_probs.sum()
+            gradient = log_probs.exp_().sub_(smoothing / len(weight))
+            gradients[part] = gradient.scatter_(
                 1, target_ids, gradient.gather(1, target_ids) - (1 - smoothing)
             )
-        ctx.save_for_backward(inputs, matrix, logit_gradients)
+        ctx.save_for_backward(inputs, matrix, gradients)
         return total / len(x)
 
     @staticmethod
     def backward(ctx: Any, *grad_outputs: Tensor) -> tuple[Tensor | None, ...]:
-        inputs, matrix, logit_gradients = ctx.saved_tensors
-        parts = logit_gradients @ matrix, logit_gradients.T @ inputs, logit_gradients.sum(0)
+        inputs, matrix, gradients = ctx.saved_tensors
+        parts = gradients @ matrix, gradients.T @ inputs, gradients.sum(0)
         return (
             *(part.to(grad_outputs[0].dtype) * (grad_outputs[0] / len(inputs)) for part in parts),
             None,

@@ -1,4 +1,4 @@
-"""From logits to verdicts."""
+"""Turns a classifier's logits into probabilities and verdicts."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -9,22 +9,23 @@ from recurra.runtime.session import Array
 
 
 def probabilities_of(logits: Array) -> Array:
-    """Each row's probabilities."""
+    """Return the softmax of each row. Raises `FloatingPointError` unless all logits are finite."""
     if not np.isfinite(logits).all():
         raise FloatingPointError("the logits are not finite")
     weights = np.exp(logits - logits.max(1, keepdims=True), dtype=np.float64)
-    shares: Array = (weights / weights.sum(1, keepdims=True)).astype(np.float32)
-    return shares
+    probabilities: Array = (weights / weights.sum(1, keepdims=True)).astype(np.float32)
+    return probabilities
 
 
-def top_labels(shares: Array, labels: Sequence[str]) -> tuple[list[str], list[float]]:
-    """Each row's label and its probability."""
-    return list(map(labels.__getitem__, shares.argmax(1).tolist())), shares.max(1).tolist()
+def top_labels(probabilities: Array, labels: Sequence[str]) -> tuple[list[str], list[float]]:
+    """Return each row's likeliest label, and its probability."""
+    best = list(map(labels.__getitem__, probabilities.argmax(1).tolist()))
+    return best, probabilities.max(1).tolist()
 
 
 def verdict_fields(
-    shares: Array, labels: Sequence[str], starts: Sequence[int], ends: Sequence[int]
+    probabilities: Array, labels: Sequence[str], starts: Sequence[int], ends: Sequence[int]
 ) -> list[Sequence[Any]]:
-    """A list for each field of `Verdict`."""
-    every = [dict(zip(labels, row, strict=True)) for row in shares.tolist()]
-    return [*top_labels(shares, labels), starts, ends, every, [()] * len(every)]
+    """Return a verdict for each row of `probabilities`, as a column for each field of `Verdict`."""
+    by_label = [dict(zip(labels, row, strict=True)) for row in probabilities.tolist()]
+    return [*top_labels(probabilities, labels), starts, ends, by_label, [()] * len(by_label)]

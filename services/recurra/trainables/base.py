@@ -20,20 +20,22 @@ class Trainable(Protocol):
 
     @property
     def summary(self) -> str:
-        """What was found in the data, in a line, so that a user can see a misread file."""
+        """A line on what was found in the data, so that a user can notice a misread file."""
 
     def batches(self, rng: np.random.Generator) -> Sequence[Any]:
-        """One epoch's batches, as a pure function of `rng`, so that a run can resume. Each is a
-        sequence, and any slice of it is a batch too."""
+        """Return one epoch's batches, as a pure function of `rng` so that a run can resume.
+
+        Each batch is a sequence, and any slice of it is a batch too.
+        """
 
     def loss(self, batch: Any, device: torch.device) -> torch.Tensor:
-        """The mean loss of one of those batches."""
+        """Return the mean loss of one of those batches."""
 
     def dev_score(self, device: torch.device) -> float:
-        """The score on the held-out examples."""
+        """Return `dev_metric` on the held-out examples."""
 
     def graphs(self) -> dict[str, GraphSpec]:
-        """The graphs to export, by name."""
+        """Return the graphs to export, by name."""
 
     def codec_files(self) -> dict[str, bytes]:
-        """The files that the pipeline needs beside the graphs."""
+        """Return the files that the pipeline needs beside the graphs, by name."""

@@ -24,7 +24,7 @@ from recurra.tasks.tag.codec_state import PendingLine, SegmentedText, TaggerInpu
 from recurra.text.segmentation import SPACES
 
 LONGEST_WORD = 500
-_AFTER_LAST_SPACE = re.compile(rf"[^{SPACES}]*\Z")
+_LAST_WORD = re.compile(rf"[^{SPACES}]*\Z")
 _RUN_SCALE = 4
 
 
@@ -42,11 +42,7 @@ class Segmenter:
         checkpoint."""
         ahead, word = len(held.text) - held.decided, held.decided
         fits = 0 <= ahead <= self._codec.lookahead and 0 <= word <= LONGEST_WORD
-        if (
-            not fits
-            or not _AFTER_LAST_SPACE.match(held.text)
-            or len(held.state) != 4 * self._state_size
-        ):
+        if not fits or not _LAST_WORD.match(held.text) or len(held.state) != 4 * self._state_size:
             raise ValueError("the unsegmented text does not fit the model")
         if not np.isfinite(np.frombuffer(held.state, "<f4")).all():
             raise ValueError("the segmenter's state is not finite")
@@ -89,7 +85,7 @@ class Segmenter:
             text, decided = one.line.text, one.line.decided
             limit = len(text)
             if not one.ended:
-                limit = _AFTER_LAST_SPACE.search(text, max(decided, limit - lookahead)).start()  # type: ignore[union-attr]
+                limit = _LAST_WORD.search(text, max(decided, limit - lookahead)).start()  # type: ignore[union-attr]
             ranges += at, at + decided, at + limit
             at += len(text) + 1
         joined = "\n".join([one.line.text for one in texts]) + "\n" * (lookahead + 1)
