@@ -5,6 +5,7 @@ import math
 import threading
 import time
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -193,19 +194,16 @@ class Catalog:
     def _last_good(self, name: str) -> Model | None:
         """Load the most recent of the earlier live versions that is not damaged."""
         for version in self.store.earlier(name):
-            try:
+            with suppress(DamagedModel):
                 return self._current_model(name, version)
-            except DamagedModel:
-                continue
         return None
 
     def _is_current(self, name: str, version: int) -> bool:
         """Tell whether a version is loaded, from the manifest that the store holds now."""
         loaded = self._manifests.get(f"{name}@{version}")
-        try:
+        with suppress(DamagedModel):
             return loaded is not None and loaded == self.store.manifest_bytes(name, version)
-        except DamagedModel:
-            return False
+        return False
 
     def _current_model(self, name: str, version: int) -> Model:
         """Return a version as the store holds it now, loading it if need be."""

@@ -57,9 +57,8 @@ class Scheduler:
         if not self.ready and self.partials_due:
             self._requeue_deferred_partials()
         batch = Batch([], [], [])
-        if not self.ready:
+        if (oldest := next(iter(self.ready), None)) is None:
             return batch
-        oldest = next(iter(self.ready))
         visited, budget = [], MAX_BATCH_WORK * oldest.model.pipeline.budget_multiplier
         for queue in self.ready:
             vacancies = oldest.max_batch_streams - len(batch.streams)

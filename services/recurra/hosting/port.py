@@ -50,8 +50,8 @@ def claim(address: str) -> Iterator[str]:
 
 
 def _resolve(address: str) -> tuple[socket.AddressFamily, Any]:
-    found = socket.getaddrinfo(*split(address), type=socket.SOCK_STREAM)
-    family, *_, sockaddr = min(found)  # IPv4 first
+    """Return the family and socket address for `HOST:PORT`, preferring IPv4."""
+    family, *_, sockaddr = min(socket.getaddrinfo(*split(address), type=socket.SOCK_STREAM))
     return family, sockaddr
 
 

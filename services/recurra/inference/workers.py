@@ -63,7 +63,7 @@ def running(settings: server.Settings, count: int) -> Iterator[Workers]:
         workers.add(range(count))
         yield workers
     finally:
-        for process in workers.processes.values():
+        for process in workers.processes.values():  # all are told first, so they drain together
             process.terminate()
         for process in workers.processes.values():
             process.join()

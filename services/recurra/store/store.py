@@ -57,9 +57,7 @@ class Store:
 
     def live(self, name: str) -> int | None:
         """Return the version that the model's bare name stands for, if there is one."""
-        try:
-            text = self.backend.read(f"{name}/{_LIVE}").decode("ascii", "replace").strip()
-        except (FileNotFoundError, NotADirectoryError):
+        if (text := self._read_text(name, _LIVE)) is None:
             return None
         if not _VERSION.fullmatch(text):
             raise DamagedModel(f"model {name} has {text[:20]!r} for its live version")
@@ -142,9 +140,7 @@ class Store:
 
     def earlier(self, name: str) -> list[int]:
         """List the versions that were live before and still exist, the most recent first."""
-        try:
-            words = self.backend.read(f"{name}/{_EARLIER}").decode("ascii", "replace").split()
-        except FileNotFoundError:
+        if not (words := (self._read_text(name, _EARLIER) or "").split()):
             return []
         live, numbers = self.live(name), dict.fromkeys(map(int, filter(_VERSION.fullmatch, words)))
         return [number for number in numbers if number != live and self._has_version(name, number)]
@@ -204,6 +200,12 @@ class Store:
     def _has_any_version(self, name: str) -> bool:
         numbers = self._numbers(name) if _is_name(name) else []
         return any(self._has_version(name, number) for number in reversed(numbers))
+
+    def _read_text(self, name: str, file: str) -> str | None:
+        """Read one of a model's small text files, or return None if it is missing."""
+        with suppress(FileNotFoundError, NotADirectoryError):
+            return self.backend.read(f"{name}/{file}").decode("ascii", "replace").strip()
+        return None
 
     def _read_file(self, name: str, version: int, file: str) -> bytes:
         try:

@@ -24,18 +24,15 @@ class SourceMemory:
 
     def extend(self, lengths: list[int], keys: Array, values: Array) -> None:
         """Add sources. `keys` and `values` are [sum(lengths), heads, head_width]."""
-        for start, end in pairwise([0, *accumulate(lengths)]):
-            self._append(keys[start:end], values[start:end])
-
-    def _append(self, keys: Array, values: Array) -> None:
-        slot, length = len(self._lengths), len(keys)
-        if length > self._padding.shape[3]:
-            self._resize(length)
-        self._lengths.append(length)
-        self._keys[slot], self._values[slot], self._padding[slot] = 0, 0, _PADDING
-        self._keys[slot, ..., :length] = keys.transpose(1, 2, 0)
-        self._values[slot, :, :length] = values.transpose(1, 0, 2)
-        self._padding[slot, ..., :length] = 0
+        used = len(self._lengths)
+        if max(lengths) > self._padding.shape[3]:
+            self._resize(max(lengths))
+        for slot, (end, length) in enumerate(zip(accumulate(lengths), lengths, strict=True), used):
+            self._keys[slot], self._values[slot], self._padding[slot] = 0, 0, _PADDING
+            self._keys[slot, ..., :length] = keys[end - length : end].transpose(1, 2, 0)
+            self._values[slot, :, :length] = values[end - length : end].transpose(1, 0, 2)
+            self._padding[slot, ..., :length] = 0
+        self._lengths += lengths
 
     def remove(self, slot: int) -> None:
         """Remove a source. The last source takes its slot."""

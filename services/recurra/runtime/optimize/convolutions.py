@@ -43,9 +43,7 @@ def as_products(model: onnx.ModelProto) -> onnx.ModelProto:
         arrays = (numpy_helper.to_array(weights[name]) for name in node.input[1:] if name)
         if not (len(shape) == 3 and _rewrite(b, node, shape[2].dim_value, *arrays)):
             b.nodes.append(node)
-    if not b.constants:
-        return model
-    return b.replace_graph(model, initializer=graph.initializer)
+    return b.replace_graph(model, initializer=graph.initializer) if b.constants else model
 
 
 def _folded(model: onnx.ModelProto) -> onnx.ModelProto:

@@ -56,14 +56,14 @@ class _Optimizer:
         self.builder = Builder((f"tuned_{number}" for number in count()), int8)
         self._producers = {output: node for node in graph.node for output in node.output}
         self._consumers: dict[str, list[onnx.NodeProto | None]] = defaultdict(list)
-        for node in graph.node:
-            for name in node.input:
-                self._consumers[name].append(node)
-        for output in graph.output:
+        for output in graph.output:  # None stands for the caller
             self._consumers[output.name].append(None)
         self._fused: set[str] = set()  # the outputs of Add nodes that became a product's bias
         self._tensors = {tensor.name: tensor for tensor in graph.initializer}
-        for node in graph.node:  # weights stored as float16
+        for node in graph.node:
+            for name in node.input:
+                self._consumers[name].append(node)
+            # Weights may be stored as float16.
             widens = node.op_type == "Cast" and node.attribute[0].i == onnx.TensorProto.FLOAT
             if widens and node.input[0] in self._tensors:
                 self._tensors[node.output[0]] = self._tensors[node.input[0]]
