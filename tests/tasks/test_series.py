@@ -30,6 +30,10 @@ DAYS = [datetime(2021, 3, 11, 6) + timedelta(days) for days in range(4)]
 ROWS = [(1234.5, 1.0), (-2.0, 0.25), (3.0, 0.125), (4.0, 8.0)]
 
 
+def columns_and_rows(series):
+    return series.targets, series.inputs, list(map(tuple, series.rows.tolist()))
+
+
 def table(
     date="%Y-%m-%d %H:%M",
     separator=",",
@@ -73,20 +77,20 @@ def read(tmp_path):
     ],
 )
 def test_files_as_people_save_them(read, text):
-    assert [one[1:4] for one in read(text)] == [(["load", "temp"], [], ROWS)]
+    assert [columns_and_rows(one) for one in read(text)] == [(["load", "temp"], [], ROWS)]
 
 
 def test_gaps_several_series_and_chosen_columns(read):
     (series,) = read(table(order=[0, 1, 3]).replace("0.25", "N/A").replace("4.0", "inf"))
     np.testing.assert_equal(series.rows, [ROWS[0], (-2, NAN), (NAN, NAN), (NAN, 8)])
     text = "series,time,y,x\nb,2,1,5\na,1,2,6\nb,1,3,7\n"
-    assert [one[1:4] for one in read(text, input_columns="Y")] == [
+    assert [columns_and_rows(one) for one in read(text, input_columns="Y")] == [
         (["x"], ["y"], [(7, 3), (5, 1)]),
         (["x"], ["y"], [(6, 2)]),
     ]
     months = "month,y\n" + "".join(f"2021-{n:02},{n}\n" for n in (1, 2, 3, 4, 6))
     np.testing.assert_equal(read(months)[0].rows, [(1,), (2,), (3,), (4,), (NAN,), (6,)])
-    assert read("1\n2\n")[0][1:4] == (["1"], [], [(1,), (2,)])
+    assert columns_and_rows(read("1\n2\n")[0]) == (["1"], [], [(1,), (2,)])
 
 
 @pytest.mark.parametrize(
@@ -126,8 +130,8 @@ def test_a_fault_is_named_by_row_and_column(read, text, recipe, message):
 
 def test_an_option_settles_what_is_ambiguous(read):
     text = "date;y\n01/02/2021;1,234\n02/01/2021;5,678\n"
-    assert read(text, dates="mdy", decimal="comma")[0].rows == [(1.234,), (5.678,)]
-    assert read(text, dates="dmy", decimal="point")[0].rows == [(5678,), (1234,)]
+    assert read(text, dates="mdy", decimal="comma")[0].rows.tolist() == [[1.234], [5.678]]
+    assert read(text, dates="dmy", decimal="point")[0].rows.tolist() == [[5678], [1234]]
 
 
 def test_splits_go_by_time_and_scaling_sees_the_training_part_alone(read):

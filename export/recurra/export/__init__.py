@@ -1,1 +1,1 @@
-"""PyTorch to ONNX, and the check that both agree."""
+"""Exporting PyTorch modules to verified ONNX graphs, and importing ONNX models made elsewhere."""

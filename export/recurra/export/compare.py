@@ -1,4 +1,4 @@
-"""How far apart two outputs are."""
+"""Measuring the difference between two outputs."""
 
 import numpy as np
 
@@ -6,7 +6,11 @@ from recurra.runtime.session import Array
 
 
 def gap(got: Array, want: Array) -> float:
-    """For floats, as a share of the largest value, or of 1. For others, the share that differ."""
+    """Return the error of `got`, which is infinite if the shapes differ.
+
+    For floats it is the largest difference over the largest wanted magnitude, or over 1 if that is
+    more. For other types it is the fraction of elements that differ.
+    """
     if got.shape != want.shape:
         return np.inf
     if not want.size:

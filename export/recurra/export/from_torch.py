@@ -27,7 +27,7 @@ def round_to_half(module: torch.nn.Module) -> None:
 
 
 def export_graph(spec: GraphSpec) -> bytes:
-    """The graph, with free batch and time axes, once it is shown to agree with PyTorch."""
+    """Export a module with dynamic axes, verify it against PyTorch, and return the ONNX file."""
     free = {axis: torch.export.Dim(axis) for axes in spec.inputs.values() for axis in axes.values()}
     shapes = [{at: free[axis] for at, axis in axes.items()} for axes in spec.inputs.values()]
     (first, *_) = inspect.signature(spec.module.forward).parameters.values()
@@ -47,11 +47,7 @@ def export_graph(spec: GraphSpec) -> bytes:
         )
     assert program is not None
     # Reordering the gates is work on constants. Fold it, however large they are.
-    optimizer.optimize(
-        program.model,
-        input_size_limit=2**31,
-        output_size_limit=2**31,
-    )
+    optimizer.optimize(program.model, input_size_limit=2**31, output_size_limit=2**31)
     model = program.model_proto
     _strip_metadata(model.graph)
     _store_halves(model.graph)
@@ -61,7 +57,7 @@ def export_graph(spec: GraphSpec) -> bytes:
 
 
 def _strip_metadata(graph: onnx.GraphProto) -> None:
-    """The exporter notes stack traces, with the paths of this machine."""
+    """Remove the exporter's annotations, whose stack traces hold this machine's paths."""
     for part in (graph, *graph.node, *graph.input, *graph.output, *graph.initializer):
         part.ClearField("metadata_props")
     graph.ClearField("value_info")

@@ -1,4 +1,4 @@
-"""Publishing a user's own PyTorch module, as tensors in and out."""
+"""Publishing a user's own PyTorch module as a model that takes and returns tensors."""
 
 import copy
 import inspect
@@ -31,7 +31,7 @@ def publish(
     outputs: Sequence[str] = (),
     promote: bool = True,
 ) -> str:
-    """Export `module`, verify it against PyTorch, and publish it. Gives NAME@VERSION.
+    """Export `module`, verify it against PyTorch, publish it, and return NAME@VERSION.
 
     `example` is what `forward` takes, with a batch and a length that differ and are above 1. If
     the last thing that `forward` returns is shaped like its last argument, that is the state.
@@ -43,9 +43,9 @@ def publish(
     if not all(isinstance(leaf, Tensor) for leaf in leaves):
         raise BadInput("the example holds tensors only; give the state too, as zeros")
     leaves = [leaf.detach().cpu() for leaf in leaves]
-    result, time, batch = _observed(module, tree_unflatten(leaves, structure))
-    kept = len(tree_leaves(given[-1])) if _returns_state(given, result) else 0
-    _check_no_state_is_lost(module, len(given), kept)
+    result, time, batch = _run_example(module, tree_unflatten(leaves, structure))
+    state_count = len(tree_leaves(given[-1])) if _returns_state(given, result) else 0
+    _check_no_state_is_lost(module, len(given), state_count)
 
     arguments = list(inspect.signature(module.forward).parameters)
     arguments += [f"input{number}" for number in range(len(arguments), len(given))]
@@ -54,15 +54,17 @@ def publish(
         for argument, value in zip(arguments, given, strict=False)
         for number in range(len(tree_leaves(value)))
     ]
-    state = {one: f"next_{one}" for one in names[len(names) - kept :]}
-    count = len(tree_leaves(result)) - kept
-    shown = list(outputs) or [f"output{number if count > 1 else ''}" for number in range(count)]
-    if len(shown) != count:
-        raise BadInput(f"the module has {count} outputs beside its state, not {len(shown)}")
+    state = {one: f"next_{one}" for one in names[len(names) - state_count :]}
+    count = len(tree_leaves(result)) - state_count
+    output_names = list(outputs) or [
+        f"output{number if count > 1 else ''}" for number in range(count)
+    ]
+    if len(output_names) != count:
+        raise BadInput(f"the module has {count} outputs beside its state, not {len(output_names)}")
     axes = {n: _axes(leaf, time, batch, n in state) for n, leaf in zip(names, leaves, strict=True)}
 
     def sample(time: int, batch: int) -> tuple[Tensor, ...]:
-        """The example's own values in another shape, so that its ids stay valid."""
+        """Resample the example's own values into another shape, so that its ids stay valid."""
         sizes, made = {"time": time, "batch": batch}, []
         for leaf, free in zip(leaves, axes.values(), strict=True):
             for axis, kind in free.items():
@@ -70,7 +72,7 @@ def publish(
             made.append(leaf + torch.rand_like(leaf) / 4 if leaf.is_floating_point() else leaf)
         return tuple(made)
 
-    spec = GraphSpec(_Flat(module, structure), axes, [*shown, *state.values()], sample)
+    spec = GraphSpec(_Flat(module, structure), axes, [*output_names, *state.values()], sample)
     try:
         with torch.random.fork_rng(devices=[]):
             model = onnx.load_from_string(export_graph(spec))
@@ -83,9 +85,11 @@ def publish(
     return f"{name}@{Store(models).publish(name, bundle, promote=promote)}"
 
 
-def _observed(module: nn.Module, given: Sequence[Any]) -> tuple[Any, int, int]:
-    """Its result, and the length and batch that its first recurrent layer meets. Each such layer
-    is made to export as native nodes."""
+def _run_example(module: nn.Module, given: Sequence[Any]) -> tuple[Any, int, int]:
+    """Run the module. Return its result, and the length and batch at its first recurrent layer.
+
+    Each recurrent layer's class is also swapped for one that exports as ONNX's recurrent nodes.
+    """
     shapes: list[Sequence[int]] = []
 
     def note(layer: nn.RNNBase, arguments: tuple[Any, ...]) -> None:
@@ -110,15 +114,19 @@ def _observed(module: nn.Module, given: Sequence[Any]) -> tuple[Any, int, int]:
 
 
 def _returns_state(given: Sequence[Any], result: Any) -> bool:
+    """Return whether the last result has the shapes of the last argument, and so is the state."""
     if len(given) < 2 or not isinstance(result, tuple | list) or len(result) < 2:
         return False
     before, after = ([leaf.shape for leaf in tree_leaves(side[-1])] for side in (given, result))
     return before == after
 
 
-def _check_no_state_is_lost(module: nn.Module, given: int, kept: int) -> None:
+def _check_no_state_is_lost(module: nn.Module, given: int, state_count: int) -> None:
+    """Refuse an example that omits an optional argument which is named like a state."""
     rest = list(inspect.signature(module.forward).parameters)[given:]
-    if not kept and (unused := {"state", "hidden", "h", "hx", "h0", "hc"}.intersection(rest)):
+    if not state_count and (
+        unused := {"state", "hidden", "h", "hx", "h0", "hc"}.intersection(rest)
+    ):
         raise BadInput(
             f"the example leaves out `{unused.pop()}`, so every chunk would start afresh; give it "
             "as zeros"
@@ -126,6 +134,7 @@ def _check_no_state_is_lost(module: nn.Module, given: int, kept: int) -> None:
 
 
 def _axes(leaf: Tensor, time: int, batch: int, is_state: bool) -> dict[int, str]:
+    """Find a tensor's batch and time axes by their sizes in the example."""
     first = list(leaf.shape[:2])
     if batch not in first:
         raise BadInput(
@@ -138,7 +147,7 @@ def _axes(leaf: Tensor, time: int, batch: int, is_state: bool) -> dict[int, str]
 
 
 class _Flat(nn.Module):
-    """A module with tensors in and out, and no nesting."""
+    """Wraps a module so that its nested arguments and results are flat tuples of tensors."""
 
     def __init__(self, inner: nn.Module, structure: TreeSpec) -> None:
         super().__init__()
@@ -150,6 +159,8 @@ class _Flat(nn.Module):
 
 
 def _native(kind: type[nn.RNNBase], cell: str) -> type[nn.RNNBase]:
+    """Return a subclass of a PyTorch recurrent layer that exports as ONNX's recurrent nodes."""
+
     class Native(kind):  # type: ignore[valid-type,misc]
         def forward(self, input: Tensor, hx: Any = None) -> Any:
             if not torch.onnx.is_in_onnx_export():
@@ -160,6 +171,7 @@ def _native(kind: type[nn.RNNBase], cell: str) -> type[nn.RNNBase]:
 
 
 def _as_nodes(layer: nn.RNNBase, cell: str, x: Tensor, hx: Any) -> Any:
+    """Stand in for the layer's `forward` during export, with one ONNX node for each depth."""
     x = x.transpose(0, 1) if layer.batch_first else x
     ways = ["", "_reverse"][: 1 + layer.bidirectional]
     zeros = x.new_zeros(layer.num_layers * len(ways), x.shape[1], layer.hidden_size)

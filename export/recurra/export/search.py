@@ -1,4 +1,4 @@
-"""A decoder as the graph for one step of search, which `engine.decode` runs."""
+"""Exporting an attention decoder as the graph for one step of beam search."""
 
 import torch
 from torch import Tensor, nn
@@ -9,6 +9,12 @@ from recurra.nn.decoder import Decoder
 
 
 def search_graph(decoder: Decoder) -> GraphSpec:
+    """Describe a decoder's step graph, which also ranks each hypothesis's next tokens.
+
+    A row is a hypothesis. `spread` [widest beam, sources] lists each source's rows, so that they
+    can share its keys and values, and `collect` maps that layout back to rows.
+    """
+
     def sample(length: int, sources: int) -> tuple[torch.Tensor, ...]:
         widest, rows = 3, 2 * sources + 1
         owner = torch.arange(rows).sub(1).clamp(min=0) // 2  # the first source has 3 rows
@@ -30,7 +36,7 @@ def search_graph(decoder: Decoder) -> GraphSpec:
     if decoder.heads:
         values = {0: "sources", 2: "length"}
         inputs |= {"collect": rows, "keys": along, "values": values, "padding": along}
-    module = (_AttendingStep if decoder.heads else _BlindStep)(decoder)
+    module = (_AttendingStep if decoder.heads else _PlainStep)(decoder)
     return GraphSpec(module, inputs, ["best_scores", "best_ids", "next_state"], sample)
 
 
@@ -42,17 +48,24 @@ class _Step(nn.Module):
     def best(
         self, ids: Tensor, state: Tensor, count: int, memory: Memory | None
     ) -> tuple[Tensor, ...]:
+        """Run one decoder step, and return the top `count` log probabilities, their ids and the
+        state.
+        """
         y, state = self.decoder(ids.unsqueeze(0), state, memory)
         scores, best = self.decoder.head(y).squeeze(0).log_softmax(-1).topk(count)
         return scores, best, state
 
 
-class _BlindStep(_Step):
+class _PlainStep(_Step):
+    """The step of a decoder with no attention. It reads only the beam's width from `spread`."""
+
     def forward(self, ids: Tensor, state: Tensor, spread: Tensor) -> tuple[Tensor, ...]:
         return self.best(ids, state, spread.shape[0], None)
 
 
 class _AttendingStep(_Step):
+    """The step of a decoder that attends to its source."""
+
     def forward(
         self,
         ids: Tensor,

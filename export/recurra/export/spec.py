@@ -19,15 +19,17 @@ class GraphSpec:
 
 
 def sample_lengths(time: int, batch: int) -> torch.Tensor:
-    """For a padded batch. One row is full."""
+    """Return random lengths for a padded batch, one of which is the full `time`."""
     lengths = torch.randint(1, time + 1, (batch,), dtype=torch.int32)
     lengths[batch // 2] = time
     return lengths
 
 
 def rows_graph(module: torch.nn.Module, **inputs: Callable[[int], torch.Tensor]) -> GraphSpec:
-    """For a module that takes each row of [1, rows, ...] alone, and gives `y`. Each input has a
-    function from a number of rows to a sample."""
+    """Describe a module that maps each row of [1, rows, ...] independently to an output `y`.
+
+    Each keyword names an input, and gives a function from a number of rows to a sample of it.
+    """
 
     def sample(time: int, batch: int) -> tuple[torch.Tensor, ...]:
         return tuple(make(time * batch) for make in inputs.values())

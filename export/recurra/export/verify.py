@@ -13,12 +13,13 @@ from recurra.runtime.session import Graph
 
 SHAPES = [(time, batch) for time in (1, 3, 500) for batch in (1, 5)]
 _TOLERANCE = 1e-5  # of the output's largest value, or of 1
-_TIES = 0.002  # the share of integer outputs, such as an argmax, that may differ
+_TIES = 0.002  # the fraction of integer outputs, such as an argmax, that may differ
 # A recurrence can magnify rounding. PyTorch's own float32 against its float64 shows how much.
 _NOISE_MULTIPLE = 20
 
 
 def verify(spec: GraphSpec, model: onnx.ModelProto) -> None:
+    """Raise `TrainingFailed` unless the graph agrees with its module at each of `SHAPES`."""
     graph = Graph(model, Device())
     precise = copy.deepcopy(spec.module).double()
     for time, batch in SHAPES:

@@ -1,1 +1,1 @@
-"""Reading users' files: bytes and text from any source, tables, cells and word vectors."""
+"""Reading users' files: bytes and text from any source, tables, numbers, times and word vectors."""

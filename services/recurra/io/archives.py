@@ -10,7 +10,7 @@ import zlib
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import PurePosixPath
-from typing import Any
+from typing import IO, Any
 
 # What opening or reading an unpacked file raises if the file is damaged.
 DAMAGE = (OSError, EOFError, zlib.error, lzma.LZMAError, zipfile.BadZipFile, tarfile.TarError)
@@ -45,13 +45,14 @@ def unpacked(file: Any, name: str) -> Iterator[Any]:
         yield stack.enter_context(content)
 
 
-def _is_tar(file: Any) -> bool:
+def _is_tar(file: IO[bytes]) -> bool:
     found = tarfile.is_tarfile(file)
     file.seek(0)
     return found
 
 
-def _zip_content(archive: zipfile.ZipFile) -> Any:
+def _zip_content(archive: zipfile.ZipFile) -> IO[bytes]:
+    """Open the only file of a zip archive."""
     name = _only_file([one.filename for one in archive.infolist() if not one.is_dir()])
     try:
         return archive.open(name)
@@ -59,7 +60,8 @@ def _zip_content(archive: zipfile.ZipFile) -> Any:
         raise zipfile.BadZipFile(str(error)) from error
 
 
-def _seekable(file: Any, stack: ExitStack) -> Any:
+def _seekable(file: IO[bytes], stack: ExitStack) -> IO[bytes]:
+    """Return `file`, or a temporary copy if it cannot seek, which archives need."""
     if file.seekable():
         return file
     copy = stack.enter_context(tempfile.TemporaryFile())  # noqa: SIM115
@@ -69,6 +71,7 @@ def _seekable(file: Any, stack: ExitStack) -> Any:
 
 
 def _only_file(names: list[str]) -> str:
+    """Return the name of an archive's only file, or raise `OSError` if it has not just one."""
     files = [name for name in names if not _is_macos_metadata(PurePosixPath(name))]
     if not files:
         raise OSError("the archive holds no file")

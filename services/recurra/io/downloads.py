@@ -1,4 +1,4 @@
-"""Reading a URL from start to end, for as long as its bytes keep coming."""
+"""Streaming a file from the web or an object store, with a timeout only on stalls."""
 
 import io
 import re
@@ -91,6 +91,7 @@ _ReadAndRelease = tuple[Callable[[int], bytes], Callable[[], object]]
 
 
 def _open_object(url: str) -> _ReadAndRelease:
+    """Open a file in an object store, through fsspec."""
     import fsspec
 
     # Not fsspec.open, which would take [, ? and * in a name for a pattern.
@@ -133,6 +134,7 @@ def _escaped(part: str) -> str:
 
 
 def _explain_web_error(error: BaseException) -> str:
+    """Describe an error of aiohttp in plain words, without the URL's secrets."""
     import aiohttp
 
     if isinstance(error, TimeoutError):

@@ -15,20 +15,20 @@ from recurra.io.archives import DAMAGE, unpacked
 from recurra.io.downloads import Download, file_name, without_query, without_secrets
 
 UTF_8 = "utf-8"
-Line = tuple[int, str]
+Line = tuple[int, str]  # a line's number, from 1, and its text
 
 _confined_to: Path | None = None
 
 
 def confine(root: Path) -> None:
-    """From now on this process reads only the files under `root`, which it works in."""
+    """Make `root` the working folder, and let this process read no user file outside it."""
     global _confined_to
     _confined_to = root.resolve()
     os.chdir(root)
 
 
 def within(root: Path, source: str) -> Path:
-    """The file that `source` names under `root`, wherever its links lead."""
+    """Resolve `source` under `root`, following links. Raise `BadInput` if it leads outside."""
     plain = "\0" not in source and "://" not in source and "::" not in source
     if not (plain and (path := Path(os.path.realpath(root / source))).is_relative_to(root)):
         raise BadInput(f"a job reads only its upload or the data folder, not {source[:200]!r}")
@@ -36,24 +36,31 @@ def within(root: Path, source: str) -> Path:
 
 
 def is_confined() -> bool:
+    """Return whether `confine` has been called in this process."""
     return _confined_to is not None
 
 
 def confined(source: str) -> str:
-    """`source`, if this process may read it."""
+    """Return the path to open for `source`, or raise `BadInput` if confinement forbids it."""
     return source if _confined_to is None else str(within(_confined_to, source))
 
 
 def locate(path: str, manifest: str, *folders: str) -> str:
-    """A file that a manifest names: beside it, in one of `folders` there, or in the working
-    folder."""
+    """Find a file that a manifest names.
+
+    It is sought beside the manifest, then in each of `folders` there, then in the working folder.
+    """
     if path in ("", "-"):
         raise BadInput("the row names no file")
     if "://" in path:
         return path
     beside, slashed = posixpath.dirname(without_query(manifest)), path.replace("\\", "/")
-    places = [*(posixpath.join(beside, folder, slashed) for folder in ("", *folders)), path]
-    return places[0] if "://" in manifest else next(filter(os.path.exists, places), places[0])
+    candidates = [*(posixpath.join(beside, folder, slashed) for folder in ("", *folders)), path]
+    return (
+        candidates[0]
+        if "://" in manifest
+        else next(filter(os.path.exists, candidates), candidates[0])
+    )
 
 
 @contextmanager
@@ -85,6 +92,7 @@ def _open_raw(source: str) -> io.IOBase:
 
 
 def read_bytes(source: str, limit: int) -> bytes:
+    """Read all of `source`, or raise `TooLarge` once it passes `limit` bytes."""
     data = io.BytesIO()
     with open_bytes(source) as file:
         while piece := file.read(1 << 20):
@@ -95,32 +103,37 @@ def read_bytes(source: str, limit: int) -> bytes:
 
 
 def read_lines(source: str, encoding: str | None = None) -> Iterator[Line]:
-    """Each line with its number, without its line ending. With no `encoding` to choose, the file
-    must be UTF-8."""
+    """Yield each line with its number, and without its line ending.
+
+    `encoding` is None where the user cannot choose one, and the file must then be UTF-8.
+    """
     with open_bytes(source) as file:
-        text, number = io.TextIOWrapper(file, _codec(encoding), "surrogateescape"), 1
+        text, number = io.TextIOWrapper(file, _codec_name(encoding), "surrogateescape"), 1
         try:
             for line in text:
                 line.encode()
                 yield number, line.removesuffix("\n")
                 number += 1
         except UnicodeError:
-            raise _undecodable(f"{without_secrets(source)}:{number}", encoding) from None
+            raise _decoding_error(f"{without_secrets(source)}:{number}", encoding) from None
 
 
 def read_as_it_comes(source: str, encoding: str = UTF_8) -> Iterator[str]:
-    """The text of a file or pipe, in whatever pieces it arrives."""
-    decoder = io.IncrementalNewlineDecoder(codecs.getincrementaldecoder(_codec(encoding))(), True)
+    """Yield the text of a file or pipe in whatever pieces it arrives, without waiting for lines."""
+    decoder = io.IncrementalNewlineDecoder(
+        codecs.getincrementaldecoder(_codec_name(encoding))(), True
+    )
     with open_bytes(source) as file:
         try:
             while data := file.read(16_384):
                 yield decoder.decode(data)
             yield decoder.decode(b"", final=True)
         except UnicodeError:
-            raise _undecodable(without_secrets(source), encoding) from None
+            raise _decoding_error(without_secrets(source), encoding) from None
 
 
-def _codec(encoding: str | None) -> str:
+def _codec_name(encoding: str | None) -> str:
+    """Validate an encoding, and return the codec to read it with. UTF-8 may have a BOM."""
     try:
         "".encode(encoding := encoding or UTF_8)
     except (LookupError, ValueError):
@@ -128,7 +141,7 @@ def _codec(encoding: str | None) -> str:
     return "utf-8-sig" if codecs.lookup(encoding).name == UTF_8 else encoding
 
 
-def _undecodable(place: str, encoding: str | None) -> BadInput:
+def _decoding_error(place: str, encoding: str | None) -> BadInput:
     if encoding is None:
         return BadInput(f"{place}: not UTF-8; save the file as UTF-8")
     return BadInput(

@@ -9,7 +9,7 @@ from recurra.core.errors import BadInput
 
 @contextmanager
 def panels(path: str, count: int = 1) -> Iterator[list[Any]]:
-    """Axes one above the other, which are saved as the block ends."""
+    """Yield `count` axes, one above the other, and save the figure to `path` as the block ends."""
     from matplotlib import rc_context
     from matplotlib.figure import Figure
 

@@ -1,4 +1,4 @@
-"""Tables as people save them: with any usual separator, a header or none, or as JSON Lines.
+"""Reading tables as people save them: with any usual separator, a header or none, or as JSON Lines.
 
 Every reader of rows and columns finds its separator, header and columns here.
 """
@@ -28,18 +28,23 @@ Cells = tuple[int, list[str]]  # a row's line number, and its cells
 
 
 class Column(NamedTuple):
-    """One that a reader wants."""
+    """A column that a reader wants, and the ways to recognise it."""
 
     usual: Sequence[str]  # the names that it goes by, best first
     given: str = ""  # by the user: a name, or a number from 1
 
     def named_in(self, names: Sequence[str]) -> int | None:
-        present = list(map(_plain, names))
+        """Return the column's index in a header, ignoring case and punctuation, or None."""
+        present = list(map(_normalised, names))
         choices = [self.given] if self.given and not self.given.isdecimal() else self.usual
-        return next((present.index(n) for n in map(_plain, choices) if n in present), None)
+        return next((present.index(n) for n in map(_normalised, choices) if n in present), None)
 
     def place(self, source: str, names: Sequence[str], width: int) -> int | None:
-        """None if the user gave no column and the header has no usual name."""
+        """Return the column's index, by the user's number or name or else by a usual name.
+
+        Return None if the user gave neither and no usual name is there. Raise `BadInput` if the
+        user gave one that the table lacks.
+        """
         place = int(self.given) - 1 if self.given.isdecimal() else self.named_in(names)
         if self.given and (place is None or not 0 <= place < width):
             known = ", ".join(names[:width]) or f"1 to {width}"
@@ -48,18 +53,20 @@ class Column(NamedTuple):
 
 
 class Table(NamedTuple):
+    """A file's rows as cells of text, with its header if it has one."""
+
     source: str
-    names: list[str]  # none without a header
-    rows: list[Cells]  # none is empty
+    names: list[str]  # empty if there is no header
+    rows: list[Cells]  # without the blank ones
     width: int
-    ragged: bool = False  # whether a row may have more cells than that
+    ragged: bool = False  # whether a row may have more than `width` cells
     lacking: Mapping[int, int] = {}  # for a column, the first line whose object has no such key
 
     def find(self, columns: Mapping[str, Column]) -> list[int]:
-        """Where each column is."""
-        places = []
+        """Return the index of each column, or raise `BadInput` if one is missing."""
+        indices = []
         for key, column in columns.items():
-            if (place := column.place(self.source, self.names, self.width)) is None:
+            if (index := column.place(self.source, self.names, self.width)) is None:
                 first = self.names or self.rows[0][1]
                 key = next((k for k, c in columns.items() if c.named_in(first) is None), key)
                 raise BadInput(
@@ -67,20 +74,20 @@ class Table(NamedTuple):
                     f"({', '.join(columns[key].usual)}), or --set {key}_column=NAME; it starts "
                     f"{', '.join(first)!r:.100}"
                 )
-            if place in self.lacking:
-                where = f"{self.source}:{self.lacking[place]}"
-                raise BadInput(f"{where}: expected an object with {self.names[place]!r}")
-            places.append(place)
-        return places
+            if index in self.lacking:
+                where = f"{self.source}:{self.lacking[index]}"
+                raise BadInput(f"{where}: expected an object with {self.names[index]!r}")
+            indices.append(index)
+        return indices
 
-    def pick(self, places: Sequence[int | None]) -> Iterator[Cells]:
-        """Each row's cells in those places. None gives an empty one."""
-        numbers, columns = self.columns(places)
+    def pick(self, indices: Sequence[int | None]) -> Iterator[Cells]:
+        """Yield each row's line number and its cells at `indices`. None gives an empty cell."""
+        numbers, columns = self.columns(indices)
         return zip(numbers, map(list, zip(*columns, strict=True)), strict=True)
 
-    def columns(self, places: Sequence[int | None]) -> tuple[list[int], list[list[str]]]:
-        """The rows' line numbers, and the cells of each of those places."""
-        needed, width = 1 + max(place or 0 for place in places), self.width
+    def columns(self, indices: Sequence[int | None]) -> tuple[list[int], list[list[str]]]:
+        """Return the rows' line numbers, and the whole column at each of `indices`."""
+        needed, width = 1 + max(place or 0 for place in indices), self.width
         numbers, rows = (list(map(itemgetter(part), self.rows)) for part in (0, 1))
         if not all(needed <= length <= width for length in set(map(len, rows))):
             for number, cells in self.rows:
@@ -91,17 +98,20 @@ class Table(NamedTuple):
                     )
         return numbers, [
             [""] * len(rows) if place is None else list(map(itemgetter(place), rows))
-            for place in places
+            for place in indices
         ]
 
 
 def read_table(source: str, lines: Iterable[Line], columns: Iterable[Column]) -> Table:
-    """The header is the first line that names all the `columns`. Anything above it is a title."""
+    """Parse lines as a table, detecting its format, separator and header.
+
+    The header is the first line that names all the `columns`. Anything above it is a title.
+    """
     lines, columns = list(dropwhile(lambda line: not line[1].strip(), lines)), list(columns)
     if not lines:
         raise BadInput(f"{source} is empty")
     if re.match(r'\s*\{\s*"', lines[0][1]):
-        return _objects(source, lines)
+        return _json_lines(source, lines)
     if re.match(r"\s*\[\s*(\{|$)", lines[0][1]):
         raise BadInput(f"{source} is one JSON array; save it as JSON Lines, an object a line")
     for index, (_, line) in enumerate(lines[:ROWS_BEFORE_HEADER]):
@@ -113,12 +123,12 @@ def read_table(source: str, lines: Iterable[Line], columns: Iterable[Column]) ->
     separator = find_separator(line for _, line in lines) or "\t"
     if not (rows := _rows(source, lines, separator)):
         raise BadInput(f"{source} is empty")
-    width = usual_width([cells[: _filled(cells)] for _, cells in rows[:SAMPLE_ROWS]])
+    width = usual_width([cells[: _used_width(cells)] for _, cells in rows[:SAMPLE_ROWS]])
     return Table(source, [], rows, width, ragged=separator == "\t")
 
 
 def find_separator(lines: Iterable[str], marks: str = _SEPARATORS) -> str | None:
-    """The one that most lines have, if over half do."""
+    """Return the separator that most lines contain, or None unless over half do."""
     sample = list(islice(filter(str.strip, lines), SAMPLE_ROWS))
     counts = {mark: sum(mark in line for line in sample) for mark in marks}
     # Beside any other that nearly all have, commas are likelier to be text or decimal marks.
@@ -128,12 +138,15 @@ def find_separator(lines: Iterable[str], marks: str = _SEPARATORS) -> str | None
 
 
 def split_line(line: str, separator: str) -> list[str]:
+    """Split one line into cells, honouring CSV quotes."""
     return next(csv.reader([line], delimiter=separator, skipinitialspace=True), [])
 
 
 def is_header(cells: Sequence[str], columns: Sequence[Column]) -> bool:
-    """Whether they name every column, as usual or as given. One that is given by number may have
-    any name, if another is given by name."""
+    """Return whether the cells name every column, by a usual name or the user's.
+
+    A column that is given by number may have any name, if another is given by name.
+    """
     named = [c for c in columns if not c.given.isdecimal()]
     wanted = named if any(column.given for column in named) else columns
     return all(
@@ -143,19 +156,22 @@ def is_header(cells: Sequence[str], columns: Sequence[Column]) -> bool:
 
 
 def usual_width(rows: Sequence[Sequence[str]]) -> int:
+    """Return the commonest number of cells in a row, and at least 2."""
     return max(2, Counter(map(len, rows)).most_common(1)[0][0])
 
 
-def _plain(name: str) -> str:
+def _normalised(name: str) -> str:
     return re.sub(r"[\W_]+", "", name).lower() or name
 
 
-def _filled(cells: list[str]) -> int:
+def _used_width(cells: list[str]) -> int:
+    """Return the number of cells up to the last that is not empty."""
     return max(place for place, cell in enumerate(cells, 1) if cell)
 
 
 def _rows(source: str, lines: Sequence[Line], separator: str) -> list[Cells]:
-    rows = _between_tabs(source, lines) if separator == "\t" else _csv(source, lines, separator)
+    """Split lines into rows of stripped cells, dropping blank rows."""
+    rows = _tsv(source, lines) if separator == "\t" else _csv(source, lines, separator)
     stripped = ((number, [cell.strip() for cell in cells]) for number, cells in rows)
     return [row for row in stripped if any(row[1])]
 
@@ -173,9 +189,12 @@ def _csv(source: str, lines: Sequence[Line], separator: str) -> list[Cells]:
     return rows
 
 
-def _between_tabs(source: str, lines: Sequence[Line]) -> list[Cells]:
-    """Here a quote is usually text, and may be unpaired. But a spreadsheet wraps a whole column,
-    or the cells that hold a tab, a line break, or quotes, which it doubles."""
+def _tsv(source: str, lines: Sequence[Line]) -> list[Cells]:
+    """Split lines at tabs, removing only the quotes that a spreadsheet would have added.
+
+    In such files a quote is usually text, and may be unpaired. But a spreadsheet wraps a whole
+    column, or the cells that hold a tab, a line break, or quotes, which it doubles.
+    """
     rows = [(number, line.split("\t")) for number, line in lines if line.strip()]
     if len({len(cells) for _, cells in rows}) > 1:
         with suppress(BadInput):
@@ -190,7 +209,8 @@ def _between_tabs(source: str, lines: Sequence[Line]) -> list[Cells]:
     return rows
 
 
-def _objects(source: str, lines: Sequence[Line]) -> Table:
+def _json_lines(source: str, lines: Sequence[Line]) -> Table:
+    """Read one JSON object a line. The columns are the keys of the first objects."""
     objects = []
     for number, line in lines:
         try:
@@ -204,14 +224,15 @@ def _objects(source: str, lines: Sequence[Line]) -> Table:
         if row:
             objects.append((number, row))
     names = list({name: None for _, row in objects[:SAMPLE_ROWS] for name in row})
-    rows = [(number, [_cell(row.get(name)) for name in names]) for number, row in objects]
+    rows = [(number, [_json_cell(row.get(name)) for name in names]) for number, row in objects]
     lacking = {
         at: n for at, name in enumerate(names) for n, row in objects[::-1] if name not in row
     }
     return Table(source, names, rows, len(names), lacking=lacking)
 
 
-def _cell(value: object) -> str:
+def _json_cell(value: object) -> str:
+    """Return a JSON value as a cell's text. A list of one value counts as that value."""
     if isinstance(value, list) and len(value) == 1:
         value = value[0]
     return value.strip() if isinstance(value, str) else "" if value is None else json.dumps(value)

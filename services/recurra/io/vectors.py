@@ -1,4 +1,4 @@
-"""Files of word vectors: word2vec's text and binary forms, GloVe's, and fastText's `.vec`."""
+"""Reading word vectors: word2vec's text and binary formats, GloVe's, and fastText's `.vec`."""
 
 import io
 import math
@@ -22,12 +22,14 @@ Values = Callable[[], list[float]]  # parsed only for the words that are wanted
 
 
 def width_of(source: str) -> int:
+    """Return the number of dimensions of a file's vectors."""
     for _, values in read_vectors(source):
         return len(values())
     raise BadInput(f"{source} has no word vectors")
 
 
 def read_vectors(source: str) -> Iterator[tuple[str, Values]]:
+    """Yield each word, with a function that parses its vector. A `.bin` file is binary."""
     return _binary(source) if _BINARY.search(file_name(source)) else _text(source)
 
 
@@ -41,7 +43,7 @@ def _text(source: str) -> Iterator[tuple[str, Values]]:
     for number, line in lines if header else chain([first], lines):
         word, _, rest = line.partition(" ")
         if not width or "  " in line or line.count(" ") != width:
-            word, rest = _uneven(f"{source}:{number}", _cells(line), width)
+            word, rest = _split_irregular(f"{source}:{number}", _cells(line), width)
         yield word, partial(_numbers, f"{source}:{number}", rest)
 
 
@@ -49,28 +51,29 @@ def _cells(line: str) -> list[str]:
     return list(filter(None, line.split(" ")))
 
 
-def _uneven(place: str, cells: list[str], width: int) -> tuple[str, str]:
-    """A few of GloVe's words have spaces in them."""
+def _split_irregular(where: str, cells: list[str], width: int) -> tuple[str, str]:
+    """Split a line with extra spaces into its word and numbers. Some GloVe words have spaces."""
     found = 0
     with suppress(ValueError):
         for cell in cells[:0:-1]:
             float(cell)
             found += 1
     if not width or found != width:
-        raise BadInput(f"{place}: expected a word and {width or 'its'} numbers, found {found}")
+        raise BadInput(f"{where}: expected a word and {width or 'its'} numbers, found {found}")
     return " ".join(cells[:-width]), " ".join(cells[-width:])
 
 
-def _numbers(place: str, text: str) -> list[float]:
+def _numbers(where: str, text: str) -> list[float]:
     try:
-        return _finite(place, list(map(float, text.split(" "))))
+        return _finite(where, list(map(float, text.split(" "))))
     except ValueError as error:
-        raise BadInput(f"{place}: expected a word and its numbers: {error!s:.80}") from None
+        raise BadInput(f"{where}: expected a word and its numbers: {error!s:.80}") from None
 
 
-def _finite(place: str, values: list[float]) -> list[float]:
+def _finite(where: str, values: list[float]) -> list[float]:
+    """Return the vector, unless it is NaN, infinite or too large to square in float32."""
     if not math.hypot(*values) < 1e18:
-        raise BadInput(f"{place}: the vector is not finite")
+        raise BadInput(f"{where}: the vector is not finite")
     return values
 
 
@@ -87,12 +90,12 @@ def _binary(source: str) -> Iterator[tuple[str, Values]]:
             word = bytearray()
             while (byte := file.read(1)) not in b" " and len(word) < _LONGEST_WORD_BYTES:
                 word += byte
-            place = f"{source}: vector {number}"
+            where = f"{source}: vector {number}"
             if byte != b" " or len(data := file.read(layout.size)) < layout.size:
-                raise BadInput(f"{place} is cut short, or is not {header[2]} wide")
+                raise BadInput(f"{where} is cut short, or is not {header[2]} wide")
             # word2vec cuts long words at any byte.
-            yield word.decode(errors="replace").strip(), partial(_unpacked, place, layout, data)
+            yield word.decode(errors="replace").strip(), partial(_unpacked, where, layout, data)
 
 
-def _unpacked(place: str, layout: struct.Struct, data: bytes) -> list[float]:
-    return _finite(place, list(layout.unpack(data)))
+def _unpacked(where: str, layout: struct.Struct, data: bytes) -> list[float]:
+    return _finite(where, list(layout.unpack(data)))

@@ -1,4 +1,4 @@
-"""What the series tasks share when they estimate their work."""
+"""Estimating the work that chunks of measurements cause, for the tasks on time series."""
 
 import math
 
@@ -7,6 +7,6 @@ from recurra.kinds.tensors import Tensors
 
 
 def count_rows(chunks: list[Chunk], columns: int) -> int:
-    """How many rows the chunks hold. It accepts any shape, since they have not been checked."""
+    """Return how many rows the chunks hold. Any shape is accepted, since none is validated yet."""
     specs = (spec for chunk in chunks if isinstance(chunk, Tensors) for spec in chunk.layout)
     return sum([math.prod(spec.shape) for spec in specs]) // columns

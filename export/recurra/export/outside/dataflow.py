@@ -1,4 +1,4 @@
-"""Which values of an ONNX graph are computed from which, and which are only moved."""
+"""Dataflow analysis of an ONNX graph: which values are computed from which, or only rearranged."""
 
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Iterator

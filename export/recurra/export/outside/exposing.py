@@ -1,4 +1,4 @@
-"""Giving inputs and outputs to the state that a model's recurrent nodes keep to themselves."""
+"""Exposing the state that a model's recurrent nodes keep internal, as new inputs and outputs."""
 
 from collections.abc import Sequence
 from dataclasses import replace

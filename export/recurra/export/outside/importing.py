@@ -1,7 +1,7 @@
-"""From an outside ONNX model to a checked bundle.
+"""Importing an outside ONNX model as a verified bundle, ready to publish.
 
-The model says little of its batch axes, so each guess is run. The one that is kept gives, in a
-batch and in the form that is served, what the untouched model gives each stream alone.
+A model seldom declares its batch axes, so each candidate assignment is run. The one that is kept
+gives, in a batch and in the served form, what the untouched model gives each stream alone.
 """
 
 from collections.abc import Callable, Mapping
@@ -17,7 +17,7 @@ from recurra.export.compare import gap
 from recurra.export.outside import reading, running
 from recurra.export.outside.pairing import with_state
 from recurra.export.outside.recurrences import Recurrences
-from recurra.export.outside.roles import Roles, check_hints, guesses
+from recurra.export.outside.roles import Roles, candidate_roles, check_hints
 from recurra.export.outside.running import STREAMS, Chunks
 from recurra.export.outside.wrapping import wrap
 from recurra.kinds.signature import FREE, TASK, Hints, Port, Signature
@@ -33,7 +33,7 @@ INT8_MAX_ERROR = 0.01
 
 
 class _Trial(NamedTuple):
-    """A guess that runs, one stream at a time."""
+    """A candidate assignment of batch axes that runs, with each stream's outputs when alone."""
 
     roles: Roles
     chunks: Chunks
@@ -43,27 +43,32 @@ class _Trial(NamedTuple):
 def import_model(
     model: onnx.ModelProto,
     hints: Hints,
-    say: Callable[[str], object],
+    report: Callable[[str], object],
     sample: Mapping[str, Array] | None = None,
     int8_max_error: float = INT8_MAX_ERROR,
 ) -> Bundle:
+    """Find the model's state and batch axes, wrap it for serving, and verify the result.
+
+    Findings are passed to `report`, a line each. With a `sample` of real chunks, int8 is turned on
+    if its error there is within `int8_max_error`.
+    """
     try:
         original = Graph(model, Device())
     except Exception as error:
         raise BadInput(f"ONNX Runtime cannot load the model: {_cause(error)}") from error
     check_hints(*reading.declared(model), hints)
-    model, hints = with_state(model, hints, say)
+    model, hints = with_state(model, hints, report)
     if hints.exposed:
         original = Graph(model, Device())
-    inner, failures, first = reading.plain(model), list[str](), None
+    inner, failures, first = reading.relaxed(model), list[str](), None
     relaxed = Graph(inner, Device())
-    for roles in guesses(*reading.declared(model), hints):
+    for roles in candidate_roles(*reading.declared(model), hints):
         if (trial := _try_alone(original, roles, sample or {}, failures)) is None:
             continue
         first = first or trial
         with suppress(Exception):
             ports = _batched_ports(relaxed, trial)
-            if _agrees(wrapped := wrap(inner, roles, ports), trial, ports, STREAMS):
+            if _matches_original(wrapped := wrap(inner, roles, ports), trial, ports, STREAMS):
                 batched = True
                 break
     else:
@@ -72,13 +77,13 @@ def import_model(
                 f"the model does not run: {failures[0]}; --shape, --constant or --sample may help"
             )
         trial, ports, batched = first, _single_ports(first), False
-        if not _agrees(wrapped := wrap(inner, first.roles, ports), first, ports, 1):
+        if not _matches_original(wrapped := wrap(inner, first.roles, ports), first, ports, 1):
             raise BadInput("the model does not give the same answer twice, so it cannot be checked")
-        say("in a batch the model does not answer as it does alone, so it is served unbatched")
+        report("in a batch the model does not answer as it does alone, so it is served unbatched")
 
     roles = trial.roles
     if hints.exposed:
-        _check_against_whole(inner, relaxed, trial, say)
+        _check_against_whole(inner, relaxed, trial, report)
     signature = Signature(
         inputs=roles.sent,
         outputs=[_as_declared(port, roles) for port in ports[: len(roles.outputs)]],
@@ -89,11 +94,11 @@ def import_model(
     )
     int8 = False
     if sample:
-        int8 = _int8_holds(as_products(wrapped), roles, signature, sample, int8_max_error, say)
-    say(f"takes {', '.join(map(str, signature.inputs))}")
-    say(f"gives {', '.join(map(str, signature.outputs))}")
+        int8 = _int8_holds(as_products(wrapped), roles, signature, sample, int8_max_error, report)
+    report(f"takes {', '.join(map(str, signature.inputs))}")
+    report(f"gives {', '.join(map(str, signature.outputs))}")
     if (size := _state_bytes(wrapped)) > MAX_STATE_BYTES:
-        say(
+        report(
             f"its streams cannot be resumed: each has {size:,} bytes of state, and the limit for "
             f"a checkpoint is {MAX_STATE_BYTES:,}; open them with resume_timeout_s=0"
         )
@@ -110,19 +115,20 @@ def _state_bytes(wrapped: onnx.ModelProto) -> int:
 
 
 def _cause(error: Exception) -> str:
+    """Return an ONNX Runtime error's message on one short line, without its preamble."""
     return " ".join(str(error).rpartition("Status Message: ")[2].split())[:400]
 
 
 def _try_alone(
     graph: Graph, roles: Roles, sample: Mapping[str, Array], failures: list[str]
 ) -> _Trial | None:
+    """Run each trial stream alone. If no chunks run, add why to `failures` and return None."""
     try:
         for chunks in running.trial_chunks(roles, sample):
             try:
                 streams = ([one[:, n : n + 1] for one in chunks] for n in range(STREAMS))
-                return _Trial(
-                    roles, chunks, [running.run_original(graph, roles, s) for s in streams]
-                )
+                alone = [running.run_original(graph, roles, stream) for stream in streams]
+                return _Trial(roles, chunks, alone)
             except Exception as error:
                 failures.append(_cause(error))
         failures.append("its inputs are too large to try")
@@ -132,12 +138,13 @@ def _try_alone(
 
 
 def _port(name: str, value: Array, axis: int | None) -> Port:
+    """Describe one stream's part of an output, given its value and its batch axis."""
     shape = tuple(size for at, size in enumerate(value.shape) if at != axis)
     return Port(name=name, dtype=value.dtype.name, shape=shape, batch_axis=axis)
 
 
 def _batched_ports(graph: Graph, trial: _Trial) -> list[Port]:
-    """An output's batch axis is the one that grows with the batch. Raises unless each has one."""
+    """Describe the outputs for batching. Raise unless each has one axis that grows with the batch."""
     roles, ports = trial.roles, []
     if any(port.batch_axis is None for port in (*roles.sent, *roles.state, *roles.controls)):
         raise ValueError("an input has no batch axis")
@@ -149,7 +156,10 @@ def _batched_ports(graph: Graph, trial: _Trial) -> list[Port]:
 
 
 def _single_ports(trial: _Trial) -> list[Port]:
-    """Unless told, take an output's batch axis to be where its state's or the first input's is."""
+    """Describe the outputs for unbatched serving.
+
+    Without a hint, an output's batch axis is taken to be that of its state, or of the first input.
+    """
     roles, ports = trial.roles, []
     like = {roles.pairs[port.name]: port for port in roles.state}
     for name, value in trial.alone[0][0].items():
@@ -159,15 +169,15 @@ def _single_ports(trial: _Trial) -> list[Port]:
     return ports
 
 
-def _agrees(model: onnx.ModelProto, trial: _Trial, ports: list[Port], batch: int) -> bool:
+def _matches_original(model: onnx.ModelProto, trial: _Trial, ports: list[Port], batch: int) -> bool:
+    """Return whether the wrapped model, `batch` streams at a time, gives the trial's outputs."""
     graph = Graph(as_products(model), Device())
     for first in range(0, STREAMS, batch):
         chunks = [one[:, first : first + batch] for one in trial.chunks]
         for port, got in zip(ports, running.run_wrapped(graph, trial.roles, chunks), strict=False):
-            wanted = np.array(
-                [[step[port.name].reshape(port.shape) for step in stream] for stream in trial.alone]
-            )[first : first + batch].swapaxes(0, 1)
-            if not _close(got, wanted):
+            streams = trial.alone[first : first + batch]
+            wanted = [[step[port.name].reshape(port.shape) for step in steps] for steps in streams]
+            if not _close(got, np.array(wanted).swapaxes(0, 1)):
                 return False
     return True
 
@@ -177,7 +187,7 @@ def _close(got: Array, wanted: Array) -> bool:
 
 
 def _check_against_whole(
-    model: onnx.ModelProto, graph: Graph, trial: _Trial, say: Callable[[str], object]
+    model: onnx.ModelProto, graph: Graph, trial: _Trial, report: Callable[[str], object]
 ) -> None:
     """Refuse a model whose exposed state does not make a stream equal to the whole sequence."""
     steps, wholes = trial.alone[0], []
@@ -194,11 +204,11 @@ def _check_against_whole(
             "or pooling. For a convolution over its input, --context may help. Otherwise export it "
             "with all of its state as inputs and outputs, or add --state none"
         )
-    say("the model does not run on joined chunks, so a stream was not checked against the whole")
+    report("the model does not run on joined chunks, so a stream was not checked against the whole")
 
 
 def _continues(parts: list[Array], whole: Array) -> bool:
-    """Say whether an output for a whole sequence is the chunks' outputs joined, or the last one."""
+    """Return whether a whole sequence's output is the chunks' outputs joined, or the last one."""
     grown = [axis for axis, size in enumerate(whole.shape) if (size,) != parts[0].shape[axis:][:1]]
     if whole.ndim != parts[0].ndim or len(grown) > 1:
         return False
@@ -206,7 +216,7 @@ def _continues(parts: list[Array], whole: Array) -> bool:
 
 
 def _as_declared(port: Port, roles: Roles) -> Port:
-    """An output's size is free where the model says so, if any input's is."""
+    """Free the axes of an output that the model declares dynamic, if any input has a free axis."""
     (one,) = [one for one in roles.outputs if one.name == port.name]
     if not any(FREE in sent.shape for sent in roles.sent):
         return port
@@ -220,9 +230,10 @@ def _int8_holds(
     roles: Roles,
     signature: Signature,
     sample: Mapping[str, Array],
-    most: float,
-    say: Callable[[str], object],
+    max_error: float,
+    report: Callable[[str], object],
 ) -> bool:
+    """Return whether int8 stays within `max_error` on the sample. Also set `signature.one_step`."""
     chunks = running.sample_chunks(roles, sample)
     wanted = running.run_wrapped(Graph(model, Device()), roles, chunks)
 
@@ -235,8 +246,10 @@ def _int8_holds(
         signature.one_step = fixed and error(optimize(model, one_step=True, int8=False)) <= 1e-4
     with suppress(Exception):
         if has_int8((small := optimize(model, one_step=signature.one_step, int8=True)).graph):
-            holds = (found := error(small)) <= most
-            say(f"on the sample, int8 errs by {found:.2g}; serving {'int8' if holds else 'float'}")
+            holds = (found := error(small)) <= max_error
+            report(
+                f"on the sample, int8 errs by {found:.2g}; serving {'int8' if holds else 'float'}"
+            )
             return holds
-    say("no part of the model can be int8; serving float")
+    report("no part of the model can be int8; serving float")
     return False

@@ -1,7 +1,7 @@
 """Deciding which output feeds which input as state, by the graph's structure.
 
 Names and order never make a pair: an LSTM's `h` and `c` have one shape, and exporters name them
-as they please. A name can only raise a doubt, which the user is then asked to settle.
+as they please. A name can only raise a doubt, which the user is then asked to resolve.
 """
 
 import difflib
@@ -25,7 +25,7 @@ Candidates = dict[str, list[str]]  # for each input, the outputs that may be its
 
 
 def with_state(
-    model: onnx.ModelProto, hints: Hints, say: Callable[[str], object]
+    model: onnx.ModelProto, hints: Hints, report: Callable[[str], object]
 ) -> tuple[onnx.ModelProto, Hints]:
     """Return the model and its hints with the state decided, or refuse with what to choose from.
 
@@ -36,7 +36,7 @@ def with_state(
     if hints.state is not None and not hints.auto_state:
         structure.check(hints.state)
         if hidden := structure.hidden_slots():
-            say(f"its {hidden[0].node.operator} has no state input, so each chunk starts afresh")
+            report(f"its {hidden[0].node.operator} has no state input, so each chunk starts afresh")
         return model, hints
     pairs, doubts = structure.pairs()
     if doubts:
@@ -56,7 +56,7 @@ def with_state(
                 "--state none"
             )
         model, hints = expose(model, replace(hints, state=pairs), hidden)
-        say("state: " + ", ".join(map("=".join, (hints.state or {}).items())))
+        report("state: " + ", ".join(map("=".join, (hints.state or {}).items())))
     elif hidden:
         raise BadInput(
             f"the model seems to carry state: its {hidden[0].node.operator} has no state input, "
@@ -72,11 +72,12 @@ def with_state(
 
 
 def _flags(pairs: Mapping[str, str]) -> str:
+    """Write pairs as the command-line flags that would name them."""
     return " ".join(f"--state {given}={made}" for given, made in pairs.items())
 
 
 class _Structure:
-    """What a model's graph says of its inputs and outputs."""
+    """Finds and checks state pairs from the recurrences in a model's graph."""
 
     def __init__(self, model: onnx.ModelProto, hints: Hints) -> None:
         self._inputs, self._outputs = declared(model)
@@ -87,7 +88,7 @@ class _Structure:
         self._flow = self._found.flow
 
     def pairs(self) -> tuple[dict[str, str], Candidates]:
-        """Return the pairs that the structure settles, and the candidates that it leaves open."""
+        """Return the pairs that the structure decides, and the candidates that it leaves open."""
         found, pairs, doubts = self._found, dict[str, str](), Candidates()
         # The surest evidence first. A model whose only output is a sum is no accumulator.
         kinds = [found.after_nodes, found.after_cells, found.after_any]
@@ -99,10 +100,10 @@ class _Structure:
                     for given in self._free
                     if given not in pairs and given not in doubts
                 }
-                settled, left = _eliminate(candidates)
-                if len(pairs) + len(settled) > self._most_pairs:
-                    settled, left = {}, {given: made for given, made in candidates.items() if made}
-                pairs |= settled
+                decided, left = _eliminate(candidates)
+                if len(pairs) + len(decided) > self._most_pairs:
+                    decided, left = {}, {given: made for given, made in candidates.items() if made}
+                pairs |= decided
                 doubts |= left
         unpaired = [name for name in self._free if name not in pairs]
         for given, made in list(pairs.items()):
@@ -153,6 +154,7 @@ class _Structure:
             )
 
     def _fitting(self, given: str, among: set[str]) -> list[str]:
+        """Return the outputs in `among` whose type and shape could match the input `given`."""
         one = self._inputs[given]
         return [n for n, made in self._outputs.items() if n in among and could_pair(one, made)]
 

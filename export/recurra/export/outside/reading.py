@@ -1,4 +1,4 @@
-"""Opening a stranger's ONNX file, and reading what it declares."""
+"""Reading an untrusted ONNX file, normalising it, and listing what it declares."""
 
 from collections.abc import Iterator
 from pathlib import Path
@@ -20,7 +20,7 @@ _OLDEST_OPSET = 13  # of the nodes that import and the runtime add
 
 
 class Declared(NamedTuple):
-    """An input or output."""
+    """The name, type and shape that a model declares for an input or output."""
 
     name: str
     dtype: str
@@ -32,7 +32,7 @@ class Declared(NamedTuple):
 
 
 def read_model(source: str) -> onnx.ModelProto:
-    """With its external data inside it."""
+    """Read an ONNX file, and embed any external data in the model."""
     try:
         model = onnx.load_from_string(read_bytes(source, _MAX_BYTES))
     except DecodeError:
@@ -42,12 +42,12 @@ def read_model(source: str) -> onnx.ModelProto:
     room = _MAX_BYTES - model.ByteSize()
     for tensor in _tensors(model):
         if external_data_helper.uses_external_data(tensor):
-            room -= _take_in(tensor, source, room)
+            room -= _embed_external_data(tensor, source, room)
     return model
 
 
 def _tensors(message: object) -> Iterator[onnx.TensorProto]:
-    """Wherever they lie: in subgraphs, attributes, functions or sparse tensors."""
+    """Yield every tensor of a message, those in subgraphs, attributes and functions included."""
     if isinstance(message, onnx.TensorProto):
         yield message
         return
@@ -57,7 +57,8 @@ def _tensors(message: object) -> Iterator[onnx.TensorProto]:
                 yield from _tensors(part)
 
 
-def _take_in(tensor: onnx.TensorProto, source: str, room: int) -> int:
+def _embed_external_data(tensor: onnx.TensorProto, source: str, room: int) -> int:
+    """Load a tensor's data from a file in the model's folder, and return its size in bytes."""
     where = {entry.key: entry.value for entry in tensor.external_data}
     folder, location = Path(source).parent.resolve(), where.get("location", "")
     try:
@@ -74,9 +75,8 @@ def _take_in(tensor: onnx.TensorProto, source: str, room: int) -> int:
             file.seek(offset)
             tensor.raw_data = file.read(length)
     except (OSError, ValueError) as error:
-        raise BadInput(
-            f"cannot read {source}'s external data {location!r:.200}: {error}"
-        ) from error
+        message = f"cannot read {source}'s external data {location!r:.200}: {error}"
+        raise BadInput(message) from error
     del tensor.external_data[:]
     tensor.data_location = onnx.TensorProto.DEFAULT
     return length
@@ -90,7 +90,7 @@ def inlined(model: onnx.ModelProto) -> onnx.ModelProto:
         raise BadInput(f"the model's functions cannot be inlined: {error!s:.200}") from error
 
 
-def plain(model: onnx.ModelProto) -> onnx.ModelProto:
+def relaxed(model: onnx.ModelProto) -> onnx.ModelProto:
     """Return a copy with a recent enough opset, and no shapes that pin its batch or length."""
     copy = onnx.ModelProto()
     copy.CopyFrom(model)
@@ -141,12 +141,10 @@ def _unpin_reshapes(graph: onnx.GraphProto) -> None:
 
 
 def declared(model: onnx.ModelProto) -> tuple[dict[str, Declared], dict[str, Declared]]:
-    """Its inputs and its outputs."""
+    """Return the model's inputs, weights aside, and its outputs, each by name."""
     weights = {tensor.name for tensor in model.graph.initializer}
-    inputs = [value for value in model.graph.input if value.name not in weights]
-    return {v.name: _declared(v) for v in inputs}, {
-        v.name: _declared(v) for v in model.graph.output
-    }
+    inputs = {one.name: _declared(one) for one in model.graph.input if one.name not in weights}
+    return inputs, {one.name: _declared(one) for one in model.graph.output}
 
 
 def _declared(value: onnx.ValueInfoProto) -> Declared:
@@ -161,6 +159,7 @@ def _declared(value: onnx.ValueInfoProto) -> Declared:
 
 
 def could_pair(given: Declared, made: Declared) -> bool:
+    """Return whether the output `made` has a type and shape that could feed the input `given`."""
     if given.shape is None or made.shape is None:
         return given.dtype == made.dtype
     sizes = zip(given.shape, made.shape, strict=False)

@@ -50,6 +50,8 @@ class Slot(NamedTuple):
 
 
 class Step(NamedTuple):
+    """Two values of which the second is the first, one time step later."""
+
     past: str
     next: str
 
@@ -104,7 +106,7 @@ class Recurrences:
         return flow.operands([one for node in products for one in node.inputs], _LAYERS) - {past}
 
     def has_unrolled_cell(self) -> bool:
-        """Say whether the graph has a cell that is made of plain nodes, and not a recurrent one."""
+        """Return whether the graph has a cell that is made of plain nodes, and not a recurrent one."""
         flow = self.flow
         updates = [node for node in flow.nodes if self._adds_candidate(node)]
         gated = [step for node in updates for step in self._gated(node)]
@@ -117,7 +119,7 @@ class Recurrences:
         return len(weights) > len(set(weights))
 
     def _adds_candidate(self, node: Node) -> bool:
-        """Say whether the node is a sum with a cell's candidate, `tanh(…)`, as a term or factor."""
+        """Return whether the node is a sum with a cell's candidate, `tanh(…)`, as a term or factor."""
         flow, terms = self.flow, node.inputs if node.operator == "Add" else []
         factors = [x for term in terms for mul in flow.made_by(term, {"Mul"}) for x in mul.inputs]
         return any(flow.made_by(one, {"Tanh"}) for one in [*terms, *factors])
@@ -136,6 +138,7 @@ class Recurrences:
         return [initial, *(factor for node in products for factor in node.inputs)]
 
     def _cell(self, node: Node) -> Iterator[Step]:
+        """Yield the steps that end at this node, if it is part of a cell made of plain nodes."""
         flow, result = self.flow, "".join(node.outputs[:1])
         if node.operator == "Add" and len(flow.sources(result)) > 1:
             yield from self._gated(node)
@@ -178,6 +181,7 @@ class Recurrences:
         return factors if len(terms) > 1 or joined or with_addend else []
 
     def _buffer(self, node: Node) -> Iterator[Step]:
+        """Yield the steps that end at this node, if it is a sliding window or a running sum."""
         flow = self.flow
         if node.operator == "Slice":
             joined = flow.producer(flow.before_reshapes(node.inputs[0]))
@@ -197,8 +201,11 @@ class Recurrences:
 
 
 def carried_values(node: onnx.NodeProto) -> list[tuple[int, onnx.ValueInfoProto, str]]:
-    """Return, for each value that a loop carries, its place among the node's inputs, its input to
-    the body, and the name of the body's output for it."""
+    """Describe each value that a `Loop` or `Scan` carries from one iteration to the next.
+
+    Each has its index among the node's inputs, the body's input for it, and the body's output's
+    name.
+    """
     attributes = {attribute.name: attribute for attribute in node.attribute}
     body = attributes["body"].g
     if node.op_type == "Loop":  # its first inputs are a count and a condition
@@ -208,6 +215,7 @@ def carried_values(node: onnx.NodeProto) -> list[tuple[int, onnx.ValueInfoProto,
 
 
 def _slots(node: Node) -> Iterator[Slot]:
+    """Yield the state tensors of a recurrent node, or of a loop whose body is a cell."""
     attributes = {attribute.name: attribute for attribute in node.proto.attribute}
     if node.operator in _STATE_PARTS:
         forward = "direction" not in attributes or attributes["direction"].s == b"forward"

@@ -11,45 +11,47 @@ from recurra.export.outside.reading import Declared, could_pair
 from recurra.kinds.signature import FREE, Hints, Port
 from recurra.runtime.session import Array
 
-_MOST_GUESSES = 64
+_MAX_CANDIDATES = 64
 
 
 @dataclass(frozen=True)
 class Roles:
-    """One guess at the batch axes. Each port's shape is what a stream sends or keeps."""
+    """A model's inputs sorted by role, with one candidate choice of their batch axes.
 
-    sent: list[Port]
+    Each port's shape is that of one stream's part.
+    """
+
+    sent: list[Port]  # the inputs that clients send
     state: list[Port]
-    controls: list[Port]
+    controls: list[Port]  # inputs with one value at a stream's first chunk, and another after it
     constants: dict[str, Array]
-    outputs: list[Declared]  # but for the state's, unless it has no others
+    outputs: list[Declared]  # those that clients get: not the state's, unless there are no others
     hints: Hints
 
     @property
     def pairs(self) -> dict[str, str]:
+        """For each state input, the output that is its next value."""
         return self.hints.state or {}
 
     @property
     def stateful(self) -> bool:
+        """Whether a stream keeps anything between chunks."""
         return bool(self.state or self.controls or self.hints.context)
 
 
-def guesses(
+def candidate_roles(
     inputs: dict[str, Declared], outputs: dict[str, Declared], hints: Hints
 ) -> Iterator[Roles]:
-    """The likeliest first."""
+    """Yield the possible choices of batch axes, the likeliest first."""
     pairs = hints.state or {}
     constants = {name: _constant(inputs[name], value) for name, value in hints.constants.items()}
     names = [name for name in inputs if name not in constants]
-    choices = [
-        _ports(inputs[name], hints, name in pairs or name in hints.controls) for name in names
-    ]
+    kept = {*pairs, *hints.controls}  # the inputs that the server supplies from a stream's state
+    choices = [_ports(inputs[name], hints, name in kept) for name in names]
     shown = [one for one in outputs.values() if one.name not in pairs.values()]
     shown = shown or list(outputs.values())  # a bare cell's state is its answer
-    for ports in islice(product(*choices), _MOST_GUESSES):
-        sent = [
-            port for port in ports if port.name not in pairs and port.name not in hints.controls
-        ]
+    for ports in islice(product(*choices), _MAX_CANDIDATES):
+        sent = [port for port in ports if port.name not in kept]
         if not sent:
             raise BadInput("beside its state and constants, a model needs an input")
         state, controls = ([p for p in ports if p.name in kind] for kind in (pairs, hints.controls))
@@ -60,19 +62,18 @@ def check_hints(inputs: dict[str, Declared], outputs: dict[str, Declared], hints
     """Refuse hints that name what the model does not have, or that conflict."""
     pairs = hints.state or {}
     roles = [*pairs, *hints.constants, *hints.context, *hints.controls]
-    _known([*roles, *hints.shapes], inputs, "input")
-    _known(list(pairs.values()), outputs, "output")
-    _known(list(hints.batch_axes), inputs | outputs, "input or output")
+    _check_known([*roles, *hints.shapes], inputs, "input")
+    _check_known(list(pairs.values()), outputs, "output")
+    _check_known(list(hints.batch_axes), inputs | outputs, "input or output")
     if twice := [name for name in roles if roles.count(name) > 1]:
         raise BadInput(f"{twice[0]} can be only one of state, a constant, and one with context")
     for given, made in pairs.items():
         if not could_pair(inputs[given], outputs[made]):
-            raise BadInput(
-                f"the state's {inputs[given]} and {outputs[made]} differ in shape or type"
-            )
+            pair = f"{inputs[given]} and {outputs[made]}"
+            raise BadInput(f"the state's {pair} differ in shape or type")
 
 
-def _known(names: list[str], among: Mapping[str, Declared], kind: str) -> None:
+def _check_known(names: list[str], among: Mapping[str, Declared], kind: str) -> None:
     for name in names:
         if name not in among:
             listed = ", ".join(map(str, among.values()))
@@ -80,6 +81,7 @@ def _known(names: list[str], among: Mapping[str, Declared], kind: str) -> None:
 
 
 def _constant(one: Declared, value: object) -> Array:
+    """Convert a user's constant to the input's type. A scalar fills the input's shape."""
     try:
         given = np.asarray(value)
         array = given.astype(one.dtype)
@@ -91,8 +93,8 @@ def _constant(one: Declared, value: object) -> Array:
         raise BadInput(f"{value!r:.60} is no value for {one}: {error}") from None
 
 
-def _ports(one: Declared, hints: Hints, kept: bool) -> list[Port]:
-    """The input with each axis that could be its batch's. What is kept has a fixed size."""
+def _ports(one: Declared, hints: Hints, fixed_size: bool) -> list[Port]:
+    """Return the input once for each axis that could be its batch axis, the likeliest first."""
     given, context = hints.shapes.get(one.name), hints.context.get(one.name, 0)
     if one.shape is None and given is None:
         raise BadInput(f"the model does not declare the shape of {one.name}; give it with --shape")
@@ -100,7 +102,7 @@ def _ports(one: Declared, hints: Hints, kept: bool) -> list[Port]:
     axes: list[int | None] = [axis for axis, size in enumerate(full) if size == FREE]
     axes += [axis for axis, size in enumerate(full) if size == 1]
     axes = [axis for axis, symbol in enumerate(one.symbols) if "batch" in symbol.lower()] or axes
-    if kept and len(full) == 3 and 1 in axes:  # PyTorch's [layers, batch, hidden]
+    if fixed_size and len(full) == 3 and 1 in axes:  # PyTorch's [layers, batch, hidden]
         axes.insert(0, axes.pop(axes.index(1)))
     axes = [hints.batch_axes[one.name]] if one.name in hints.batch_axes else [*axes, None]
     ports = []
@@ -115,7 +117,7 @@ def _ports(one: Declared, hints: Hints, kept: bool) -> list[Port]:
             if len(given) != len(shape) or any(a != b and FREE not in (a, b) for a, b in sizes):
                 continue
             shape = list(map(max, sizes))
-        fixed = shape if kept else shape[:-1] if context else []
+        fixed = shape if fixed_size else shape[:-1] if context else []
         if FREE not in fixed and 0 not in shape and (shape or not context):
             ports.append(Port(name=one.name, dtype=one.dtype, shape=tuple(shape), batch_axis=axis))
     if not ports:

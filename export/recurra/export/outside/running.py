@@ -1,4 +1,4 @@
-"""Streams of sample chunks through an outside model, as it is and as it will be served."""
+"""Running sample streams through an outside model, both untouched and wrapped for serving."""
 
 from collections.abc import Iterator, Mapping
 from itertools import islice, product
@@ -18,15 +18,11 @@ Chunks = list[Array]  # for each input that a stream sends: [steps, streams, ...
 
 
 def trial_chunks(roles: Roles, sample: Mapping[str, Array]) -> Iterator[Chunks]:
-    """The user's, or else random ones of one length after another."""
+    """Yield chunks to try the model on: the user's sample, or random ones of various lengths."""
     if sample:
         whole = sample_chunks(roles, sample)
-        picks = (
-            np.arange(STEPS * STREAMS).reshape(STREAMS, STEPS).T
-            * len(whole[0])
-            // (STEPS * STREAMS)
-        )
-        yield [one[picks, 0] for one in whole]
+        picks = np.arange(STEPS * STREAMS) * len(whole[0]) // (STEPS * STREAMS)
+        yield [one[picks.reshape(STREAMS, STEPS).T, 0] for one in whole]
         return
     rng = np.random.default_rng(0)
     for length in _LENGTHS if any(FREE in port.shape for port in roles.sent) else [0]:
@@ -42,15 +38,10 @@ def trial_chunks(roles: Roles, sample: Mapping[str, Array]) -> Iterator[Chunks]:
 
 
 def sample_chunks(roles: Roles, sample: Mapping[str, Array]) -> Chunks:
-    """As one stream."""
-    chunks = [sample.get(port.name) for port in roles.sent]
-    for port, one in zip(roles.sent, chunks, strict=True):
-        if (
-            one is None
-            or one.ndim != len(port.shape) + 1
-            or one.dtype != port.dtype
-            or not len(one)
-        ):
+    """Validate the user's sample, and return it as the chunks of one stream."""
+    for port in roles.sent:
+        one = sample.get(port.name, np.empty(0))
+        if one.ndim != len(port.shape) + 1 or one.dtype != port.dtype or not len(one):
             raise BadInput(f"the sample needs an array of chunks, each {port}")
     if len({len(sample[port.name]) for port in roles.sent}) > 1:
         raise BadInput("the sample's arrays must have equally many chunks")
@@ -64,7 +55,10 @@ def joined_chunks(chunks: Chunks) -> Iterator[Chunks]:
 
 
 def run_original(graph: Graph, roles: Roles, chunks: Chunks) -> list[dict[str, Array]]:
-    """Every output of each step, the state's too, in the model's own shapes."""
+    """Step the unwrapped model through the chunks, feeding back its state and context.
+
+    Return every output of each step, the state's too, in the model's own shapes.
+    """
     streams, hints = chunks[0].shape[1], roles.hints
 
     def placed(value: Array, port: Port) -> Array:
@@ -101,7 +95,7 @@ def run_original(graph: Graph, roles: Roles, chunks: Chunks) -> list[dict[str, A
 
 
 def run_wrapped(graph: Graph, roles: Roles, chunks: Chunks) -> list[Array]:
-    """Each output, as [steps, streams, ...]."""
+    """Step the wrapped model through the chunks, and return each output as [steps, streams, ...]."""
     names, steps = [f"y{number}" for number in range(len(roles.outputs))], []
     state = {}
     if roles.stateful:

@@ -1,5 +1,7 @@
-"""An outside graph inside one of the form that is served: inputs `x0`, `x1`... and outputs `y0`,
-`y1`... with the batch first, and all that a stream keeps as one float `state` that starts at zero.
+"""Wrapping an outside graph in the standard form that the server runs.
+
+That form has inputs `x0`, `x1`... and outputs `y0`, `y1`... with the batch first, and all that a
+stream keeps as one float32 `state` that starts at zero.
 """
 
 import math
@@ -20,7 +22,7 @@ _LAST = np.iinfo(np.int64).max
 
 
 def wrap(inner: onnx.ModelProto, roles: Roles, outputs: list[Port]) -> onnx.ModelProto:
-    """`outputs` has the state's too."""
+    """Return the model in the served form. `outputs` describes all of its outputs, the state's too."""
     model = onnx.ModelProto()
     model.CopyFrom(inner)
     _add_prefix(model.graph)
@@ -29,20 +31,20 @@ def wrap(inner: onnx.ModelProto, roles: Roles, outputs: list[Port]) -> onnx.Mode
         b.rename(b.constant(value), _PREFIX + name)
     for number, port in enumerate(roles.sent):
         context = roles.hints.context.get(port.name)
-        b.give(b.with_context(f"x{number}", port, context) if context else f"x{number}", port)
+        b.feed_input(b.with_context(f"x{number}", port, context) if context else f"x{number}", port)
     kept = {port.name: b.reserve(port.shape, port.dtype) for port in roles.state}
     for port in roles.state:
-        b.give(b.recall(kept[port.name], port.shape, port.dtype), port)
+        b.feed_input(b.load_state(kept[port.name], port.shape, port.dtype), port)
     for port in roles.controls:
-        b.give(b.control(port, *roles.hints.controls[port.name]), port)
+        b.feed_input(b.control(port, *roles.hints.controls[port.name]), port)
     b.nodes += model.graph.node
 
     made = {port.name: port for port in outputs}
     shown = [made[one.name] for one in roles.outputs]
     for number, port in enumerate(shown):
-        b.rename(b.take(port), f"y{number}")
+        b.rename(b.read_output(port), f"y{number}")
     for port in roles.state:
-        b.keep(kept[port.name], b.take(made[roles.pairs[port.name]]), port.dtype)
+        b.store_state(kept[port.name], b.read_output(made[roles.pairs[port.name]]), port.dtype)
     ins = [_value(f"x{n}", port.dtype, port.shape) for n, port in enumerate(roles.sent)]
     outs = [_value(f"y{n}", port.dtype, (FREE,) * len(port.shape)) for n, port in enumerate(shown)]
     if b.size:
@@ -55,17 +57,21 @@ def wrap(inner: onnx.ModelProto, roles: Roles, outputs: list[Port]) -> onnx.Mode
     return helper.make_model(graph, opset_imports=model.opset_import, ir_version=model.ir_version)
 
 
-Part = tuple[int, int]  # of a row of state
+_Span = tuple[int, int]  # the start and end of some columns of the state
 
 
 class _Wrapper(Builder):
-    """A value that float32 cannot hold is kept as two: itself rounded, and the rest."""
+    """Builds the nodes around the outside graph, and allots the columns of the state.
+
+    A type that float32 cannot hold takes two columns an element: the rounded value, and the rest.
+    """
 
     def __init__(self) -> None:
         super().__init__((f"import_{number}" for number in count()), int8=False)
-        self.size, self.next = 0, dict[Part, str]()
+        self.size, self.next = 0, dict[_Span, str]()
 
-    def give(self, value: str, port: Port) -> None:
+    def feed_input(self, value: str, port: Port) -> None:
+        """Feed a batch-first value to an input of the model, moving its batch axis as needed."""
         if port.batch_axis is None:
             value = self.op("Squeeze", value, self.constant([0]))
         elif port.batch_axis:
@@ -74,26 +80,30 @@ class _Wrapper(Builder):
             value = self.op("Transpose", value, perm=order)
         self.rename(value, _PREFIX + port.name)
 
-    def take(self, port: Port) -> str:
+    def read_output(self, port: Port) -> str:
+        """Return an output of the model, with its batch axis first."""
         value, axis = _PREFIX + port.name, port.batch_axis
         if axis is None:
             return self.op("Unsqueeze", value, self.constant([0]))
         others = [at for at in range(len(port.shape) + 1) if at != axis]
         return self.op("Transpose", value, perm=[axis, *others]) if axis else value
 
-    def reserve(self, shape: tuple[int, ...], dtype: str) -> Part:
+    def reserve(self, shape: tuple[int, ...], dtype: str) -> _Span:
+        """Allot the columns of the state for one tensor."""
         start = self.size
         self.size += math.prod(shape) * (1 + _is_wide(dtype))
         return start, self.size
 
-    def recall(self, part: Part, shape: tuple[int, ...], dtype: str) -> str:
+    def load_state(self, part: _Span, shape: tuple[int, ...], dtype: str) -> str:
+        """Return the tensor that some columns of the state hold."""
         middle = sum(part) // 2
         halves = [(part[0], middle), (middle, part[1])] if _is_wide(dtype) else [part]
         values = [self._cast(self._slice("state", *half, 1), dtype) for half in halves]
         value = self.op("Add", *values) if values[1:] else values[0]
         return self.op("Reshape", value, self.constant([-1, *shape]))
 
-    def keep(self, part: Part, value: str, dtype: str) -> None:
+    def store_state(self, part: _Span, value: str, dtype: str) -> None:
+        """Make a tensor the next value of some columns of the state."""
         value = self.op("Flatten", value, axis=1)
         self.next[part] = rounded = self._cast(value, "float32")
         if _is_wide(dtype):
@@ -101,16 +111,18 @@ class _Wrapper(Builder):
             self.next[part] = self.op("Concat", rounded, rest, axis=1)
 
     def with_context(self, value: str, port: Port, context: int) -> str:
+        """Prepend the stream's last `context` elements to a chunk, and keep its new last ones."""
         shape = (*port.shape[:-1], context)
         part = self.reserve(shape, port.dtype)
-        value = self.op("Concat", self.recall(part, shape, port.dtype), value, axis=-1)
-        self.keep(part, self._slice(value, -context, _LAST, -1), port.dtype)
+        value = self.op("Concat", self.load_state(part, shape, port.dtype), value, axis=-1)
+        self.store_state(part, self._slice(value, -context, _LAST, -1), port.dtype)
         return value
 
     def control(self, port: Port, first: float, later: float) -> str:
+        """Return a value that is `first` at a stream's first chunk, and `later` after it."""
         part = self.reserve(port.shape, "float32")
-        begun = self.recall(part, port.shape, "float32")
-        self.keep(part, self.op("Max", begun, self.constant(np.float32(1))), "float32")
+        begun = self.load_state(part, port.shape, "float32")
+        self.store_state(part, self.op("Max", begun, self.constant(np.float32(1))), "float32")
         change = self.op("Mul", begun, self.constant(np.float32(later - first)))
         return self._cast(self.op("Add", change, self.constant(np.float32(first))), port.dtype)
 
@@ -122,6 +134,7 @@ class _Wrapper(Builder):
 
 
 def _is_wide(dtype: str) -> bool:
+    """Return whether the type has values that float32 cannot hold exactly."""
     return dtype in ("int32", "int64", "uint32", "uint64", "float64")
 
 
@@ -135,6 +148,7 @@ def _value(name: str, dtype: str, shape: tuple[int, ...]) -> onnx.ValueInfoProto
 
 
 def _add_prefix(outer: onnx.GraphProto) -> None:
+    """Prefix every name in the graph, so that none clashes with the wrapper's."""
     for graph in graphs(outer):
         sparse = [one.values for one in graph.sparse_initializer]
         named: Any

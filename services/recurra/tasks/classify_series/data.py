@@ -12,7 +12,8 @@ from recurra.kinds.chunks import FLUSH, Chunk
 from recurra.metrics.base import Scores
 from recurra.metrics.classification import score_results
 from recurra.recipes.pooling import LABEL_NAMES
-from recurra.series.tables import Measured, Row, SeriesFile, as_tensors, names_in, read_live
+from recurra.series.scaling import Doubles
+from recurra.series.tables import Measured, SeriesFile, as_tensors, names_in, read_live
 from recurra.tasks.base import Input, Predict
 from recurra.tasks.classify_series.recipe import SeriesClassifyRecipe
 from recurra.tasks.rendering import verdict_line
@@ -22,7 +23,7 @@ class Example(NamedTuple):
     """One series with its class."""
 
     columns: list[str]
-    rows: list[Row]
+    rows: Doubles
     label: str
 
 

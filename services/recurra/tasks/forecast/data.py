@@ -1,55 +1,68 @@
-"""A forecaster's files: series to learn from, score on, or go on from."""
+"""Reading a forecaster's files: series to train on, to score on, or to forecast from."""
 
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
+import numpy as np
+
 from recurra.core.errors import BadInput
 from recurra.core.limits import MAX_TENSORS_BYTES
 from recurra.kinds.tensors import Tensors
-from recurra.metrics.base import Scores
-from recurra.series.tables import Row, SeriesFile, as_tensors, names_in, read_live
-from recurra.tasks.base import Input, Predict
-from recurra.tasks.forecast.recipe import ForecastRecipe
+from recurra.series.scaling import Doubles
+from recurra.series.tables import SeriesFile, as_tensors, names_in, read_live
+from recurra.tasks.base import Input
+from recurra.tasks.forecast.recipe import Fitted, ForecastRecipe
 from recurra.tasks.rendering import tensors_line
 
 
 class Series(NamedTuple):
+    """One example: a time series, and the recipe that says how to scale and score it."""
+
     recipe: ForecastRecipe
     targets: list[str]
     inputs: list[str]
-    rows: list[Row]  # the targets, and then the inputs
+    rows: Doubles  # [rows, targets and then inputs]
     first: int = 0  # the rows before it are only history
+
+    @property
+    def fitted(self) -> Fitted:
+        """The recipe's fitted preprocessing, which must exist by now."""
+        assert self.recipe.fitted
+        return self.recipe.fitted
+
+    def scaled(self) -> Doubles:
+        """Return the rows in standard deviations from the training mean."""
+        return np.asarray((self.rows - np.array(self.fitted.mean)) / self.fitted.scale)
 
 
 def read_examples(source: str, recipe: ForecastRecipe, *, training: bool = False) -> list[Series]:
-    """If the recipe's split has a test part, that alone is scored."""
+    """Read a file's series. For scoring, keep only the test part if the split has one."""
     every = _read(source, recipe, ())
     if training or len(recipe.parts) < 3:
         return every
-    return [_part(series, *_edges(series)[1:]) for series in every]
+    return [_part(series, *_split_points(series)[1:]) for series in every]
 
 
 def hold_out(
     train: Sequence[Series], dev: Sequence[Series] | None, recipe: ForecastRecipe
 ) -> tuple[list[Series], list[Series]]:
-    """By time, within each series."""
+    """Return the train and dev parts. Without a dev file, each series is split by time."""
     if dev is not None:
         if recipe.split:
             raise BadInput("give --dev or a split, not both")
         if (dev[0].targets, dev[0].inputs) != (train[0].targets, train[0].inputs):
-            raise BadInput(
-                f"the dev file's columns must be {', '.join(train[0].targets)}, in that order"
-            )
+            names = ", ".join(train[0].targets)
+            raise BadInput(f"the dev file's columns must be {names}, in that order")
         return list(train), list(dev)
-    edges = list(map(_edges, train))
+    edges = list(map(_split_points, train))
     return (
         [_part(series, 0, end) for series, (end, *_) in zip(train, edges, strict=True)],
         [_part(series, *at[:2]) for series, at in zip(train, edges, strict=True)],
     )
 
 
-def _edges(series: Series) -> list[int]:
-    """Where each part ends."""
+def _split_points(series: Series) -> list[int]:
+    """Return the row at which each of the train, dev and any test part ends."""
     count, recipe = len(series.rows), series.recipe
     parts = recipe.parts
     if not parts:
@@ -66,66 +79,48 @@ def _edges(series: Series) -> list[int]:
 
 
 def _part(series: Series, first: int, end: int) -> Series:
+    """Return the rows from `first` to `end`, with all earlier ones as history."""
     return series._replace(rows=series.rows[:end], first=first)
 
 
 def _read(source: str, recipe: ForecastRecipe, optional: Sequence[str]) -> list[Series]:
-    file = SeriesFile(source, recipe)
-    given = [names_in(recipe.target_columns), names_in(recipe.input_columns)]
-    if recipe.fitted and not any(given):
-        targets, inputs = recipe.fitted.targets, recipe.fitted.inputs
-    else:
-        inputs = list(map(file.name_of, given[1]))
-        targets = list(map(file.name_of, given[0])) or [
-            n for n in file.numeric() if n not in inputs
-        ]
-    if not targets or len({*targets, *inputs}) < len(targets + inputs):
+    """Read the series with the recipe's columns, or else the model's, or else all numeric ones."""
+    file, fitted = SeriesFile(source, recipe), recipe.fitted
+    inputs = list(map(file.name_of, names_in(recipe.input_columns)))
+    targets = list(map(file.name_of, names_in(recipe.target_columns)))
+    if fitted and not (targets or inputs):
+        targets, inputs = fitted.targets, fitted.inputs
+    targets = targets or [name for name in file.numeric() if name not in inputs]
+    columns = targets + inputs
+    if not targets or len(set(columns)) < len(columns):
         raise BadInput(f"{source} needs a column of numbers to forecast, and each only once")
-    if recipe.fitted and (len(targets), len(inputs)) != tuple(
-        map(len, (recipe.fitted.targets, recipe.fitted.inputs))
-    ):
+    if fitted and (len(targets), len(inputs)) != (len(fitted.targets), len(fitted.inputs)):
         raise BadInput(
             "give both target_columns and input_columns, as many of each as the model has"
         )
-    return [
-        Series(recipe, targets, inputs, one.rows) for one in file.read(targets + inputs, optional)
-    ]
+    return [Series(recipe, targets, inputs, one.rows) for one in file.read(columns, optional)]
 
 
-def _unneeded(recipe: ForecastRecipe) -> list[str]:
+def _optional_columns(recipe: ForecastRecipe) -> list[str]:
+    """Return the columns that a file may lack: a simulation needs no targets."""
     return recipe.fitted.targets if recipe.simulate and recipe.fitted else []
 
 
 def read_inputs(source: str, recipe: ForecastRecipe) -> Iterator[Input]:
-    """Each series. A forecast goes on from its end, and a simulation answers every row."""
-    for series in _read(source, recipe, _unneeded(recipe)):
-        fitting = MAX_TENSORS_BYTES // (8 * len(series.rows[0]))
-        rows = (
-            {"values": series.rows}
-            if recipe.simulate
-            else {"history": series.rows[-(recipe.lookback or fitting) :]}
-        )
-        yield Input(as_tensors(**rows), tensors_line)
+    """Yield an input for each series: to forecast from its end, or to simulate every row."""
+    for series in _read(source, recipe, _optional_columns(recipe)):
+        history = series.rows[-(recipe.lookback or MAX_TENSORS_BYTES // series.rows[0].nbytes) :]
+        chunk = as_tensors(values=series.rows) if recipe.simulate else as_tensors(history=history)
+        yield Input(chunk, tensors_line)
 
 
 def read_chunks(source: str, recipe: ForecastRecipe) -> Iterator[Tensors]:
+    """Yield one series as a stream's chunks. Standard input is sent a row at a time."""
     assert recipe.fitted
     if source == "-":
-        rows = read_live(source, recipe, recipe.fitted.columns, _unneeded(recipe))
+        rows = read_live(source, recipe, recipe.fitted.columns, _optional_columns(recipe))
         return (as_tensors(values=[row]) for row in rows)
-    series, *others = _read(source, recipe, _unneeded(recipe))
+    series, *others = _read(source, recipe, _optional_columns(recipe))
     if others:
         raise BadInput(f"a stream is one series, and {source} has {1 + len(others):,}")
     return (as_tensors(values=series.rows[at : at + 64]) for at in range(0, len(series.rows), 64))
-
-
-def evaluate(examples: Sequence[Series], predict: Predict) -> Scores:
-    from recurra.tasks.forecast import scoring
-
-    return scoring.evaluate(examples, predict)
-
-
-def plot(examples: Sequence[Series], predict: Predict, path: str) -> None:
-    from recurra.tasks.forecast import scoring
-
-    scoring.plot(examples[0], predict, path)

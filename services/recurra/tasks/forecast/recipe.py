@@ -11,7 +11,7 @@ MOST_SENSITIVITIES = 65_536
 
 
 class Fitted(BaseModel):
-    """What the training part decides, beside the weights."""
+    """The columns, scaling and baseline that are fitted on the training part."""
 
     targets: list[str]
     inputs: list[str]
@@ -21,10 +21,13 @@ class Fitted(BaseModel):
 
     @property
     def columns(self) -> list[str]:
+        """The targets and then the inputs, in the order of a row."""
         return self.targets + self.inputs
 
 
 class ForecastRecipe(SeriesRecipe):
+    """The settings of a forecaster, or of a simulator if `simulate` is set."""
+
     target_columns: str = ""
     input_columns: str = ""
     split: str = ""
@@ -59,26 +62,29 @@ class ForecastRecipe(SeriesRecipe):
 
     @property
     def parts(self) -> list[float]:
-        """Of `split`."""
+        """The sizes of the train, dev and test parts that `split` gives."""
         return list(map(float, names_in(self.split)))
 
     @property
     def feeds_back(self) -> bool:
+        """Whether the network's last estimate is one of its inputs."""
         return self.feedback or self.cell in ("linear", "narx")
 
     @model_validator(mode="after")
     def _fits_together(self) -> Self:
+        """Refuse combinations of settings that no network implements."""
         try:
             valid = len(self.parts) in (0, 2, 3) and all(0 < part < 1e18 for part in self.parts)
         except ValueError:
             valid = False
         if not valid:
-            raise ValueError("split is train,dev or train,dev,test, as shares or as counts of rows")
+            raise ValueError(
+                "split is train,dev or train,dev,test, as fractions or as counts of rows"
+            )
         if self.simulate and (self.horizon > 1 or self.lookback):
             raise ValueError("simulate takes no horizon or lookback")
-        if self.lookback and (
-            self.lookback % self.segment or self.input_columns or self.feeds_back
-        ):
+        has_extras = self.input_columns or self.feeds_back
+        if self.lookback and (self.lookback % self.segment or has_extras):
             raise ValueError(
                 "lookback is a multiple of segment, and takes no input_columns, feedback, linear "
                 "or narx"

@@ -1,8 +1,8 @@
-"""Scoring a served forecaster beside its baselines, and drawing its answers."""
+"""Scoring a served forecaster beside its baselines, and plotting its forecasts."""
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
@@ -15,78 +15,65 @@ from recurra.metrics.base import Scores
 from recurra.series.scaling import Doubles
 from recurra.tasks.base import Predict
 from recurra.tasks.forecast import baselines
+from recurra.tasks.forecast.data import Series
 
-if TYPE_CHECKING:
-    from recurra.tasks.forecast.data import Series
-
-_HISTORY_ROWS, _DRAWN_ROWS, _DRAWN_TARGETS = 2000, 500, 7
+_HISTORY_ROWS, _PLOTTED_ROWS, _PLOTTED_TARGETS = 2000, 500, 7
 
 
-class Trial(NamedTuple):
-    """A stretch of a series as it is scored, in scaled units."""
+class Backtest(NamedTuple):
+    """A stretch of a series to predict and score, in scaled units."""
 
     given: Doubles  # [rows, columns], as the model sees them
     first: int  # the row of the first answer that counts
     truth: Doubles  # [answers, horizon, targets]
 
 
-def scaled(series: "Series") -> Doubles:
-    fitted = series.recipe.fitted
-    assert fitted
-    values: Doubles = (
-        np.array(series.rows).reshape(-1, len(fitted.mean)) - fitted.mean
-    ) / fitted.scale
-    return values
+def _backtests(series: Series) -> Iterator[Backtest]:
+    """Yield every forecast whose whole horizon lies in the scored part, or one free run of it.
 
-
-def trials(series: "Series") -> Iterator[Trial]:
-    """Every forecast whose whole horizon lies in the scored part, or one free run of that part. A
-    series too long for one input is taken in stretches, each with some history."""
-    recipe, values, targets = series.recipe, scaled(series), len(series.targets)
+    A series too long for one input is taken in stretches, each with some history.
+    """
+    recipe, values, targets = series.recipe, series.scaled(), len(series.targets)
     horizon, fitting = recipe.horizon, MAX_TENSORS_BYTES // (8 * values.shape[1])
-    history = recipe.lookback or (
-        recipe.warm_rows if recipe.simulate else min(_HISTORY_ROWS, fitting // 2)
-    )
+    warm_up = recipe.warm_rows if recipe.simulate else min(_HISTORY_ROWS, fitting // 2)
+    history = recipe.lookback or warm_up
+    # An answer is three float64 values for each step and target, with its surprise and reset flag.
     most = max(1, min(fitting - history, MAX_ANSWERS_BYTES // (24 * horizon * targets + 16) - 1))
     if recipe.simulate:
         for first in range(max(series.first, history), len(values), most):
             given = values[first - history : first + most].copy()
             given[history:, :targets] = np.nan
-            yield Trial(given, history, values[first : first + most, None, :targets])
+            yield Backtest(given, history, values[first : first + most, None, :targets])
         return
     for first in range(max(0, series.first - 1), len(values) - horizon, most):
         start, end = max(0, first + 1 - history), min(first + most, len(values) - horizon)
         truth = sliding_window_view(values[first + 1 : end + horizon, :targets], horizon, 0)
-        yield Trial(values[start:end], first - start, truth.swapaxes(1, 2))
+        yield Backtest(values[start:end], first - start, truth.swapaxes(1, 2))
 
 
-def _answers(series: "Series", some: Sequence[Trial], predict: Predict) -> Iterator[Doubles]:
-    """For each trial: [forecast and low and high, answers, horizon, targets]."""
-    fitted, count = series.recipe.fitted, len(series.targets)
-    assert fitted
-    raws = [(trial.given * fitted.scale + fitted.mean, trial.first + 1) for trial in some]
+def _predictions(series: Series, some: Sequence[Backtest], predict: Predict) -> Iterator[Doubles]:
+    """Yield the model's scaled forecast, low and high as [3, answers, horizon, targets]."""
+    fitted, count = series.fitted, len(series.targets)
+    raws = [(one.given * fitted.scale + fitted.mean, one.first + 1) for one in some]
     results = predict(Tensors.of({"history": raw[:at], "values": raw[at:]}) for raw, at in raws)
-    for trial, result in zip(some, results, strict=True):
-        rows = np.frombuffer(b"".join([one.data for one in result.tensors])).reshape(
-            len(trial.truth), -1
-        )
-        parts = rows[:, : 3 * trial.truth[0].size].reshape(len(rows), 3, -1, count).swapaxes(0, 1)
-        yield (parts - fitted.mean[:count]) / fitted.scale[:count]
+    for backtest, result in zip(some, results, strict=True):
+        data = b"".join([one.data for one in result.tensors])
+        rows = np.frombuffer(data).reshape(len(backtest.truth), -1)
+        parts = rows[:, : 3 * backtest.truth[0].size].reshape(len(rows), 3, -1, count)
+        yield (parts.swapaxes(0, 1) - fitted.mean[:count]) / fitted.scale[:count]
 
 
-def _baselines(series: "Series", trial: Trial) -> dict[str, Doubles]:
-    recipe = series.recipe
-    assert recipe.fitted
-    linear = np.array(recipe.fitted.linear)
+def _baselines(series: Series, backtest: Backtest) -> dict[str, Doubles]:
+    """Return each baseline's predictions, by its name."""
+    recipe, linear = series.recipe, np.array(series.fitted.linear)
     if recipe.simulate:
-        return baselines.simulations(trial.given, linear, trial.first)
-    return baselines.forecasts(trial.given, linear, trial.first, recipe.horizon)
+        return baselines.simulations(backtest.given, linear, backtest.first)
+    return baselines.forecasts(backtest.given, linear, backtest.first, recipe.horizon)
 
 
-def all_trials(examples: Sequence["Series"]) -> list[Trial]:
-    found = [
-        trial for series in examples for trial in trials(series) if np.isfinite(trial.truth).any()
-    ]
+def backtests(examples: Sequence[Series]) -> list[Backtest]:
+    """Return the backtests of all series, leaving out those with no observed value."""
+    found = [one for s in examples for one in _backtests(s) if np.isfinite(one.truth).any()]
     if not found:
         raise BadInput(
             "no series has a part to score that is longer than the horizon, or than warm_rows; "
@@ -95,43 +82,37 @@ def all_trials(examples: Sequence["Series"]) -> list[Trial]:
     return found
 
 
-def evaluate(examples: Sequence["Series"], predict: Predict) -> Scores:
-    series, every = examples[0], all_trials(examples)
-    assert series.recipe.fitted
-    scale, sums = (
-        np.array(series.recipe.fitted.scale[: len(series.targets)]),
-        defaultdict[str, float](float),
-    )
-    for trial, (forecast, low, high) in zip(every, _answers(series, every, predict), strict=True):
-        for name, values in {"": forecast, **_baselines(series, trial)}.items():
-            errors, prefix = values - trial.truth, name and f"{name}_"
+def evaluate(examples: Sequence[Series], predict: Predict) -> Scores:
+    """Score the model and the baselines. RMSE is in the data's units; MSE and MAE are scaled."""
+    series, every = examples[0], backtests(examples)
+    scale = np.array(series.fitted.scale[: len(series.targets)])
+    sums: dict[str, float] = defaultdict(float)
+    predictions = _predictions(series, every, predict)
+    for backtest, (forecast, low, high) in zip(every, predictions, strict=True):
+        for name, values in {"": forecast, **_baselines(series, backtest)}.items():
+            errors, prefix = values - backtest.truth, name and f"{name}_"
             sums[f"{prefix}mse"] += float(np.nansum(errors**2))
             sums[f"{prefix}rmse"] += float(np.nansum((errors * scale) ** 2))
-        sums["mae"] += float(np.nansum(np.abs(forecast - trial.truth)))
-        sums["coverage"] += 100 * int(((low <= trial.truth) & (trial.truth <= high)).sum())
-    count = sum(int(np.isfinite(trial.truth).sum()) for trial in every)
+        sums["mae"] += float(np.nansum(np.abs(forecast - backtest.truth)))
+        sums["coverage"] += 100 * int(((low <= backtest.truth) & (backtest.truth <= high)).sum())
+    count = sum(int(np.isfinite(backtest.truth).sum()) for backtest in every)
     means: Scores = {k: (v / count) ** (0.5 if k.endswith("rmse") else 1) for k, v in sums.items()}
     return means | {"values": count}
 
 
-def plot(series: "Series", predict: Predict, path: str) -> None:
-    """The start of the scored part, as forecasts laid end to end."""
-    trial, fitted = all_trials([series])[0], series.recipe.fitted
-    assert fitted
-    ((forecast, low, high),), horizon = _answers(series, [trial], predict), series.recipe.horizon
-    lines = {
-        "observed": trial.truth,
-        "model": forecast,
-        "linear": _baselines(series, trial)["linear"],
-    }
-    count = len(forecast) if series.recipe.simulate else max(_DRAWN_ROWS, 1)
+def plot(examples: Sequence[Series], predict: Predict, path: str) -> None:
+    """Plot the start of the first series' scored part, as forecasts laid end to end."""
+    series, backtest = examples[0], backtests(examples[:1])[0]
+    ((forecast, low, high),) = _predictions(series, [backtest], predict)
+    linear = _baselines(series, backtest)["linear"]
+    lines = {"observed": backtest.truth, "model": forecast, "linear": linear}
+    count = len(forecast) if series.recipe.simulate else _PLOTTED_ROWS
 
     def drawn(values: Doubles, target: int) -> Doubles:
-        return (
-            values[:count:horizon, :, target].ravel() * fitted.scale[target] + fitted.mean[target]
-        )
+        joined = values[: count : series.recipe.horizon, :, target].ravel()
+        return joined * series.fitted.scale[target] + series.fitted.mean[target]
 
-    with panels(path, min(len(series.targets), _DRAWN_TARGETS)) as every:
+    with panels(path, min(len(series.targets), _PLOTTED_TARGETS)) as every:
         for target, axes in enumerate(every):
             for (name, values), colour in zip(lines.items(), ("black", "C0", "C1"), strict=True):
                 axes.plot(drawn(values, target), label=name, color=colour, linewidth=1)

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from recurra.kinds.tensors import TENSOR_RESULTS, TENSORS
 from recurra.metrics.regression import MSE
 from recurra.tasks.base import PipelineFactory, Task, TrainableFactory
-from recurra.tasks.forecast import data
+from recurra.tasks.forecast import data, scoring
 from recurra.tasks.forecast.data import Series
 from recurra.tasks.forecast.recipe import ForecastRecipe
 
@@ -22,9 +22,9 @@ class ForecastTask(Task[ForecastRecipe, Series]):
     read_examples = staticmethod(data.read_examples)
     read_inputs = staticmethod(data.read_inputs)
     read_chunks = staticmethod(data.read_chunks)
-    evaluate = staticmethod(data.evaluate)
+    evaluate = staticmethod(scoring.evaluate)
     hold_out = staticmethod(data.hold_out)
-    plot = staticmethod(data.plot)
+    plot = staticmethod(scoring.plot)
 
     def tensor_inputs(self, recipe: ForecastRecipe) -> dict[str, str]:
         return {"values": "float64", "history": "float64"}

@@ -1,4 +1,4 @@
-"""A corpus's audio, read as it is needed, so that the corpus may be larger than memory."""
+"""Loading a corpus's audio on demand, so that the corpus may be larger than memory."""
 
 from collections.abc import Sequence
 
@@ -11,13 +11,15 @@ _KEPT_BYTES = 1 << 30
 
 
 class ClipAudio:
+    """The clips' samples by index. They are cached until the cache is full."""
+
     def __init__(self, clips: Sequence[Clip], hop: int) -> None:
         self._clips, self._hop = clips, hop
         self._kept: dict[int, Samples] = {}
         self._room = _KEPT_BYTES
 
     def __getitem__(self, index: int) -> Samples:
-        """In mono, at the model's rate."""
+        """Return a clip's samples in mono, at the model's rate."""
         if index in self._kept:
             return self._kept[index]
         recording = Recording(self._clips[index].audio())

@@ -1,4 +1,4 @@
-"""A recogniser's files: a manifest of clips to learn from or score on, and recordings to hear."""
+"""Reading a recogniser's files: manifests of transcribed clips, and recordings to transcribe."""
 
 import json
 import math
@@ -22,6 +22,8 @@ _TEXT_NAMES = "text", "sentence", "transcript", "transcription"
 
 
 class Clip(NamedTuple):
+    """One example: a recording, or a part of one, with its transcript."""
+
     path: str
     text: str
     rate: int
@@ -30,9 +32,11 @@ class Clip(NamedTuple):
 
     @property
     def seconds(self) -> float:
+        """The clip's duration."""
         return self.frames / self.rate
 
     def audio(self) -> Audio:
+        """Read the clip's audio from its file."""
         if self.start is None:
             return Audio.read(self.path)
         recording = _open(self.path)
@@ -45,7 +49,7 @@ def _open(path: str) -> Recording:
 
 
 def read_examples(source: str, recipe: TranscribeRecipe, *, training: bool = False) -> list[Clip]:
-    """Every file is opened now, so that a bad one is found before any training."""
+    """Read a manifest. Every audio file is opened, so that a bad one is found before training."""
     columns = {
         "audio": Column(_AUDIO_NAMES, recipe.audio_column),
         "text": Column(_TEXT_NAMES, recipe.text_column),
@@ -65,6 +69,7 @@ def read_examples(source: str, recipe: TranscribeRecipe, *, training: bool = Fal
 
 
 def _clip(path: str, text: str, offset: str, duration: str) -> Clip:
+    """Make a clip from a manifest row's cells. `offset` and `duration` may be empty."""
     recording = _open(path)
     form, frames = recording.format, recording.frames
     if frames is None:
@@ -79,6 +84,7 @@ def _clip(path: str, text: str, offset: str, duration: str) -> Clip:
 
 
 def _frames(seconds: str, rate: int) -> int:
+    """Parse a cell of seconds as a number of samples."""
     try:
         frames = float(seconds.replace(",", ".")) * rate
     except ValueError:
@@ -89,7 +95,7 @@ def _frames(seconds: str, rate: int) -> int:
 
 
 def pack(source: str, recipe: TranscribeRecipe, folder: str) -> Pack:
-    """The audio files, wherever they lie, and a new manifest that names them by number."""
+    """Gather an upload: the audio files, and a new manifest that names them by number."""
     clips, rows = read_examples(source, recipe), []
     paths = dict.fromkeys(clip.path for clip in clips)
     names = {path: f"{number // 1000}/{number}" for number, path in enumerate(paths)}
@@ -104,9 +110,11 @@ def pack(source: str, recipe: TranscribeRecipe, folder: str) -> Pack:
 
 
 def read_inputs(source: str, recipe: TranscribeRecipe) -> Iterator[Input]:
+    """Yield the recording at `source` as one input, to be read when it is sent."""
     yield Input(partial(Audio.read, source), lambda result: result.text + "\n")
 
 
 def evaluate(examples: Sequence[Clip], predict: Predict) -> Scores:
+    """Transcribe the clips, and score the text against their transcripts."""
     results = predict(clip.audio() for clip in examples)
     return transcript_scores([result.text for result in results], [clip.text for clip in examples])

@@ -1,4 +1,4 @@
-"""The recogniser's network, and the graphs that it is served as."""
+"""The recogniser's acoustic network, and the graphs that it is exported as."""
 
 from collections.abc import Callable, Iterable
 from typing import Any
@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from recurra.audio.codec import STEP_HOPS, SpeechCodec
 from recurra.audio.features import LogMel
-from recurra.export.spec import GraphSpec
+from recurra.export.spec import GraphSpec, sample_lengths
 from recurra.nn.layers import BoundedNorm, Dropout
 from recurra.nn.stack import RecurrentStack
 from recurra.nn.time_delay import TimeDelay
@@ -16,18 +16,22 @@ from recurra.tasks.transcribe.recipe import TranscribeRecipe
 
 _CHANNELS = 32, 40
 
+# Applies a time-delay layer: to a whole sequence, or to one step with the layer's state.
 Delay = Callable[[TimeDelay, Tensor], Tensor]
 
 
 def _neighbours(x: Tensor, stride: int) -> Tensor:
-    """[time, batch, bands, width] to [time, batch * fewer bands, 3 * width]."""
+    """Gather windows of three bands: [time, batch, bands, n] to [time, batch * windows, 3 * n]."""
     bands = torch.arange(x.shape[2], device=x.device).unfold(0, 3, stride)
     return x.index_select(2, bands.flatten()).reshape(x.shape[0], -1, 3 * x.shape[3])
 
 
 class FrontEnd(nn.Module):
-    """Time-delay layers. The first two see a few bands each and share their weights along
-    frequency, so a sound learned from one voice is known in a higher or lower one."""
+    """Four time-delay (TDNN) layers, which come before the recurrent ones.
+
+    The first two see a few bands each and share their weights along frequency, so a sound learned
+    from one voice is recognised in a higher or lower one.
+    """
 
     def __init__(self, mels: int, width: int, dropout: float) -> None:
         super().__init__()
@@ -58,7 +62,7 @@ class FrontEnd(nn.Module):
 
 
 class SpeechNetwork(nn.Module):
-    """The front end, then recurrent layers that each add to what came in.
+    """The CTC acoustic network: the front end, and then residual recurrent layers.
 
     With a look-ahead of k, the output at step t + k is about the audio of step t.
     """
@@ -76,8 +80,8 @@ class SpeechNetwork(nn.Module):
         self.stacks: Any = nn.ModuleList(stacks)
         self.norms: Any = nn.ModuleList(BoundedNorm(width) for _ in range(recipe.layers))
         self.dropout = Dropout(recipe.dropout)
-        # CTC settles on marking a word as soon as it ends, however long the network may wait. This
-        # layer starts as a plain delay, so the marks stay late, and gain from what follows them.
+        # CTC learns to spike as soon as a word ends, whatever look-ahead it has. This layer starts
+        # as a plain delay, so the spikes stay late, and can use the audio that follows them.
         self.review_steps = 0 if self.bidirectional else recipe.lookahead // 2
         self.review = TimeDelay(width, width, 1 + self.review_steps)
         self.review.start_as_delay()
@@ -88,7 +92,7 @@ class SpeechNetwork(nn.Module):
     def forward(
         self, x: Tensor, state: Tensor, lengths: Tensor, delay: Delay = TimeDelay.whole
     ) -> tuple[Tensor, Tensor]:
-        """What `logits` takes, and the recurrent layers' next state.
+        """Return the hidden sequence, which `logits` takes, and the recurrent layers' next state.
 
         x: [time, batch, STEP_HOPS * features]. A one-way network takes `state` and ignores
         `lengths`, and a bidirectional one does the reverse.
@@ -105,11 +109,13 @@ class SpeechNetwork(nn.Module):
         return self.dropout(y), torch.cat(parts, 1)
 
     def logits(self, y: Tensor, delay: Delay = TimeDelay.whole) -> Tensor:
-        return self.head.forward(
-            self.review_norm(delay(self.review, y)) if self.review_steps else y
-        )
+        """Return the units' logits from the hidden sequence, after the delaying `review` layer."""
+        y = self.review_norm(delay(self.review, y)) if self.review_steps else y
+        return self.head.forward(y)
 
     def graphs(self) -> dict[str, GraphSpec]:
+        """Describe the graphs to export: `features`, and either `step` or `whole`."""
+
         def frames(time: int, batch: int) -> tuple[Tensor]:
             # A click keeps each band's power from zero, where a logarithm magnifies rounding.
             noise = torch.randn(time * batch, self.features.length) / 100
@@ -120,17 +126,15 @@ class SpeechNetwork(nn.Module):
             return torch.randn(time, batch, STEP_HOPS * self.features.outputs) / 2
 
         def padded(time: int, batch: int) -> tuple[Tensor, Tensor]:
-            lengths = torch.randint(1, time + 1, (batch,), dtype=torch.int32)
-            lengths[batch // 2] = time
+            lengths = sample_lengths(time, batch)
             return inputs(time, batch), lengths
 
         def with_state(_: int, batch: int) -> tuple[Tensor, Tensor]:
             size = sum(self.front.state_sizes) + self.review.state_size + self.recurrent_size
             return inputs(1, batch), torch.rand(batch, size) * 2 - 1
 
-        graphs = {
-            "features": GraphSpec(self.features, {"frames": {0: "frames"}}, ["features"], frames)
-        }
+        features = GraphSpec(self.features, {"frames": {0: "frames"}}, ["features"], frames)
+        graphs = {"features": features}
         if self.bidirectional:
             axes = {"x": {0: "time", 1: "batch"}, "lengths": {0: "batch"}}
             return graphs | {"whole": GraphSpec(_Whole(self), axes, ["probabilities"], padded)}
@@ -139,6 +143,8 @@ class SpeechNetwork(nn.Module):
 
 
 class _Whole(nn.Module):
+    """The exported form of a bidirectional network, which takes a padded batch."""
+
     def __init__(self, network: SpeechNetwork) -> None:
         super().__init__()
         self.network = network
@@ -149,6 +155,11 @@ class _Whole(nn.Module):
 
 
 class _Step(nn.Module):
+    """The exported step of a unidirectional network.
+
+    Its state is each time-delay layer's past inputs, and then the recurrent state.
+    """
+
     def __init__(self, network: SpeechNetwork) -> None:
         super().__init__()
         self.network = network

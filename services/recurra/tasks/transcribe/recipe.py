@@ -7,6 +7,8 @@ from recurra.recipes.base import BoundedCell, Recipe
 
 
 class TranscribeRecipe(Recipe):
+    """The settings of the data, the network, training with its augmentation, and decoding."""
+
     audio_column: str = ""
     text_column: str = ""
     max_clip_s: float = Field(30.0, gt=0, le=120)

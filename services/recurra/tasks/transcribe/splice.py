@@ -1,8 +1,8 @@
-"""New utterances, made of words cut from the clips.
+"""Augmentation by splicing: new utterances, made of words cut from the clips.
 
-A small corpus is soon learned by heart, and each word is then known by its neighbours more than by
-its sound. Where the words begin is learned along the way: whenever the network spells a clip
-right, the times of its spikes are noted.
+A small corpus is soon memorised, and each word is then recognised by its neighbours more than by
+its sound. Word boundaries are learned along the way: whenever the network spells a clip correctly,
+the times of its CTC spikes are recorded.
 """
 
 from collections.abc import Sequence
@@ -20,21 +20,24 @@ _EARLIEST, _LATEST = 22, 2
 _SHORTEST_HOPS = 8
 
 
-def level(samples: Samples) -> float:
+def peak(samples: Samples) -> float:
+    """Return the largest absolute sample, with a floor so that it can be divided by."""
     return max(float(np.abs(samples).max(initial=0)), 1e-3)
 
 
 class Splicer:
+    """Finds word boundaries in the training clips, and joins their words in new orders."""
+
     def __init__(self, audio: ClipAudio, words: Sequence[list[str]], hop: int) -> None:
         self._audio, self._words, self._hop = audio, words, hop
         self._firsts = np.cumsum([0, *map(len, words)])
         self._sources = [clip for clip, some in enumerate(words) if len(some) > 1]
         self.size = int(self._firsts[-1])
-        """Of `starts`, which has the hop at which each word of each clip begins. Until a clip has
-        been heard right, its words all have 0."""
+        """The length of `starts`: the caller's table of the hop at which each word of each clip
+        begins. Until a clip has been aligned, its words all have 0."""
 
-    def note(self, starts: Tensor, clip: int, spikes: NDArray[np.int64]) -> None:
-        """`spikes` has the hop of each word's first unit."""
+    def align(self, starts: Tensor, clip: int, spikes: NDArray[np.int64]) -> None:
+        """Write a clip's word boundaries into `starts`, given the hop of each word's first spike."""
         samples = self._audio[clip]
         hops = samples[: len(samples) // self._hop * self._hop].reshape(-1, self._hop)
         if len(hops) <= _SHORTEST_HOPS * len(spikes):
@@ -48,15 +51,20 @@ class Splicer:
             cuts.append(first + int(loudness[first : max(first + 1, spike - _LATEST)].argmin()))
         starts[self._firsts[clip] : self._firsts[clip + 1]] = starts.new_tensor(cuts)
 
-    def make(
-        self, starts: Tensor, like: int, speed_hop: int, room: int, rng: np.random.Generator
+    def splice(
+        self, starts: Tensor, replaced: int, speed_hop: int, room: int, rng: np.random.Generator
     ) -> tuple[Samples, list[str]] | None:
-        """At most `room` samples, in place of the clip `like`, which gives some of the pieces."""
-        if len(self._words[like]) < 2:
+        """Return a new utterance of at most `room` samples with its words, or None on failure.
+
+        It stands in for the clip `replaced`, from which about a quarter of its pieces are drawn.
+        """
+        if len(self._words[replaced]) < 2:
             return None
         pieces, words, misses = [], list[str](), 0
         while misses < _TRIES and room > 25 * self._hop:
-            clip = like if rng.random() < 0.25 else self._sources[rng.integers(len(self._sources))]
+            clip = (
+                replaced if rng.random() < 0.25 else self._sources[rng.integers(len(self._sources))]
+            )
             cuts = starts[self._firsts[clip] : self._firsts[clip + 1]].tolist()
             first = int(rng.integers(len(cuts)))
             last = first + int(rng.integers(1, 3))
@@ -64,10 +72,9 @@ class Splicer:
                 misses += 1
                 continue
             samples = self._audio[clip]
-            part = samples[
-                cuts[first] * self._hop : cuts[last] * self._hop if cuts[last:] else None
-            ]
-            part = resample(part / np.float32(level(samples)), speed_hop, self._hop)
+            end = cuts[last] * self._hop if cuts[last:] else None
+            part = samples[cuts[first] * self._hop : end]
+            part = resample(part / np.float32(peak(samples)), speed_hop, self._hop)
             if len(part) > room:
                 misses += _TRIES // 3
                 continue

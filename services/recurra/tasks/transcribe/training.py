@@ -1,4 +1,4 @@
-"""The recogniser's side of training: batches, CTC loss and dev score."""
+"""Training a recogniser: batches, the CTC loss and the dev score."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -6,7 +6,6 @@ from itertools import chain
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor, nn
 from torch.nn.functional import ctc_loss, pad
 from torch.nn.utils.rnn import pad_sequence
@@ -17,7 +16,8 @@ from recurra.core.errors import BadInput
 from recurra.export.spec import GraphSpec
 from recurra.metrics.likelihood import WORD_PROBABILITY
 from recurra.nn.batching import length_buckets
-from recurra.tasks.transcribe.augment import Augmenter, Row, Said, lay_out
+from recurra.runtime.session import Array
+from recurra.tasks.transcribe.augment import Augmenter, Label, Row, lay_out
 from recurra.tasks.transcribe.clips import ClipAudio
 from recurra.tasks.transcribe.data import Clip
 from recurra.tasks.transcribe.network import SpeechNetwork
@@ -27,26 +27,28 @@ from recurra.text.spacing import words_of
 _WORD_CLASSES = 1000  # the commonest words; all others share one class
 _MAX_DEV_CLIPS = 1000  # for choosing the epoch; the published score takes them all
 _CARRIED_ROWS = 64
-_FRESH_SHARE = 0.4
+_FRESH_PROBABILITY = 0.4
 
 
-class _Trained(nn.Module):
-    """The network with what only training needs."""
+class _TrainingNetwork(nn.Module):
+    """The network, with the auxiliary word classifier and the buffers that training needs."""
 
     carried: Tensor
     word_starts: Tensor
 
-    def __init__(self, recipe: TranscribeRecipe, by: SpeechCodec, words: int) -> None:
+    def __init__(self, recipe: TranscribeRecipe, speech_codec: SpeechCodec, words: int) -> None:
         super().__init__()
-        self.speech = SpeechNetwork(recipe, by)
-        self.word_head = nn.Linear(recipe.hidden, min(len(by.words), _WORD_CLASSES) + 2)
+        self.speech = SpeechNetwork(recipe, speech_codec)
+        self.word_head = nn.Linear(recipe.hidden, min(len(speech_codec.words), _WORD_CLASSES) + 2)
         # Rows start from states that earlier rows ended in, so the network learns to run for
-        # hours. As buffers, these and the splicer's notes are in every checkpoint.
+        # hours. As buffers, these and the splicer's word boundaries are in every checkpoint.
         self.register_buffer("carried", torch.zeros(_CARRIED_ROWS, self.speech.recurrent_size))
         self.register_buffer("word_starts", torch.zeros(words, dtype=torch.int16))
 
 
 class TranscribeTraining:
+    """A recogniser with its training data, as the training loop drives it."""
+
     dev_metric = WORD_PROBABILITY
 
     def __init__(
@@ -67,19 +69,20 @@ class TranscribeTraining:
         rate = recipe.sample_rate or (16_000 if wide else 8000)
         words = chain.from_iterable(self._words)
         if base:
-            self.codec = by = SpeechCodec.from_bytes(base[codec.FILE]).with_words(words)
+            self.codec = SpeechCodec.from_bytes(base[codec.FILE]).with_words(words)
         else:
-            self.codec = by = SpeechCodec.fit(words, rate)
+            self.codec = SpeechCodec.fit(words, rate)
+        hop, vocabulary = self.codec.hop, self.codec.words
         self._language = ngram.count(self._words, base[ngram.FILE] if base else b"{}")
-        self._classes = {word: n for n, word in enumerate(by.words[:_WORD_CLASSES], 2)}
+        self._classes = {word: n for n, word in enumerate(vocabulary[:_WORD_CLASSES], 2)}
         self._seconds = np.array([clip.seconds for clip in kept])
-        self._augmenter = Augmenter(ClipAudio(kept, by.hop), self._words, by.hop, recipe)
+        self._augmenter = Augmenter(ClipAudio(kept, hop), self._words, hop, recipe)
         self._dev = dev[:_MAX_DEV_CLIPS]
-        self._dev_audio = ClipAudio(self._dev, by.hop)
-        self.network = _Trained(recipe, by, self._augmenter.splicer.size)
+        self._dev_audio = ClipAudio(self._dev, hop)
+        self.network = _TrainingNetwork(recipe, self.codec, self._augmenter.splicer.size)
         self.summary = (
-            f"{self._seconds.sum() / 60:,.1f} minutes, heard at {by.sample_rate} Hz; "
-            f"{len(by.words):,} distinct words; "
+            f"{self._seconds.sum() / 60:,.1f} minutes, heard at {self.codec.sample_rate} Hz; "
+            f"{len(vocabulary):,} distinct words; "
             f"{len(train) - len(kept):,} clips left out as longer than max_clip_s"
         )
 
@@ -87,11 +90,13 @@ class TranscribeTraining:
         return lay_out(self._seconds, self.codec.hop, self._recipe, rng)
 
     def loss(self, batch: list[Row], device: torch.device) -> Tensor:
+        """Return the CTC loss over units, plus the weighted one over words, for each word."""
         recipe, trained = self._recipe, self.network
-        waves, said = self._augmenter.waves(batch, trained.word_starts)
-        y = self._heard(torch.from_numpy(waves).to(device))
+        waves, labels = self._augmenter.waves(batch, trained.word_starts)
+        y = self._encode(torch.from_numpy(waves).to(device))
         scores = trained.speech.logits(y)[recipe.lookahead :].float().log_softmax(-1)
-        # The words are judged before the review, which holds the marks to their place.
+        # The auxiliary word-level loss reads the hidden sequence before the `review` layer delays
+        # it. That pins the spikes there, so the network cannot learn to cancel the delay.
         y = y[recipe.lookahead - trained.speech.review_steps :][: len(scores)]
         # Each clip's words must come out in its own stretch of the row, and none in a pause.
         stretches, transcripts = [], []
@@ -100,61 +105,58 @@ class TranscribeTraining:
             for start, end in zip([0, *ends], [*ends, length], strict=True):
                 steps = torch.arange(start, max(end, start + 1)).clamp(max=len(y) - 1)
                 stretches.append(steps * y.shape[1] + row)
-            transcripts += [*(one.words for one in said[row]), []]
-        places, lengths = pad_sequence(stretches).to(device), list(map(len, stretches))
-        total = _ctc(scores, places, lengths, list(map(self._units, transcripts)))
+            transcripts += [*(one.words for one in labels[row]), []]
+        indices, lengths = pad_sequence(stretches).to(device), list(map(len, stretches))
+        total = _ctc(scores, indices, lengths, list(map(self._units, transcripts)))
         if recipe.splicing:
-            self._note_words(batch, said, scores.argmax(-1).cpu().numpy())
+            self._align_words(batch, labels, scores.argmax(-1).cpu().numpy())
         if recipe.word_loss:
             words = [[self._classes.get(word, 1) for word in one] for one in transcripts]
             word_scores = trained.word_head(y).float().log_softmax(-1)
-            total += recipe.word_loss * _ctc(word_scores, places, lengths, words)
+            total += recipe.word_loss * _ctc(word_scores, indices, lengths, words)
         return total / max(1, sum(map(len, transcripts)))
 
-    def _note_words(
-        self, batch: list[Row], said: list[list[Said]], best: NDArray[np.int64]
-    ) -> None:
-        """Tell the splicer of each clip whose likeliest units, `best`, are its transcript's."""
-        for row, contents, units in zip(batch, said, best.T, strict=True):
+    def _align_words(self, batch: list[Row], labels: list[list[Label]], best: Array) -> None:
+        """Give the splicer the spike times of each clip whose greedy path, `best`, is correct."""
+        for row, contents, units in zip(batch, labels, best.T, strict=True):
             spikes, since = np.flatnonzero((units != np.r_[0, units[:-1]]) & (units > 0)), 0
-            for (clip, speed_hop, start, steps), (words, offset) in zip(
-                row.clips, contents, strict=True
-            ):
+            for placement, (words, offset) in zip(row.clips, contents, strict=True):
+                clip, speed_hop, start, steps = placement
                 own, since = spikes[(spikes >= since) & (spikes < start + steps)], start + steps
                 if offset is not None and words[1:] and units[own].tolist() == self._units(words):
                     firsts = own[[chr(unit) in self.codec.word_starts for unit in units[own]]]
                     hops = (firsts * STEP_HOPS - offset) * speed_hop // self.codec.hop
-                    self._augmenter.splicer.note(self.network.word_starts, clip, hops)
+                    self._augmenter.splicer.align(self.network.word_starts, clip, hops)
 
-    def _heard(self, waves: Tensor) -> Tensor:
-        """[steps and look-ahead, rows, hidden]"""
+    def _encode(self, waves: Tensor) -> Tensor:
+        """Run the network on augmented features, giving [steps and look-ahead, rows, hidden]."""
         trained, augmenter, rows = self.network, self._augmenter, len(waves)
         features, device = trained.speech.features, waves.device
         with torch.no_grad(), torch.autocast(device.type, enabled=False):
             power = features.power(self._frames(waves))
-            x = _by_step(augmenter.masked(features.compress(augmenter.tone(power))))
+            x = _by_step(augmenter.masked(features.compress(augmenter.equalised(power))))
         state = trained.carried[torch.arange(rows) % _CARRIED_ROWS]
-        state = state * (torch.rand(rows, 1, device=device) > _FRESH_SHARE)
+        state = state * (torch.rand(rows, 1, device=device) > _FRESH_PROBABILITY)
         y, state = trained.speech.forward(x, state, torch.full((rows,), len(x), device=device))
         trained.carried = torch.cat([state.detach().float(), trained.carried])[:_CARRIED_ROWS]
         return y
 
     def dev_score(self, device: torch.device) -> float:
-        """The probability given to a word of the transcripts, as a geometric mean, in percent."""
+        """Return the geometric mean probability of a word of the dev transcripts, in percent."""
         loss, count = 0.0, 0
         steps = np.array([math.ceil(clip.seconds / STEP_S) + 1 for clip in self._dev])
         for rows in length_buckets(steps, 6000, np.random.default_rng(0)):
             waves = pad_sequence([torch.tensor(self._dev_audio[row]) for row in rows], True)
             logits = self.logits(waves.to(device), torch.tensor(steps[rows]).to(device))
-            places = torch.arange(len(logits) * len(rows), device=device).view(-1, len(rows))
+            indices = torch.arange(len(logits) * len(rows), device=device).view(-1, len(rows))
             transcripts = [words_of(self._dev[row].text) for row in rows]
             units = list(map(self._units, transcripts))
-            loss += float(_ctc(logits.log_softmax(-1), places, steps[rows].tolist(), units))
+            loss += float(_ctc(logits.log_softmax(-1), indices, steps[rows].tolist(), units))
             count += sum(map(len, transcripts))
         return 100 * math.exp(-loss / max(1, count))
 
     def logits(self, waves: Tensor, steps: Tensor) -> Tensor:
-        """[steps, rows, units], for waves that are heard as whole streams are."""
+        """Return [steps, rows, units] for waves that are padded and run as served streams are."""
         speech, hop, lengths = self.network.speech, self.codec.hop, steps + self._recipe.lookahead
         after = int(lengths.max()) * STEP_HOPS * hop - waves.shape[1]
         (x,) = speech.features(self._frames(pad(waves, ((FRAME_HOPS - 1) * hop, after))))
@@ -171,6 +173,7 @@ class TranscribeTraining:
         return waves.unfold(1, FRAME_HOPS * self.codec.hop, self.codec.hop)
 
     def _units(self, words: list[str]) -> list[int]:
+        """Return the CTC targets of some words, leaving out any that cannot be spelled."""
         return [ord(unit) for word in words for unit in self.codec.spell(word) or ""]
 
 
@@ -179,12 +182,14 @@ def _by_step(features: Tensor) -> Tensor:
     return features.view(len(features), -1, STEP_HOPS * features.shape[2]).transpose(0, 1)
 
 
-def _ctc(scores: Tensor, places: Tensor, lengths: list[int], targets: list[list[int]]) -> Tensor:
-    """The summed loss. `places` is [time, targets], and picks each one's steps from `scores`,
-    which is [steps, rows, classes], as if that were flat."""
-    scores = scores.flatten(0, 1).index_select(0, places.flatten())
+def _ctc(scores: Tensor, indices: Tensor, lengths: list[int], targets: list[list[int]]) -> Tensor:
+    """Return the summed CTC loss of several stretches of `scores`, which is [steps, rows, classes].
+
+    `indices` is [time, targets], and picks each stretch's steps from the first two axes, flattened.
+    """
+    scores = scores.flatten(0, 1).index_select(0, indices.flatten())
     return ctc_loss(
-        scores.view(*places.shape, -1),
+        scores.view(*indices.shape, -1),
         torch.tensor(list(chain.from_iterable(targets)), dtype=torch.long, device=scores.device),
         torch.tensor(lengths),
         torch.tensor(list(map(len, targets))),
