@@ -48,9 +48,7 @@ class _Step(nn.Module):
     def best(
         self, ids: Tensor, state: Tensor, count: int, memory: Memory | None
     ) -> tuple[Tensor, ...]:
-        """Run one decoder step, and return the top `count` log probabilities, their ids and the
-        state.
-        """
+        """Run one step. Return the top `count` log probabilities, their ids, and the state."""
         y, state = self.decoder(ids.unsqueeze(0), state, memory)
         scores, best = self.decoder.head(y).squeeze(0).log_softmax(-1).topk(count)
         return scores, best, state

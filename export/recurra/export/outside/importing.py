@@ -144,7 +144,7 @@ def _port(name: str, value: Array, axis: int | None) -> Port:
 
 
 def _batched_ports(graph: Graph, trial: _Trial) -> list[Port]:
-    """Describe the outputs for batching. Raise unless each has one axis that grows with the batch."""
+    """Describe the outputs for batching. Raise unless just one axis of each grows with it."""
     roles, ports = trial.roles, []
     if any(port.batch_axis is None for port in (*roles.sent, *roles.state, *roles.controls)):
         raise ValueError("an input has no batch axis")

@@ -106,7 +106,7 @@ class Recurrences:
         return flow.operands([one for node in products for one in node.inputs], _LAYERS) - {past}
 
     def has_unrolled_cell(self) -> bool:
-        """Return whether the graph has a cell that is made of plain nodes, and not a recurrent one."""
+        """Return whether the graph has a cell made of plain nodes, and not a recurrent one."""
         flow = self.flow
         updates = [node for node in flow.nodes if self._adds_candidate(node)]
         gated = [step for node in updates for step in self._gated(node)]
@@ -119,7 +119,7 @@ class Recurrences:
         return len(weights) > len(set(weights))
 
     def _adds_candidate(self, node: Node) -> bool:
-        """Return whether the node is a sum with a cell's candidate, `tanh(…)`, as a term or factor."""
+        """Return whether the node is a sum with a cell's `tanh(…)` as a term or a factor."""
         flow, terms = self.flow, node.inputs if node.operator == "Add" else []
         factors = [x for term in terms for mul in flow.made_by(term, {"Mul"}) for x in mul.inputs]
         return any(flow.made_by(one, {"Tanh"}) for one in [*terms, *factors])

@@ -95,7 +95,7 @@ def run_original(graph: Graph, roles: Roles, chunks: Chunks) -> list[dict[str, A
 
 
 def run_wrapped(graph: Graph, roles: Roles, chunks: Chunks) -> list[Array]:
-    """Step the wrapped model through the chunks, and return each output as [steps, streams, ...]."""
+    """Step the wrapped model through the chunks. Return each output as [steps, streams, ...]."""
     names, steps = [f"y{number}" for number in range(len(roles.outputs))], []
     state = {}
     if roles.stateful:

@@ -22,7 +22,7 @@ _LAST = np.iinfo(np.int64).max
 
 
 def wrap(inner: onnx.ModelProto, roles: Roles, outputs: list[Port]) -> onnx.ModelProto:
-    """Return the model in the served form. `outputs` describes all of its outputs, the state's too."""
+    """Return the model in the served form. `outputs` describes every output, the state's too."""
     model = onnx.ModelProto()
     model.CopyFrom(inner)
     _add_prefix(model.graph)

@@ -21,7 +21,7 @@ def fit_preprocessing(
     columns, classes = train[0].columns, sorted({one.label for one in train})
     if dev[0].columns != columns:
         raise BadInput(f"the dev file's columns must be {', '.join(columns)}, in that order")
-    mean, scale = fit_scale([row for one in train for row in one.rows], columns)
+    mean, scale = fit_scale(np.concatenate([one.rows for one in train]), columns)
     fitted = Fitted(columns=columns, mean=mean, scale=scale, classes=classes)
     return recipe.model_copy(update={"fitted": fitted}), train, dev
 
@@ -48,7 +48,7 @@ class SeriesClassifyTraining(ClassifierTraining):
         scaling, width = Scaling(fitted.columns, fitted.mean, fitted.scale), 2 * len(fitted.columns)
         self._train, self._dev = (
             EncodedSequences(
-                [torch.from_numpy(scaling.scaled(np.array(one.rows))) for one in part],
+                [torch.from_numpy(scaling.scaled(np.asarray(one.rows))) for one in part],
                 [one.label for one in part],
                 fitted.classes,
                 recipe,

@@ -37,7 +37,7 @@ class Splicer:
         begins. Until a clip has been aligned, its words all have 0."""
 
     def align(self, starts: Tensor, clip: int, spikes: NDArray[np.int64]) -> None:
-        """Write a clip's word boundaries into `starts`, given the hop of each word's first spike."""
+        """Write a clip's word boundaries into `starts`, from each word's first spike, in hops."""
         samples = self._audio[clip]
         hops = samples[: len(samples) // self._hop * self._hop].reshape(-1, self._hop)
         if len(hops) <= _SHORTEST_HOPS * len(spikes):
