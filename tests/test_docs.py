@@ -5,6 +5,8 @@ import re
 import shlex
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -94,11 +96,13 @@ def test_the_docs_commands_that_need_only_the_starters_run():
     lines = [line for line in lines if line.startswith("echo") or "examples/" in line]
     assert len(lines) >= 4
     path = f"{Path(sys.executable).parent}:{os.environ['PATH']}"
-    for line in dict.fromkeys(lines):
-        done = subprocess.run(
-            line, shell=True, cwd=ROOT, capture_output=True, env=os.environ | {"PATH": path}
-        )
-        assert (done.returncode, bool(done.stdout), done.stderr) == (0, True, b""), line
+    run = partial(
+        subprocess.run, shell=True, cwd=ROOT, capture_output=True, env=os.environ | {"PATH": path}
+    )
+    with ThreadPoolExecutor(3) as pool:  # some stream audio at the pace of speech
+        results = list(pool.map(run, dict.fromkeys(lines)))
+    for done in results:
+        assert (done.returncode, bool(done.stdout), done.stderr) == (0, True, b""), done.args
 
 
 def test_every_link_in_the_docs_leads_somewhere():
