@@ -414,7 +414,7 @@ class Rig:
         text_recipe.TextRecipe(vectors=str(path)).resolved()
 
     def upload(self, size):
-        draft, folder = uploads.Draft(self.folder, 100), random.random()
+        draft, folder = uploads.PartialUpload(self.folder, 100), random.random()
         for number in range(size):
             draft.add(f"{folder}/{number}", b"")
         draft.close()
@@ -533,14 +533,14 @@ REFUSED = {
     "Pixels of an image": (limits.MAX_IMAGE_PIXELS, lambda _, n: pixels.opened(png(n)), lambda r, n: r.lowered(pixels, "MAX_IMAGE_PIXELS", n, lambda m: r.local.predict("caption", Image(png(m))))),
     "Size of all of these that one model holds unanswered": (limits.MAX_UNANSWERED_SIZE, lambda r, n: r.lowered(documents, "MAX_UNANSWERED_SIZE", n, r.unanswered)),
     "Gigabytes of an upload": (option(trainer, "max_upload_gb"), Rig.upload_gigabytes),
-    "Files of an upload": (uploads._MOST_FILES, lambda r, n: r.lowered(uploads, "_MOST_FILES", n, r.upload)),
-    "Unfinished jobs": (queue._MOST_WAITING, lambda r, n: r.lowered(queue, "_MOST_WAITING", n, r.jobs)),
+    "Files of an upload": (uploads._MAX_FILES, lambda r, n: r.lowered(uploads, "_MAX_FILES", n, r.upload)),
+    "Unfinished jobs": (queue._MAX_UNFINISHED, lambda r, n: r.lowered(queue, "_MAX_UNFINISHED", n, r.jobs)),
     "Seconds that a download brings nothing": (downloads.STALL_LIMIT_S, Rig.stalled_download),
     "Classes of a classifier": (classify._MAX_CLASSES, lambda r, n: r.prepare("classify", "text,label\n" + "".join(f"a,c{label}\n" for label in range(n)) * 2)),
     "Code points of a class's name": (classify_data._MAX_LABEL_CHARS, lambda r, n: r.prepare("classify", f"text,label\na,b\nc,{'d' * n}")),
-    "Labels of trees": (tree._MOST_LABELS, lambda r, n: r.prepare("tree", "\n".join(f"({label} a)" for label in range(n)))),
-    "Classes of graphs or nodes": (graph._MOST_CLASSES, lambda r, n: r.graphs(n, 2)),
-    "Features of a node or edge": (features._MOST_NUMBERS, lambda r, n: r.graphs(2, n)),
+    "Labels of trees": (tree._MAX_LABELS, lambda r, n: r.prepare("tree", "\n".join(f"({label} a)" for label in range(n)))),
+    "Classes of graphs or nodes": (graph._MAX_CLASSES, lambda r, n: r.graphs(n, 2)),
+    "Features of a node or edge": (features._MAX_FEATURES, lambda r, n: r.graphs(2, n)),
     "Columns of a series": (tables._MOST_COLUMNS, lambda r, n: r.prepare("forecast", "".join(",".join([str(row)] * n) + "\n" for row in range(4)))),
     "Sensitivities of a model that adapts": (backbones.MOST_SENSITIVITIES, Rig.sensitivities),
     "Width of word vectors": (text_recipe._MAX_EMBEDDING, Rig.vectors),
@@ -557,7 +557,7 @@ HANDLED = {
     "Code points of a line to score": (lines.LONGEST, lambda r, n: r.splits(r.local, "generate", "x" * n, score_only=True)),
     "Steps of 40 ms in an utterance": (MAX_UTTERANCE_STEPS, Rig.ends_utterance),
     "Days that a failed job's run is kept for `recurra jobs retry`, and then deleted": (runs._KEPT_S / (24 * 3600), Rig.drops_run),
-    "Deaths of one job's process": (runner._MOST_CRASHES, Rig.gives_up),
+    "Deaths of one job's process": (runner._MAX_CRASHES, Rig.gives_up),
 }  # fmt: skip
 
 

@@ -433,10 +433,9 @@ def test_a_wait_policy_that_the_user_chose_is_left_alone(chosen):
     assert {key: seen[key] for key in seen.keys() & WAIT_VARIABLES} == chosen
 
 
-@pytest.mark.parametrize("number", range(1, FORMAT + 1))
-def test_a_queue_of_every_format_opens_whole_and_a_newer_one_is_refused(tmp_path, number):
+def test_a_released_queue_opens_whole_and_a_newer_one_is_refused(tmp_path):
     with closing(sqlite3.connect(path := tmp_path / "jobs.sqlite")) as database:
-        database.executescript((ROOT / f"tests/formats/queue-{number}.sql").read_text())
+        database.executescript((ROOT / "tests/formats/queue-2.sql").read_text())
         with closing(Queue(path)) as queue:
             assert [(job.state, job.model) for job in queue.latest()] == [
                 ("succeeded", "m@1"),
@@ -444,7 +443,7 @@ def test_a_queue_of_every_format_opens_whole_and_a_newer_one_is_refused(tmp_path
             ]
             assert (queue.messages(1, 0), queue.plan(2).recipe) == (["epoch 1"], {"epochs": 2})
             queue.add_point(2, "loss", 0.5, 3)
-            assert queue.points(1) == [("score", 1, 90)] * (number > 1)
+            assert queue.points(1) == [("score", 1, 90)]
         database.execute(f"PRAGMA user_version = {FORMAT + 1}")
     with pytest.raises(errors.SetupError, match="upgrade Recurra"):
         Queue(path)

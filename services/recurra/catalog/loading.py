@@ -1,4 +1,4 @@
-"""From a stored version to a model that the engine can run."""
+"""Loading a stored model version into a form that the engine can run."""
 
 from dataclasses import replace
 
@@ -18,6 +18,7 @@ from recurra.tasks.describe import with_kinds
 
 
 def load_model(name: str, version: int, bundle: Bundle, device: Device, limits: Limits) -> Model:
+    """Build the version's pipeline and state arena on `device`, or raise `DamagedModel`."""
     info = describe(name, version, bundle.manifest)
     loader = Loader(bundle, device)
     try:

@@ -1,4 +1,4 @@
-"""`recurra eval`."""
+"""`recurra eval`: score a model on a labelled file."""
 
 from functools import partial
 from typing import Annotated
@@ -38,31 +38,29 @@ def command(
     decoding = options.with_lists(Decoding(beam, boost=boost), phrases, phrase_file, vocabulary)
     with options.predictor(store, server, device, float_only) as predictor:
         info = predictor.model(name)
-        data = tasks.get(info.task)
+        task = tasks.get(info.task)
         recipe = check_recipe(
-            data.recipe_class, {**info.recipe, "encoding": encoding}, overrides or ()
+            task.recipe_class, {**info.recipe, "encoding": encoding}, overrides or ()
         )
-        examples = data.read_examples(file, recipe)
+        examples = task.read_examples(file, recipe)
         predict = partial(predictor.predict_many, info.reference, decoding=decoding)
-        if plot and not data.can_plot:
+        if plot and not task.can_plot:
             raise BadInput(
                 f"--plot is for forecasters, and {info.reference} is a {info.task} model"
             )
         try:
-            scores = data.evaluate(examples, predict)
+            scores = task.evaluate(examples, predict)
         except RecurraError as error:
             if error.index is None:
                 raise
             raise type(error)(f"{file}: {error}") from None
         if plot:
-            data.plot(examples, predict, plot)
+            task.plot(examples, predict, plot)
     report = {**scores, "model": info.reference, "precision": info.precision}
     if as_json:
         print(json_line(report))
         return
     for key, value in report.items():
-        print(
-            f"{key}: {value:{'.2f' if abs(value) >= 10 else '.4g'}}"
-            if isinstance(value, float)
-            else f"{key}: {value}"
-        )
+        if isinstance(value, float):
+            value = format(value, ".2f" if abs(value) >= 10 else ".4g")
+        print(f"{key}: {value}")

@@ -1,4 +1,4 @@
-"""`recurra gradients`."""
+"""`recurra gradients`: print or plot a model's gradient flow through time."""
 
 from typing import Annotated
 

@@ -1,4 +1,4 @@
-"""`recurra train`."""
+"""`recurra train`: train a model in this process, or submit the job to a trainer."""
 
 import re
 from typing import TYPE_CHECKING, Annotated
@@ -12,8 +12,8 @@ if TYPE_CHECKING:
     from recurra.api.jobs import JobSpec
     from recurra.client.trainer import Trainer
 
-_ON_THE_TRAINER = "data:"
-_READING = re.compile(r"\s*(\w+_columns?|\w+_folder|encoding)\s*=")
+_ON_THE_TRAINER = "data:"  # the prefix of a path within the trainer's data folder
+_READER_SETTING = re.compile(r"\s*(\w+_columns?|\w+_folder|encoding)\s*=")
 
 
 def command(
@@ -68,7 +68,7 @@ def command(
     if server is None:
         if detach:
             raise BadInput("--detach needs --server")
-        _here(spec, store, device)
+        _train_locally(spec, store, device)
         return
     if device != "auto":
         raise BadInput("with --server, the trainer chooses --device")
@@ -76,14 +76,15 @@ def command(
     from recurra.client.trainer import Trainer
 
     with Trainer(server) as trainer:
-        job = trainer.submit(_sent(spec, trainer))
+        job = trainer.submit(_upload_files(spec, trainer))
         if detach:
             print(job.id)
         else:
             follow(trainer, job.id)
 
 
-def _here(spec: "JobSpec", root: str, device: str) -> None:
+def _train_locally(spec: "JobSpec", root: str, device: str) -> None:
+    """Train in this process with a progress bar, and print the published NAME@VERSION."""
     from recurra.cli.progress import ProgressBar
     from recurra.recipes.base import read_values
     from recurra.store.store import Store
@@ -109,33 +110,36 @@ def _here(spec: "JobSpec", root: str, device: str) -> None:
         print(info.reference)
 
 
-def _sent(spec: "JobSpec", trainer: "Trainer") -> "JobSpec":
-    """The job as the trainer can read it, once its files are there."""
+def _upload_files(spec: "JobSpec", trainer: "Trainer") -> "JobSpec":
+    """Upload the job's files, and return the job with the paths that the trainer reads.
+
+    A local recipe file is sent as overrides.
+    """
     from recurra import tasks
     from recurra.recipes.base import check_recipe, read_values
     from recurra.tasks.base import Pack
 
     values = read_values(spec.task, spec.recipe) if spec.recipe else {}
     overrides = [*(f"{key}={value}" for key, value in values.items()), *spec.overrides]
-    spec, data = spec._replace(recipe="", overrides=overrides), tasks.get(spec.task)
+    spec, task = spec._replace(recipe="", overrides=overrides), tasks.get(spec.task)
     # Only the trainer knows a base's recipe. What matters here is how the files are read.
-    reading = [one for one in overrides if not spec.base or _READING.match(one)]
-    recipe = check_recipe(data.recipe_class, {}, reading)
+    reading = [one for one in overrides if not spec.base or _READER_SETTING.match(one)]
+    recipe = check_recipe(task.recipe_class, {}, reading)
     sources = {"train": spec.train} | ({"dev": spec.dev} if spec.dev else {}) | recipe.files
-    there = [source.startswith(_ON_THE_TRAINER) for source in sources.values()]
-    if all(there):
+    on_trainer = [source.startswith(_ON_THE_TRAINER) for source in sources.values()]
+    if all(on_trainer):
         names = {key: source.removeprefix(_ON_THE_TRAINER) for key, source in sources.items()}
-    elif any(there):
+    elif any(on_trainer):
         raise BadInput("a job's files must all be on the trainer, or all be uploaded")
     else:
         packs = {
-            key: Pack.of([source], key) if key in recipe.files else data.pack(source, recipe, key)
+            key: Pack.of([source], key) if key in recipe.files else task.pack(source, recipe, key)
             for key, source in sources.items()
         }
         names = {key: pack.source for key, pack in packs.items()}
         overrides += packs["train"].overrides
         if not spec.base:
-            packs["start"] = data.pack_pretrained(recipe)
+            packs["start"] = task.pack_pretrained(recipe)
             overrides += packs["start"].overrides
         spec = spec._replace(upload=trainer.upload(f for p in packs.values() for f in p.files))
     overrides += [f"{key}={names[key]}" for key in recipe.files]

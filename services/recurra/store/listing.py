@@ -9,32 +9,33 @@ from recurra.store.store import Store
 
 
 def describe(name: str, version: int, manifest: Manifest) -> ModelInfo:
+    """Return the description of a version, from its manifest alone."""
     shared = manifest.model_dump(include={"task", "scores", "recipe", "credit", "license"})
     return ModelInfo(name, version, **shared)
 
 
 def list_models(store: Store) -> list[ModelInfo]:
-    """Each model's live version. One that cannot be read is listed with the reason."""
+    """Describe each model's live version. One that cannot be read is listed with the reason."""
     listed = []
     for name in store.names():
         try:
-            listed.append(_described(store, *store.resolve(name)))
+            listed.append(_describe_stored(store, *store.resolve(name)))
         except (DamagedModel, UnknownModel) as error:
             listed.append(ModelInfo(name, problem=str(error)))
     return listed
 
 
 def list_versions(store: Store) -> Iterator[tuple[ModelInfo, bool]]:
-    """Every version, with whether it is live."""
+    """Yield every version's description, with whether it is the live one."""
     for live in list_models(store):
         versions = store.versions(live.name)
         if live.version not in versions and store.backend.has(f"{live.name}/live"):
             yield live, True
         for version in versions:
-            yield _described(store, live.name, version), version == live.version
+            yield _describe_stored(store, live.name, version), version == live.version
 
 
-def _described(store: Store, name: str, version: int) -> ModelInfo:
+def _describe_stored(store: Store, name: str, version: int) -> ModelInfo:
     try:
         return describe(name, version, store.manifest(name, version))
     except DamagedModel as error:

@@ -76,7 +76,7 @@ class ClassifierTraining:
         if len(counts) > min(_MAX_CLASSES, max(10, 0.8 * len(labels))):
             raise BadInput(
                 f"the file has {len(counts):,} classes for {len(labels):,} examples; name the "
-                "correct column with --set label_column=..."
+                "right column with --set label_column=..."
             )
         shown = [f"{label} ({count:,})" for label, count in counts.most_common(20)]
         self.summary = f"{len(counts)} classes: {', '.join(shown)}" + " ..." * (len(counts) > 20)

@@ -1,4 +1,4 @@
-"""From a user's files to a published model, for any task."""
+"""Training any task: from a user's files to a published model."""
 
 import os
 

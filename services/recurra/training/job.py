@@ -1,4 +1,4 @@
-"""One job of the training service, in a process of its own. It reports through the queue."""
+"""The process that runs one job of the training service. It reports through the job queue."""
 
 import logging
 import os
@@ -24,16 +24,19 @@ from recurra.training.service.settings import Settings
 from recurra.training.unpublished import Unpublished
 
 _log = logging.getLogger("recurra.training.job")
-_NOTE_EVERY_S = 0.5
+_PROGRESS_EVERY_S = 0.5
 
 
 class _Reporter(Watcher):
+    """Writes a run's progress, messages and learning curves to the job queue."""
+
     def __init__(self, queue: Queue, job: int) -> None:
-        self._queue, self._job, self._noted_at = queue, job, 0.0
+        self._queue, self._job, self._progress_saved_at = queue, job, 0.0
         self._unsaved: dict[str, list[float]] = defaultdict(list)
         self._last_point: dict[str, int] = {}
 
     def measured(self, done: float, **values: float) -> None:
+        """Average each curve's values into at most `POINTS` points over the run."""
         point = int(done * POINTS)
         for curve, value in values.items():
             self._unsaved[curve].append(value)
@@ -42,20 +45,21 @@ class _Reporter(Watcher):
                 self._last_point[curve] = point
 
     def advanced(self, done: float, loss: float) -> None:
-        if done == 1 or time.monotonic() - self._noted_at > _NOTE_EVERY_S:
+        if done == 1 or time.monotonic() - self._progress_saved_at > _PROGRESS_EVERY_S:
             self._queue.note_progress(self._job, done, loss)
-            self._noted_at = time.monotonic()
+            self._progress_saved_at = time.monotonic()
 
     def say(self, message: str) -> None:
         self._queue.say(self._job, message)
 
     def begin_publishing(self) -> None:
+        """Mark the job as past cancelling, or exit if it has been cancelled already."""
         if not self._queue.move(self._job, JobState.PUBLISHING):
             sys.exit()  # it has been cancelled
 
 
 def _run(settings: Settings, queue: Queue, number: int, folder: Path) -> str:
-    """Take the job on from what its `folder` holds, and return the published NAME@VERSION."""
+    """Run the job, resuming from what `folder` holds, and return the published NAME@VERSION."""
     job, plan, store = queue.get(number), queue.plan(number), Store(settings.store)
     reporter, unpublished = _Reporter(queue, number), Unpublished(folder)
     if bundle := unpublished.read():  # so the job's data and base model need not exist any more
@@ -91,14 +95,16 @@ def _run(settings: Settings, queue: Queue, number: int, folder: Path) -> str:
     return info.reference
 
 
-def _die_with_the_trainer() -> None:
+def _exit_when_trainer_exits() -> None:
+    """Block on standard input, a pipe that closes however the trainer dies, and then exit."""
     os.read(0, 1)
     os._exit(1)
 
 
 def main(settings: Settings, job: int) -> None:
+    """Run the job, and record in the queue whether it succeeded or why it failed."""
     start_logging()
-    threading.Thread(target=_die_with_the_trainer, daemon=True).start()
+    threading.Thread(target=_exit_when_trainer_exits, daemon=True).start()
     queue, runs = Queue(settings.queue), Runs(settings.runs)
     try:
         model = _run(settings, queue, job, runs.folder(job))

@@ -7,7 +7,7 @@ from recurra.recipes.base import Recipe
 
 
 def make_optimizers(network: torch.nn.Module, recipe: Recipe) -> list[torch.optim.Optimizer]:
-    """AdamW, with Muon on the inner matrices if the recipe asks. Biases do not decay."""
+    """Return AdamW, with Muon for the hidden matrices if the recipe asks. Biases do not decay."""
     inner = [
         parameter
         for module in network.modules()
@@ -33,7 +33,7 @@ def make_optimizers(network: torch.nn.Module, recipe: Recipe) -> list[torch.opti
 
 
 def learning_rate(recipe: Recipe, done: float) -> float:
-    """A linear rise, then a linear fall to zero. `done` is the part of the run that is over."""
+    """Return the rate at fraction `done` of the run: linear warm-up, then linear decay to zero."""
     if done < recipe.warmup_fraction:
         return recipe.learning_rate * done / recipe.warmup_fraction
     return recipe.learning_rate * (1 - done) / (1 - recipe.warmup_fraction)

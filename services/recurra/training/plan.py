@@ -1,4 +1,4 @@
-"""Settling what a run starts from: its recipe, and any model that it fine-tunes."""
+"""Resolving what a run starts from: its recipe, and any base model that it fine-tunes."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
@@ -11,15 +11,18 @@ from recurra.store.store import Store
 
 WEIGHTS_FILE = "weights.safetensors"
 CHECKPOINT_FILE = "checkpoint.safetensors"
-_FINE_TUNING_RATE = 0.25  # of the rate that trained the model from nothing
+_FINE_TUNING_RATE = 0.25  # times the learning rate that trained the base from scratch
 
 
 class Base(NamedTuple):
+    """The stored model that a run fine-tunes. Its `reference` is NAME@VERSION."""
+
     reference: str
     bundle: Bundle
 
 
 def find_base(store: Store, task: str, reference: str) -> Base:
+    """Read a model from the store, and check that `task` can fine-tune it."""
     name, version = store.resolve(reference)
     base = Base(f"{name}@{version}", store.read(name, version))
     if base.bundle.manifest.task != task:
@@ -32,7 +35,11 @@ def find_base(store: Store, task: str, reference: str) -> Base:
 def choose_recipe(
     task: str, values: Mapping[str, Any] | None, overrides: Sequence[str], base: Base | None
 ) -> Recipe:
-    """`values`, if any are given, go over the base's recipe."""
+    """Build and validate a run's recipe.
+
+    `overrides` (KEY=VALUE) win over `values`, which win over the base model's recipe. With neither
+    `values` nor a base, the task's default recipe is used.
+    """
     if base is not None:
         manifest = base.bundle.manifest
         inherited = dict(manifest.recipe, credit=manifest.credit, license=manifest.license)

@@ -1,4 +1,4 @@
-"""A finished model that its store did not take, kept on the local disk until one does."""
+"""Keeping a trained model on the local disk when its store refuses it, to publish it later."""
 
 from contextlib import suppress
 from pathlib import Path
@@ -12,13 +12,16 @@ _NAME = "unpublished"
 
 
 class Unpublished:
-    """It lies in `folder` as the only version in a store, so it is read whole or not at all."""
+    """A trained model that waits to be published.
+
+    It is the only version in a private store in `folder`, so it is read whole or not at all.
+    """
 
     def __init__(self, folder: Path) -> None:
         self.folder, self._own_store = folder, Store(folder)
 
     def read(self) -> Bundle | None:
-        """The model that an earlier attempt kept, if there is one."""
+        """Return the model that an earlier attempt kept, if there is one."""
         try:
             return self._own_store.read(_NAME, 1)
         except DamagedModel:

@@ -1,9 +1,13 @@
-"""Files of graphs: the TU format, or node-link JSON with one graph, a list, or one a line."""
+"""Reading files of graphs, and scoring on them.
+
+A source is in the TU format, or is node-link JSON with one graph, a list, or one graph a line.
+"""
 
 import math
 import random
 import re
 from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from itertools import chain
 from typing import Any, NamedTuple
 
@@ -23,19 +27,21 @@ from recurra.tasks.graph.recipe import GraphRecipe, Predicts
 from recurra.tasks.rendering import verdict_line
 
 _TARGET_NAMES = "label", "class", "y", "target", "value"
-_FEW_GRAPHS = 10
+_FEW_GRAPHS = 10  # with fewer, nodes are held out in place of whole graphs
 _FRACTION = re.compile(r"-?\d*\.0*[1-9][\de+-]*")
 
 
 class Example(NamedTuple):
+    """A graph with the targets to predict for it."""
+
     graph: Graph
     predicts: Predicts
     key: str  # of the attribute that holds the answer
     answers: list[Any]  # the class; the values; or each node's class, or None
 
 
-def _objects(source: str, encoding: str) -> Iterator[tuple[str, Any]]:
-    """Each with where it is."""
+def _read_objects(source: str, encoding: str) -> Iterator[tuple[str, Any]]:
+    """Yield each graph as unchecked node-link JSON, after its place in the file."""
     if files := tu.files_of(source):
         yield from ((f"{source}: graph {n}", g) for n, g in enumerate(tu.read(files, encoding), 1))
         return
@@ -44,32 +50,44 @@ def _objects(source: str, encoding: str) -> Iterator[tuple[str, Any]]:
         place = f"{source}:{number}"
         if not index and not line.rstrip().endswith("}"):  # the whole file is one value
             place, line = source, "\n".join([line, *(rest for _, rest in lines)])
-        value = _blamed(place, loads, line)
+        with _located(place):
+            value = loads(line)
         if isinstance(value, list):
             yield from ((f"{place}: graph {n}", one) for n, one in enumerate(value, 1))
         else:
             yield place, value
 
 
-def _blamed(place: str, function: Any, *given: Any) -> Any:
+@contextmanager
+def _located(place: str) -> Iterator[None]:
+    """Prefix any error in the block with its place in the file."""
     try:
-        return function(*given)
+        yield
     except RecurraError as error:
         raise type(error)(f"{place}: {error}") from None
 
 
-def _graphs(source: str, recipe: GraphRecipe) -> Iterator[tuple[str, Graph]]:
-    return ((at, _blamed(at, graph_of, value)) for at, value in _objects(source, recipe.encoding))
+def _read_graphs(source: str, recipe: GraphRecipe) -> Iterator[tuple[str, Graph]]:
+    for place, value in _read_objects(source, recipe.encoding):
+        with _located(place):
+            graph = graph_of(value)
+        yield place, graph
 
 
 def read_examples(source: str, recipe: GraphRecipe, *, training: bool = False) -> list[Example]:
-    if not (graphs := list(_graphs(source, recipe))):
+    """Read graphs with their targets. The recipe names the target, or it is inferred."""
+    if not (graphs := list(_read_graphs(source, recipe))):
         raise BadInput(f"{source} has no graphs")
-    predicts, key = _target(source, [graph for _, graph in graphs], recipe)
-    return [Example(g, predicts, key, _blamed(at, _answers, g, predicts, key)) for at, g in graphs]
+    predicts, key = _find_target(source, [graph for _, graph in graphs], recipe)
+    examples = []
+    for place, graph in graphs:
+        with _located(place):
+            examples.append(Example(graph, predicts, key, _target_values(graph, predicts, key)))
+    return examples
 
 
-def _target(source: str, graphs: list[Graph], recipe: GraphRecipe) -> tuple[Predicts, str]:
+def _find_target(source: str, graphs: list[Graph], recipe: GraphRecipe) -> tuple[Predicts, str]:
+    """Return what is predicted (a class, a value or nodes' classes) and the attribute's key."""
     names, wanted = [recipe.target] if recipe.target else _TARGET_NAMES, recipe.predicts
     places = {
         "graph": [graph.attributes for graph in graphs] * (wanted != "nodes"),
@@ -91,7 +109,8 @@ def _target(source: str, graphs: list[Graph], recipe: GraphRecipe) -> tuple[Pred
     )
 
 
-def _answers(graph: Graph, predicts: Predicts, key: str) -> list[Any]:
+def _target_values(graph: Graph, predicts: Predicts, key: str) -> list[Any]:
+    """Return one graph's targets, as `Example.answers` holds them."""
     if predicts == "nodes":
         return [None if node.get(key) is None else category(node[key]) for node in graph.nodes]
     if (value := graph.attributes.get(key)) is None:
@@ -108,7 +127,7 @@ def _answers(graph: Graph, predicts: Predicts, key: str) -> list[Any]:
 
 
 def category(value: Any) -> str:
-    """1, 1.0 and "1" are the same one."""
+    """Return a JSON value as a category's name, so that 1, 1.0 and "1" are the same category."""
     if isinstance(value, float) and value.is_integer():
         value = int(value)
     return value if isinstance(value, str) else json_line(value)
@@ -117,37 +136,36 @@ def category(value: Any) -> str:
 def hold_out(
     examples: Sequence[Example], dev: Sequence[Example] | None, recipe: GraphRecipe
 ) -> tuple[Sequence[Example], Sequence[Example] | None]:
-    """With few graphs, some of their nodes' labels are held out."""
+    """Hold out some nodes' labels as the dev set, if there are too few graphs to split."""
     if dev is not None or examples[0].predicts != "nodes" or len(examples) >= _FEW_GRAPHS:
         return examples, dev
     known = [(n, at) for n, e in enumerate(examples) for at, one in enumerate(e.answers) if one]
     count = min(len(known), max(1, int(len(known) * recipe.dev_fraction)))
     held = set(random.Random(recipe.seed).sample(known, count))
 
-    def part(is_dev: bool) -> list[Example]:
-        return [
-            e._replace(
-                answers=[
-                    a if ((n, at) in held) == is_dev else None for at, a in enumerate(e.answers)
-                ]
-            )
-            for n, e in enumerate(examples)
-        ]
+    def masked(number: int, *, for_dev: bool) -> Example:
+        answers = enumerate(examples[number].answers)
+        kept = [label if ((number, node) in held) == for_dev else None for node, label in answers]
+        return examples[number]._replace(answers=kept)
 
-    return part(False), part(True)
+    numbers = range(len(examples))
+    return [masked(n, for_dev=False) for n in numbers], [masked(n, for_dev=True) for n in numbers]
 
 
 def pack(source: str, recipe: GraphRecipe, folder: str) -> Pack:
-    lines = b"".join(orjson.dumps(one) + b"\n" for _, one in _objects(source, recipe.encoding))
+    """Convert the source to one node-link graph a line, for upload."""
+    lines = b"".join(orjson.dumps(one) + b"\n" for _, one in _read_objects(source, recipe.encoding))
     return Pack(name := f"{folder}/graphs.jsonl", [(name, lines)], [f"encoding={UTF_8}"])
 
 
 def read_inputs(source: str, recipe: GraphRecipe) -> Iterator[Input]:
-    return (Input(graph.text(), _as_line, at) for at, graph in _graphs(source, recipe))
+    """Read each graph as one input."""
+    return (Input(graph.text(), _as_line, at) for at, graph in _read_graphs(source, recipe))
 
 
 def read_chunks(source: str, recipe: GraphRecipe) -> Iterator[Chunk]:
-    for _, graph in _graphs(source, recipe):
+    """Stream each graph, followed by the flush that ends it."""
+    for _, graph in _read_graphs(source, recipe):
         yield from (graph.text(), FLUSH)
 
 
@@ -156,6 +174,7 @@ def _as_line(result: Result) -> str:
 
 
 def evaluate(examples: Sequence[Example], predict: Predict) -> Scores:
+    """Return accuracy and F1 for classes of graphs or nodes, or MSE and RMSE for values."""
     results, predicts = predict([one.graph.text() for one in examples]), examples[0].predicts
     answers = [answer for one in examples for answer in one.answers]
     if predicts == "class":

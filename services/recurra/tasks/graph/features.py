@@ -1,4 +1,4 @@
-"""The attributes of nodes or edges as rows of numbers, for training and serving alike."""
+"""Encoding the attributes of nodes or edges as feature rows, for training and serving alike."""
 
 from collections import Counter, defaultdict
 from collections.abc import Collection, Sequence
@@ -13,14 +13,18 @@ from recurra.runtime.session import Array
 from recurra.tasks.graph.data import category
 from recurra.tasks.graph.recipe import Feature
 
-_MOST_CATEGORIES, _MOST_NUMBERS = 256, 4096
-_FARTHEST = 1e4  # in deviations
+_MAX_CATEGORIES, _MAX_FEATURES = 256, 4096
+_MAX_Z_SCORE = 1e4  # standardised numbers are clipped to this
 
 Items = Sequence[dict[str, Any]]
 
 
 def fit(items: Items, ignored: Collection[str], what: str) -> list[Feature]:
-    """Text is a category, if it comes twice. So an attribute that names each item is left out."""
+    """Choose how to encode each attribute of the training set's nodes or edges.
+
+    Numbers are standardised, and other values are one-hot encoded. A category must occur twice, so
+    an attribute that names each item is left out. `what` is "node" or "edge", for error messages.
+    """
     by_key = defaultdict(list)
     for item in items:
         for key, value in item.items():
@@ -29,22 +33,22 @@ def fit(items: Items, ignored: Collection[str], what: str) -> list[Feature]:
     features = []
     for key, values in sorted(by_key.items()):
         required = len(values) == len(items)
-        if key == "label" or not _numeric(values):
-            counts = Counter(map(category, values)).most_common(_MOST_CATEGORIES)
+        if key == "label" or not _is_numeric(values):
+            counts = Counter(map(category, values)).most_common(_MAX_CATEGORIES)
             if categories := sorted(name for name, count in counts if count > 1):
                 features.append(Feature(key=key, required=required, categories=categories))
         else:
             features.append(fit_numbers(key, values, what, required))
-    if width_of(features) > _MOST_NUMBERS:
+    if width_of(features) > _MAX_FEATURES:
         raise BadInput(
-            f"each {what} has {width_of(features):,} features, and the limit is {_MOST_NUMBERS:,}; "
+            f"each {what} has {width_of(features):,} features, and the limit is {_MAX_FEATURES:,}; "
             "leave some out with --set ignore=NAME,NAME"
         )
     return features
 
 
-def _numeric(values: list[Any]) -> bool:
-    """Numbers may be written as text, but whole ones that all are so are codes."""
+def _is_numeric(values: list[Any]) -> bool:
+    """Whether the values are numbers. Integers that are all written as text count as codes."""
     kinds = set(map(type, values))
     texts = [value for value in values if isinstance(value, str) and not is_missing(value)]
     written = all(map(is_number, texts)) and (int in kinds or "." in "".join(texts))
@@ -52,8 +56,9 @@ def _numeric(values: list[Any]) -> bool:
 
 
 def fit_numbers(key: str, values: list[Any], what: str, required: bool = True) -> Feature:
+    """Fit the mean and scale of an attribute that holds a number or a list of them."""
     width = len(values[0]) if isinstance(values[0], list) else 1
-    numbers = np.ma.masked_invalid(_numbers(key, values, width, what).clip(-1e100, 1e100))
+    numbers = np.ma.masked_invalid(_to_array(key, values, width, what).clip(-1e100, 1e100))
     mean, scale = numbers.mean(0).filled(0), numbers.std(0).filled(0)
     scale = np.where(scale > 1e-9 * np.abs(mean), scale, 1)
     required = required and not numbers.mask.any()
@@ -61,12 +66,15 @@ def fit_numbers(key: str, values: list[Any], what: str, required: bool = True) -
 
 
 def width_of(features: Sequence[Feature]) -> int:
-    """The first column is left for what the graph's shape says."""
+    """Return the width of an encoded row. Column 0 is reserved for degree or edge direction."""
     return 1 + sum(len(feature.categories or feature.mean) for feature in features)
 
 
 def encode(items: Items, features: Sequence[Feature], what: str) -> Array:
-    """A missing number counts as the mean, and a missing or new category as none of them."""
+    """Encode the items as [items, width].
+
+    A missing number counts as the mean, and a missing or unseen category as all zeros.
+    """
     rows, at = np.zeros((len(items), width_of(features)), np.float32), 1
     for feature in features if items else ():
         values = list(map(dict.get, items, repeat(feature.key)))
@@ -80,15 +88,15 @@ def encode(items: Items, features: Sequence[Feature], what: str) -> Array:
             found = np.fromiter(map(places.get, names, repeat(-1)), np.int64, len(values))
             own[np.arange(len(found)), found] = found >= 0
         else:
-            numbers = _numbers(feature.key, values, len(feature.mean), what).clip(-1e100, 1e100)
+            numbers = _to_array(feature.key, values, len(feature.mean), what).clip(-1e100, 1e100)
             own[:] = np.nan_to_num(
-                ((numbers - feature.mean) / feature.scale).clip(-_FARTHEST, _FARTHEST)
+                ((numbers - feature.mean) / feature.scale).clip(-_MAX_Z_SCORE, _MAX_Z_SCORE)
             )
     return rows
 
 
-def _numbers(key: str, values: list[Any], width: int, what: str) -> Array:
-    """[values, width], with NaN for None."""
+def _to_array(key: str, values: list[Any], width: int, what: str) -> Array:
+    """Return the values as [values, width], with NaN where one is missing."""
     try:
         return np.array(values, np.float64).reshape(len(values), width)
     except (TypeError, ValueError):

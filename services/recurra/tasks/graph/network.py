@@ -1,4 +1,8 @@
-"""The message-passing network. Its four parts are its graphs, and the sums lie between them."""
+"""The message-passing network.
+
+Its four modules are exported as four ONNX graphs. The sums of messages and the pooling lie between
+them, and the pipeline computes those in NumPy.
+"""
 
 from collections.abc import Callable
 
@@ -14,12 +18,16 @@ from recurra.tasks.graph.union import Union
 _MOMENTUM = 0.1
 
 
-class _Start(nn.Linear):
+class _Embed(nn.Linear):
+    """Computes a node's initial state from its features."""
+
     def forward(self, x: Tensor) -> tuple[Tensor]:  # type: ignore[override]
         return (torch.tanh(super().forward(x)),)
 
 
 class _Message(nn.Module):
+    """Computes each message from the states of its receiver and sender, and its edge's features."""
+
     def __init__(self, hidden: int, features: int) -> None:
         super().__init__()
         self.own, self.other = Hidden(hidden, hidden), Hidden(hidden, hidden, bias=False)
@@ -33,7 +41,7 @@ class _Message(nn.Module):
 
 
 class _Update(nn.Module):
-    """A GRU step, whose input is the sum of a node's messages."""
+    """Updates a node's state by a GRU step, whose input is the sum of its messages."""
 
     def __init__(self, hidden: int) -> None:
         super().__init__()
@@ -41,14 +49,17 @@ class _Update(nn.Module):
         self.inward, self.recurrent = Hidden(hidden, hidden), Hidden(hidden, hidden)
 
     def forward(self, h: Tensor, total: Tensor) -> tuple[Tensor]:
-        reset, keep = torch.sigmoid(self.gates(torch.cat([total, h], 2))).chunk(2, 2)
-        new = torch.tanh(self.inward(total) + reset * self.recurrent(h))
-        return (new + keep * (h - new),)
+        reset, update = torch.sigmoid(self.gates(torch.cat([total, h], 2))).chunk(2, 2)
+        candidate = torch.tanh(self.inward(total) + reset * self.recurrent(h))
+        return (candidate + update * (h - candidate),)
 
 
-class _Standard(nn.Module):
-    """Standardises by running statistics. A sum over a graph's nodes varies little about its mean,
-    and a batch of a few graphs is too small to give its own."""
+class _RunningNorm(nn.Module):
+    """Standardises by running statistics, even in training.
+
+    A sum over a graph's nodes varies little about its mean, and a batch of a few graphs is too
+    small to give statistics of its own.
+    """
 
     def __init__(self, width: int) -> None:
         super().__init__()
@@ -58,26 +69,22 @@ class _Standard(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         if self.training:
-            away = x.detach()[0].float() - self.mean
-            self.mean.data = self.mean + _MOMENTUM * away.mean(0)
-            self.variance.data = self.variance.lerp(away.square().mean(0), _MOMENTUM)
+            deviation = x.detach()[0].float() - self.mean
+            self.mean.data = self.mean + _MOMENTUM * deviation.mean(0)
+            self.variance.data = self.variance.lerp(deviation.square().mean(0), _MOMENTUM)
         return (x - self.mean) * (self.variance + 0.01) ** -0.5
 
 
 class _Readout(nn.Module):
-    """From a node's state, or from a graph's: the sum and the largest of its nodes', and their
-    number."""
+    """Computes outputs from a node's state, or a graph's pooled sum, maximum and node count."""
 
     def __init__(self, recipe: GraphRecipe, outputs: int, usual_nodes: float) -> None:
         super().__init__()
-        self.hidden, self.pooled, self.usual = (
-            recipe.hidden,
-            recipe.predicts != "nodes",
-            usual_nodes,
-        )
+        self.hidden, self.typical_nodes = recipe.hidden, usual_nodes
+        self.pooled = recipe.predicts != "nodes"
         width = 3 * self.hidden + 1 if self.pooled else self.hidden
         self.layers = nn.Sequential(
-            _Standard(width),
+            _RunningNorm(width),
             Hidden(width, self.hidden),
             nn.ReLU(),
             Dropout(recipe.dropout),
@@ -87,23 +94,25 @@ class _Readout(nn.Module):
     def forward(self, x: Tensor) -> tuple[Tensor]:
         if self.pooled:
             total, largest, count = torch.split(x, [self.hidden, self.hidden, 1], 2)
-            size = (count - self.usual) / (count + self.usual) * 4
-            x = torch.cat([total / self.usual, total / count, largest, size], 2)
+            size = (count - self.typical_nodes) / (count + self.typical_nodes) * 4
+            x = torch.cat([total / self.typical_nodes, total / count, largest, size], 2)
         return (self.layers(x),)
 
 
 class GraphNetwork(nn.Module):
+    """A gated graph network: rounds of message passing with shared weights, and then a readout."""
+
     def __init__(self, recipe: GraphRecipe) -> None:
         super().__init__()
         fitted, self.rounds, self.hidden = recipe.fitted, recipe.rounds, recipe.hidden
         assert fitted
-        self.start, self.update = _Start(width_of(fitted.nodes), self.hidden), _Update(self.hidden)
+        self.start, self.update = _Embed(width_of(fitted.nodes), self.hidden), _Update(self.hidden)
         self.message = _Message(self.hidden, width_of(fitted.edges))
         outputs = len(fitted.value.mean if fitted.value else fitted.classes)
         self.readout = _Readout(recipe, outputs, fitted.usual_nodes)
 
     def forward(self, union: Union, device: torch.device) -> Tensor:
-        """A row for each graph, or for each node."""
+        """Return a row of outputs for each graph, or for each node."""
         nodes, sizes, senders, receivers, edges = (
             torch.from_numpy(one).to(device) for one in union
         )
@@ -120,6 +129,8 @@ class GraphNetwork(nn.Module):
         return outputs
 
     def graphs(self) -> dict[str, GraphSpec]:
+        """Describe the four graphs to export."""
+
         def rows(width: int) -> Callable[[int], Tensor]:
             return lambda count: torch.rand(1, count, width) + 0.1
 

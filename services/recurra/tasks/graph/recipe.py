@@ -10,27 +10,29 @@ Predicts = Literal["class", "value", "nodes"]
 
 
 class Feature(BaseModel):
-    """An attribute of nodes or edges: one of some categories, or else numbers."""
+    """How one attribute is encoded: one-hot if it has `categories`, and otherwise standardised."""
 
     key: str
-    required: bool  # since every one in training had it
+    required: bool  # whether every node or edge in training had it
     categories: list[str] = []
     mean: list[float] = []
     scale: list[float] = []
 
 
 class Fitted(BaseModel):
-    """What the training graphs decide, beside the weights."""
+    """The preprocessing fitted to the training graphs."""
 
     nodes: list[Feature]
     edges: list[Feature]
-    directed: list[bool]  # the kinds of graph that it has met
-    usual_nodes: float
+    directed: list[bool]  # which of undirected and directed occurred in training
+    usual_nodes: float  # the mean number of nodes in a graph
     classes: list[str] = []
-    value: Feature | None = None
+    value: Feature | None = None  # the scaling of the target, where it is a value
 
 
 class GraphRecipe(Recipe):
+    """The settings of a message-passing network."""
+
     predicts: Literal["auto", Predicts] = "auto"
     target: str = ""
     ignore: str = ""

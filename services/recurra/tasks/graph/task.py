@@ -42,9 +42,9 @@ class GraphTask(Task[GraphRecipe, Example]):
         return _RESULT_KINDS[recipe.predicts]
 
     def import_pipeline(self) -> PipelineFactory:
-        from recurra.tasks.graph.pipeline import GraphReader
+        from recurra.tasks.graph.pipeline import GraphPipeline
 
-        return GraphReader
+        return GraphPipeline
 
     def import_trainable(self) -> TrainableFactory[GraphRecipe, Example]:
         from recurra.tasks.graph.training import GraphTraining

@@ -1,4 +1,4 @@
-"""The graph network's side of training: features, batches, loss and dev score."""
+"""Training a graph network: fitting its features, batches, loss and dev score."""
 
 from collections import Counter
 from collections.abc import Mapping, Sequence
@@ -19,7 +19,9 @@ from recurra.tasks.graph.network import GraphNetwork
 from recurra.tasks.graph.recipe import Fitted, GraphRecipe
 from recurra.tasks.graph.union import Union, joined, union_of
 
-_MOST_CLASSES, _FEWEST_STEPS, _NONE = 1000, 8, -100
+_MAX_CLASSES = 1000
+_MIN_GRAPHS_PER_EPOCH = 8
+_UNLABELLED = -100  # the id of a node with no label, or with a class that the model lacks
 
 Batch = Sequence[tuple[Union, Tensor]]
 
@@ -27,7 +29,8 @@ Batch = Sequence[tuple[Union, Tensor]]
 def fit_preprocessing(
     recipe: GraphRecipe, train: Sequence[Example], dev: Sequence[Example]
 ) -> tuple[GraphRecipe, Sequence[Example], Sequence[Example]]:
-    graphs, (_, predicts, key, _) = [one.graph for one in train], train[0]
+    """Store in the recipe the target, its classes or scaling, and each attribute's encoding."""
+    graphs, predicts, key = [one.graph for one in train], train[0].predicts, train[0].key
     if (dev[0].predicts, dev[0].key) != (predicts, key):
         raise BadInput("the dev file seems to hold another target; add --set predicts and target")
     nodes, edges = [n for g in graphs for n in g.nodes], [e for g in graphs for e in g.edges]
@@ -44,16 +47,18 @@ def fit_preprocessing(
         fitted.value = features.fit_numbers(key, [one.answers for one in train], "graph")
     else:
         fitted.classes = sorted({a for one in train for a in one.answers if a is not None})
-        if not 2 <= len(fitted.classes) <= _MOST_CLASSES:
+        if not 2 <= len(fitted.classes) <= _MAX_CLASSES:
             raise BadInput(
-                f"{key!r} has {len(fitted.classes):,} classes, and needs 2 to {_MOST_CLASSES:,}; "
+                f"{key!r} has {len(fitted.classes):,} classes, and needs 2 to {_MAX_CLASSES:,}; "
                 "see --set target=NAME and --set predicts=value"
             )
-    settled = {"fitted": fitted, "predicts": predicts, "target": key}
-    return recipe.model_copy(update=settled), train, dev
+    update = {"fitted": fitted, "predicts": predicts, "target": key}
+    return recipe.model_copy(update=update), train, dev
 
 
 class GraphTraining:
+    """The graph task's `Trainable`."""
+
     dev_metric = MSE
 
     def __init__(
@@ -79,51 +84,60 @@ class GraphTraining:
         )
 
     def _encoded(self, examples: Sequence[Example]) -> Batch:
+        """Encode each graph with its targets, leaving out graphs that have none."""
         fitted, encoded = self._fitted, []
         ids = {label: number for number, label in enumerate(fitted.classes)}
-        for graph, _, key, answers in examples:
+        for one in examples:
             if fitted.value:
-                truth = torch.tensor(features.encode([{key: answers}], [fitted.value], "graph"))[
-                    :, 1:
-                ]
+                row = features.encode([{one.key: one.answers}], [fitted.value], "graph")
+                target = torch.tensor(row[:, 1:])  # without the reserved column
             else:
-                truth = torch.tensor([ids.get(answer, _NONE) for answer in answers])
-            if (truth != _NONE).any():
-                encoded.append((union_of([graph], fitted), truth))
+                target = torch.tensor([ids.get(answer, _UNLABELLED) for answer in one.answers])
+            if (target != _UNLABELLED).any():
+                encoded.append((union_of([one.graph], fitted), target))
         if not encoded:
             raise BadInput("the dev graphs have none of the training graphs' classes")
         return encoded
 
     def batches(self, rng: np.random.Generator) -> list[list[tuple[Union, Tensor]]]:
-        """A few graphs are passed several times an epoch."""
+        """Return one epoch's shuffled batches. A tiny dataset is repeated within the epoch."""
         sizes = [len(union.nodes) for union, _ in self._train]
-        passes = range(max(1, _FEWEST_STEPS // len(sizes)))
-        most = self._recipe.batch_nodes
-        return [batch for _ in passes for batch in shuffled_batches(self._train, sizes, most, rng)]
+        passes = range(max(1, _MIN_GRAPHS_PER_EPOCH // len(sizes)))
+        limit = self._recipe.batch_nodes
+        return [batch for _ in passes for batch in shuffled_batches(self._train, sizes, limit, rng)]
 
     def _outputs(self, batch: Batch, device: torch.device) -> tuple[Tensor, Tensor]:
-        """With the truth, and without the nodes that have no label."""
-        unions, truths = zip(*batch, strict=True)
-        outputs, truth = self.network(joined(unions), device).float(), torch.cat(truths).to(device)
-        known = slice(None) if self._fitted.value else truth != _NONE
-        return outputs[known], truth[known]
+        """Return the network's outputs and their targets, leaving out unlabelled nodes."""
+        unions, targets = zip(*batch, strict=True)
+        outputs, target = (
+            self.network(joined(unions), device).float(),
+            torch.cat(targets).to(device),
+        )
+        known = slice(None) if self._fitted.value else target != _UNLABELLED
+        return outputs[known], target[known]
 
     def loss(self, batch: Batch, device: torch.device) -> Tensor:
+        """Return the mean squared error of values, or the mean cross-entropy of classes."""
         return (mse_loss if self._fitted.value else cross_entropy)(*self._outputs(batch, device))
 
     def dev_score(self, device: torch.device) -> float:
-        """The squared error, of the probabilities if it gives classes. On a few graphs that is far
-        steadier than accuracy, and one confident mistake does not swamp it."""
+        """Return the mean squared error: of the probabilities (Brier score) for classes.
+
+        On a few graphs that is far steadier than accuracy, and one confident mistake does not swamp
+        it.
+        """
         parts = [
             self._outputs(self._dev[at : at + 64], device) for at in range(0, len(self._dev), 64)
         ]
-        outputs, truth = map(torch.cat, zip(*parts, strict=True))
+        outputs, target = map(torch.cat, zip(*parts, strict=True))
         if not self._fitted.value:
-            outputs, truth = outputs.softmax(1), one_hot(truth, outputs.shape[1]).float()
-        return float(mse_loss(outputs, truth))
+            outputs, target = outputs.softmax(1), one_hot(target, outputs.shape[1]).float()
+        return float(mse_loss(outputs, target))
 
     def graphs(self) -> dict[str, GraphSpec]:
+        """Describe the graphs to export."""
         return self.network.graphs()
 
     def codec_files(self) -> dict[str, bytes]:
+        """Return no files, since the recipe holds the encoding."""
         return {}

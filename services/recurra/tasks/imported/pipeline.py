@@ -1,13 +1,13 @@
-"""Serving an imported model: a run of its graph for each chunk, batched with those of equal shape.
+"""Serving an imported model: one run of its graph for each chunk, batched by tensor layout.
 
-Import has given the graph inputs `x0`, `x1`... and outputs `y0`, `y1`... with the batch first, and
-one `state`. A stream's carry says whether its next chunk starts from a fresh state.
+`recurra import` has given the graph inputs `x0`, `x1`... and outputs `y0`, `y1`... with the batch
+first, and one `state`.
 """
 
 from collections import defaultdict
 from functools import lru_cache
 from itertools import accumulate
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from pydantic import StrictBool, TypeAdapter
@@ -24,11 +24,21 @@ from recurra.runtime.loader import Loader
 
 _CODEC_STATE = TypeAdapter(StrictBool)
 
-Run = tuple[int, bytes, bool]  # a stream's place in the batch, its chunk, and whether it is fresh
+
+class Run(NamedTuple):
+    """One chunk of one stream, which is one row in a run of the graph."""
+
+    stream: int  # its index in the engine's batch
+    data: bytes
+    fresh: bool  # whether it starts from the initial state
+
+
 Answer = tuple[Layout, bytes]
 
 
-class Imported(Pipeline):
+class ImportedPipeline(Pipeline[bool]):
+    """Runs an imported graph. The codec state says whether the next chunk starts a new sequence."""
+
     input_kind, start = TENSORS, True
 
     signature: Signature
@@ -48,13 +58,13 @@ class Imported(Pipeline):
         return _CODEC_STATE.validate_json(data)
 
     def _check(self, layout: Layout) -> list[str]:
-        """The graph's name for each tensor, if they are those that the model takes."""
-        ports = {port.name: (number, port) for number, port in enumerate(self.signature.inputs)}
+        """Check a chunk's layout against the signature, and return each tensor's input name."""
+        ports = {port.name: port for port in self.signature.inputs}
         if sorted(spec.name for spec in layout) != sorted(ports):
             given = ", ".join(spec.name for spec in layout)
             raise BadInput(f"the model's inputs are {', '.join(ports)}, not {given:.200}")
         for name, dtype, shape in layout:
-            port = ports[name][1]
+            port = ports[name]
             sizes = zip(port.shape, shape, strict=False)
             fits = len(shape) == len(port.shape) and all(a in (FREE, b) for a, b in sizes)
             if dtype != port.dtype or not fits or 0 in shape:
@@ -62,45 +72,47 @@ class Imported(Pipeline):
                     f"the model takes {port} with no batch axis (-1 is any length above 0), "
                     f"not {dtype} {list(shape)}"
                 )
-        return [f"x{ports[spec.name][0]}" for spec in layout]
+        return [f"x{list(ports).index(spec.name)}" for spec in layout]
 
     def advance(
-        self, arena: Arena, rows: list[int], codec_states: list[Any], inputs: list[list[Chunk]]
-    ) -> StepOutput:
-        rounds, after = _rounds(codec_states, inputs)
+        self, arena: Arena, rows: list[int], codec_states: list[bool], inputs: list[list[Chunk]]
+    ) -> StepOutput[bool]:
+        """Run the chunks in rounds, since a stream's chunk needs the state after its last one."""
+        rounds, after = _group_into_rounds(codec_states, inputs)
         answers: list[list[Answer]] = [[] for _ in rows]
-        table: AnyArray = None  # the starting state, and then each state after the last round
-        places: dict[int, int] = {}  # in it, by stream
+        table: AnyArray = None  # the initial state, then each stream's after the previous round
+        table_rows: dict[int, int] = {}  # each stream's row in that table
         written, states = [], []
         for number, groups in enumerate(rounds):
             results = []
             for layout, runs in self._batches(groups):
                 state = None
                 if self.state_size and not number:
-                    state = arena.gather([START_ROW if fresh else rows[n] for n, _, fresh in runs])
+                    state = arena.gather([START_ROW if r.fresh else rows[r.stream] for r in runs])
                 elif self.state_size:
-                    state = table[[0 if fresh else places[n] for n, _, fresh in runs]]
-                outputs, state = self._run(layout, [data for _, data, _ in runs], state)
+                    state = table[[0 if run.fresh else table_rows[run.stream] for run in runs]]
+                outputs, state = self._run(layout, [run.data for run in runs], state)
                 results.append(state)
-                for (stream, _, _), answer in zip(runs, outputs, strict=True):
-                    answers[stream].append(answer)
+                for run, answer in zip(runs, outputs, strict=True):
+                    answers[run.stream].append(answer)
             if not self.state_size:
                 continue
-            streams = [stream for runs in groups.values() for stream, _, _ in runs]
+            streams = [run.stream for runs in groups.values() for run in runs]
             if len(rounds) == 1:
                 written, states = streams, results
                 break
             table = concatenate([arena.gather([START_ROW]), *results])
-            places = {stream: place for place, stream in enumerate(streams, 1)}
+            table_rows = {stream: place for place, stream in enumerate(streams, 1)}
             later = rounds[number + 1].values() if number + 1 < len(rounds) else ()
-            going_on = {stream for runs in later for stream, _, _ in runs}
-            if done := [stream for stream in streams if stream not in going_on]:
+            continuing = {run.stream for runs in later for run in runs}
+            if done := [stream for stream in streams if stream not in continuing]:
                 written += done
-                states.append(table[[places[stream] for stream in done]])
+                states.append(table[[table_rows[stream] for stream in done]])
         state = (states[0] if len(states) == 1 else concatenate(states)) if states else None
         return StepOutput(Columns.of(Tensors, answers), after, [rows[n] for n in written], state)
 
     def _batches(self, groups: dict[Layout, list[Run]]) -> list[tuple[Layout, list[Run]]]:
+        """Return the runs that go together: by layout, or singly if the model cannot batch."""
         if self.signature.batched:
             return list(groups.items())
         return [(layout, [run]) for layout, runs in groups.items() for run in runs]
@@ -108,6 +120,7 @@ class Imported(Pipeline):
     def _run(
         self, layout: Layout, chunks: list[bytes], state: AnyArray
     ) -> tuple[list[Answer], AnyArray]:
+        """Run the graph on chunks of one layout, and return their outputs and the next state."""
         names, count = self.check(layout), len(chunks)
         raw = np.frombuffer(b"".join(chunks), np.uint8).reshape(count, -1)
         ends = accumulate(spec.size for spec in layout)
@@ -136,10 +149,13 @@ class Imported(Pipeline):
         return [(made, data[n * size : (n + 1) * size]) for n in range(count)], state
 
 
-def _rounds(
+def _group_into_rounds(
     codec_states: list[bool], inputs: list[list[Any]]
 ) -> tuple[list[dict[Layout, list[Run]]], list[bool]]:
-    """Every stream's first chunk, by layout; then every second one, and so on. Also the carries."""
+    """Group every stream's first chunk by layout, then every second chunk, and so on.
+
+    Also returns each stream's next codec state.
+    """
     rounds: list[dict[Layout, list[Run]]] = []
     after = []
     for stream, (fresh, chunks) in enumerate(zip(codec_states, inputs, strict=True)):
@@ -150,7 +166,9 @@ def _rounds(
             elif chunk.layout:
                 if number == len(rounds):
                     rounds.append(defaultdict(list))
-                rounds[number][chunk.layout].append((stream, chunk.data, fresh))
+                # Skipping the named tuple's own constructor saves about 100 ns a chunk.
+                run = tuple.__new__(Run, (stream, chunk.data, fresh))
+                rounds[number][chunk.layout].append(run)
                 number, fresh = number + 1, False
         after.append(fresh)
     return rounds, after

@@ -30,9 +30,9 @@ class ImportedTask(Task[ImportedRecipe, object]):
         return recipe.input_dtypes
 
     def import_pipeline(self) -> PipelineFactory:
-        from recurra.tasks.imported.pipeline import Imported
+        from recurra.tasks.imported.pipeline import ImportedPipeline
 
-        return Imported
+        return ImportedPipeline
 
 
 TASK = ImportedTask()

@@ -1,4 +1,4 @@
-"""Reading and writing a tree in brackets, with no recursion.
+"""Reading and writing a tree in Penn Treebank brackets, with no recursion.
 
     (3 (2 It) (4 (2 is) (3 good)))
 
@@ -15,30 +15,34 @@ from recurra.core.limits import MAX_TREE_DEPTH, MAX_TREE_NODES, MAX_WORD_CHARS
 _WORD = r"([^\s()]++)"
 # A leaf in brackets, an opening bracket with any label, a closing one, or a bare word.
 _PART = re.compile(rf"\(\s*+{_WORD}(?:\s++{_WORD})?\s*+\)|(\()\s*+{_WORD}?|(\))|{_WORD}", re.ASCII)
+# The numbers of those groups. The last one that matched tells which kind of part it is.
 _ALONE, _LEAF, _OPEN, _LABELLED, _CLOSE = range(1, 6)
 
 
 class Tree(NamedTuple):
-    """A list for each fact about its nodes. The root is first, and each is before its children."""
+    """A tree as parallel lists with an entry for each node, in pre-order."""
 
     words: list[str]  # "" for a node with children
     labels: list[str]  # "" for a node with none
     parents: list[int]  # -1 for the root
     heights: list[int]  # 0 for a leaf
-    starts: list[int]
+    starts: list[int]  # character offsets in the text
     ends: list[int]
 
 
 def parse(text: str) -> Tree:
+    """Parse one tree, or raise an error that says where the text is wrong."""
     words, labels, parents, heights, starts, ends = tree = Tree([], [], [], [], [], [])
     parent, depth = -1, 0
     for part in _PART.finditer(text):
         kind, (start, end) = part.lastindex or 0, part.span()
         if kind == _CLOSE:
             if parent < 0:
-                raise BadInput(f"the ) at {_place(text, start)} closes no bracket")
+                raise BadInput(f"the ) at {_describe_position(text, start)} closes no bracket")
             if not (height := heights[parent]):
-                raise BadInput(f"the brackets at {_place(text, starts[parent])} hold nothing")
+                raise BadInput(
+                    f"the brackets at {_describe_position(text, starts[parent])} hold nothing"
+                )
             ends[parent], parent, depth = end, parents[parent], depth - 1
             if parent >= 0 and heights[parent] <= height:
                 heights[parent] = height + 1
@@ -46,7 +50,9 @@ def parse(text: str) -> Tree:
         if parent >= 0:
             heights[parent] = heights[parent] or 1
         elif words:
-            raise BadInput(f"the tree has ended before {_place(text, start)}; give one at a time")
+            raise BadInput(
+                f"the tree has ended before {_describe_position(text, start)}; give one at a time"
+            )
         if len(words) == MAX_TREE_NODES:
             raise TooLarge(f"a tree is over the limit of {MAX_TREE_NODES:,} nodes")
         parents.append(parent)
@@ -63,7 +69,7 @@ def parse(text: str) -> Tree:
             words.append(part[kind])
             labels.append(part[_ALONE] if kind == _LEAF else "")
     if parent >= 0:
-        raise BadInput(f"the ( at {_place(text, starts[parent])} is never closed")
+        raise BadInput(f"the ( at {_describe_position(text, starts[parent])} is never closed")
     if not words:
         raise BadInput("the text holds no tree")
     if (longest := max(map(len, words))) > MAX_WORD_CHARS:
@@ -75,13 +81,13 @@ def parse(text: str) -> Tree:
     return tree
 
 
-def _place(text: str, at: int) -> str:
+def _describe_position(text: str, at: int) -> str:
     line, column = text.count("\n", 0, at), at - text.rfind("\n", 0, at)
     return f"its line {line + 1}, character {column}" if line else f"character {column}"
 
 
-def written(nodes: Sequence[tuple[str, int, int, str]]) -> str:
-    """On one line, from each node's word, start, end and label."""
+def to_brackets(nodes: Sequence[tuple[str, int, int, str]]) -> str:
+    """Write a tree on one line, from each node's word, start, end and label in pre-order."""
     parts, open_until = [], list[int]()
     for word, start, end, label in nodes:
         while open_until and open_until[-1] <= start:

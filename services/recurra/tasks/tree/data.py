@@ -1,4 +1,4 @@
-"""Files of bracketed trees: one a line, or each spread over several."""
+"""Reading files of bracketed trees, one a line or each spread over several, and scoring on them."""
 
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
@@ -11,17 +11,22 @@ from recurra.kinds.results import Result
 from recurra.metrics.base import Scores
 from recurra.metrics.classification import classification_scores
 from recurra.tasks.base import Input, Predict
-from recurra.tasks.tree.brackets import Tree, parse, written
+from recurra.tasks.tree.brackets import Tree, parse, to_brackets
 from recurra.tasks.tree.recipe import TreeRecipe
 
 
 class Example(NamedTuple):
+    """A labelled tree, as written and as parsed."""
+
     text: str
     tree: Tree
 
 
-def _texts(source: str, encoding: str) -> Iterator[tuple[int, str]]:
-    """A tree goes on while it is open, unless a line starts with a bracket."""
+def _split_trees(source: str, encoding: str) -> Iterator[tuple[int, str]]:
+    """Yield each tree's first line number and text.
+
+    A tree ends when its brackets balance, or when the next line starts with a bracket.
+    """
     lines: list[str] = []
     first = depth = 0
     for number, line in read_lines(source, encoding):
@@ -38,10 +43,13 @@ def _texts(source: str, encoding: str) -> Iterator[tuple[int, str]]:
 
 
 def read_examples(source: str, recipe: TreeRecipe, *, training: bool = False) -> list[Example]:
+    """Read labelled trees, skipping any title lines before the first."""
     examples: list[Example] = []
-    for number, text in _texts(source, recipe.encoding):
-        title = not examples and number <= ROWS_BEFORE_HEADER and not text.lstrip().startswith("(")
-        if text.strip() and not title:
+    for number, text in _split_trees(source, recipe.encoding):
+        is_title = (
+            not examples and number <= ROWS_BEFORE_HEADER and not text.lstrip().startswith("(")
+        )
+        if text.strip() and not is_title:
             try:
                 examples.append(Example(text, parse(text)))
             except RecurraError as error:
@@ -54,28 +62,31 @@ def read_examples(source: str, recipe: TreeRecipe, *, training: bool = False) ->
 
 
 def read_inputs(source: str, recipe: TreeRecipe) -> Iterator[Input]:
-    texts = _texts(source, recipe.encoding)
-    return (Input(text, as_line, f"{source}:{number}") for number, text in texts)
+    """Read each tree as one input to label."""
+    texts = _split_trees(source, recipe.encoding)
+    return (Input(text, _as_brackets, f"{source}:{number}") for number, text in texts)
 
 
 def read_chunks(source: str, recipe: TreeRecipe) -> Iterator[Chunk]:
-    for _, text in _texts(source, recipe.encoding):
+    """Stream each tree, followed by the flush that ends it."""
+    for _, text in _split_trees(source, recipe.encoding):
         yield from (text, FLUSH)
 
 
-def as_line(result: Result) -> str:
-    return written([node[:4] for one in result.verdicts for node in one.nodes]) + "\n"
+def _as_brackets(result: Result) -> str:
+    nodes = (node for verdict in result.verdicts for node in verdict.nodes)
+    return to_brackets([(node.text, node.start, node.end, node.label) for node in nodes]) + "\n"
 
 
 def evaluate(examples: Sequence[Example], predict: Predict) -> Scores:
-    """Of the roots, and then of all the nodes, that the file labels."""
+    """Score the roots that the file labels, and then all the nodes that it labels."""
     pairs = list(zip(predict([one.text for one in examples]), examples, strict=True))
     roots = [(result.label, one.tree.labels[0]) for result, one in pairs if one.tree.labels[0]]
-    right = [
+    correct = [
         node.label == label
         for result, one in pairs
         for node, label in zip(result.verdicts[0].nodes, one.tree.labels, strict=True)
         if label
     ]
     scores = classification_scores(*zip(*roots, strict=True)) if roots else {}
-    return scores | {"node_accuracy": 100 * sum(right) / len(right)}
+    return scores | {"node_accuracy": 100 * sum(correct) / len(correct)}

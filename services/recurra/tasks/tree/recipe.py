@@ -8,6 +8,8 @@ from recurra.recipes.text import WordRecipe
 
 
 class TreeRecipe(WordRecipe):
+    """The settings of a recursive network over trees of words."""
+
     default_embedding: ClassVar[int] = 128
 
     cell: Literal["lstm", "plain"] = "lstm"

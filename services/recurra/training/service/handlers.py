@@ -22,16 +22,20 @@ from recurra.v1 import training_pb2 as pb
 from recurra.wire.jobs import read_spec, write_job
 
 SERVICE = pb.DESCRIPTOR.services_by_name["Training"].full_name
-_LOOK_EVERY_S, _REPEAT_AFTER_LOOKS = 0.2, 50  # a proxy would cut a watch that stayed quiet
+_POLL_EVERY_S = 0.2
+_POLLS_PER_HEARTBEAT = 50  # a proxy would cut a watch that stayed quiet
 
 
 class Training:
+    """The gRPC service that takes uploads and jobs. `Runner` starts the jobs that it queues."""
+
     def __init__(self, settings: Settings, queue: Queue, uploads: Uploads) -> None:
         self._data, self._store = settings.data, Store(settings.store)
         self._queue, self._uploads, self._runs = queue, uploads, Runs(settings.runs)
         self._stopping = False
 
     def add_to(self, handlers: Handlers) -> Handlers:
+        """Register the service's methods, and return `handlers`."""
         handlers.streaming("Upload", pb.UploadRequest, self._upload)
         handlers.unary("Submit", pb.JobSpec, self._submit)
         handlers.streaming("Watch", pb.WatchRequest, self._watch)
@@ -42,29 +46,29 @@ class Training:
         return handlers
 
     def stop(self) -> None:
+        """End the open `Watch` calls, because the trainer is shutting down."""
         self._stopping = True
 
     async def _upload(self, context: Context) -> None:
-        with self._uploads.receiving() as (upload, draft):
+        with self._uploads.receiving() as (upload, partial):
             while (request := await context.read()) is not grpc.aio.EOF:
-                await asyncio.to_thread(draft.add, request.name, request.data)
+                await asyncio.to_thread(partial.add, request.name, request.data)
                 if request.end:
                     break
             else:
                 raise BadInput("the upload was cut short: its last message must have `end`")
-            if not draft.files:
+            if not partial.files:
                 raise BadInput("the upload has no file")
-            await asyncio.to_thread(draft.close)
+            await asyncio.to_thread(partial.close)
         await context.write(pb.UploadResponse(upload=upload).SerializeToString())
 
     async def _submit(self, request: pb.JobSpec) -> pb.Job:
         spec = read_spec(request)
-        return write_job(
-            self._queue.add(spec.task, spec.name, await asyncio.to_thread(self._plan, spec))
-        )
+        plan = await asyncio.to_thread(self._plan, spec)
+        return write_job(self._queue.add(spec.task, spec.name, plan))
 
     def _plan(self, spec: JobSpec) -> Plan:
-        """Refuse now whatever can be found wrong without reading the data."""
+        """Resolve a submitted job, refusing any fault that shows without reading its data."""
         check_name(spec.name)
         tasks.get(spec.task)
         base = find_base(self._store, spec.task, spec.base) if spec.base else None
@@ -73,11 +77,8 @@ class Training:
         root = self._uploads.folder(spec.upload) if spec.upload else self._data
         if root is None:
             raise BadInput("this trainer has no data folder, so upload the files")
-        for source in [
-            spec.train,
-            *filter(None, [spec.dev]),
-            *(() if base else recipe.files.values()),
-        ]:
+        recipe_files = () if base else recipe.files.values()
+        for source in spec.train, *filter(None, [spec.dev]), *recipe_files:
             _check_source(source, root)
         self._check_store(spec.name)
         return Plan(
@@ -94,31 +95,33 @@ class Training:
         try:
             self._store.check_writable(name)
         except (SetupError, Unavailable) as error:
-            # The status of an upload that the disk refuses. Unavailable would blame the trainer.
+            # As for an upload that the disk refuses. Unavailable would mean the trainer is down.
             raise ServerFull(str(error)) from error
 
     def _has_kept_run(self, job: Job) -> bool:
+        """Whether the job failed and left a checkpoint that a retry can resume from."""
         return job.state == JobState.FAILED and self._runs.has_checkpoint(job.id)
 
     def _message(self, job: Job) -> pb.Job:
         return write_job(job._replace(run_kept=self._has_kept_run(job)))
 
     async def _watch(self, context: Context) -> None:
+        """Stream the job's state and new messages until it is over."""
         request = await context.read()
         if request is grpc.aio.EOF:
             raise BadInput("Watch takes one request")
-        told, last, looks = request.skip, None, 0
+        sent, last, polls = request.skip, None, 0
         while not self._stopping:
             job = self._queue.get(request.id)
-            messages, looks = self._queue.messages(job.id, told), looks + 1
-            if messages or job != last or looks > _REPEAT_AFTER_LOOKS:
+            messages, polls = self._queue.messages(job.id, sent), polls + 1
+            if messages or job != last or polls > _POLLS_PER_HEARTBEAT:
                 response = pb.WatchResponse(job=self._message(job), messages=messages)
                 await context.write(response.SerializeToString())
-                told, last, looks = told + len(messages), job, 0
+                sent, last, polls = sent + len(messages), job, 0
             elif job.state.over:
                 return
             else:
-                await asyncio.sleep(_LOOK_EVERY_S)
+                await asyncio.sleep(_POLL_EVERY_S)
         raise Unavailable("the trainer is shutting down; the job resumes when it is back")
 
     async def _list(self, _: pb.ListJobsRequest) -> pb.ListJobsResponse:
@@ -132,6 +135,7 @@ class Training:
         return answer
 
     async def _cancel(self, request: pb.CancelRequest) -> pb.Job:
+        """Cancel an unfinished job, or delete the checkpoint that a failed one left."""
         job = self._queue.get(request.id)
         if self._has_kept_run(job):
             self._runs.discard(job.id)  # first, since the disk may be too full to write the queue
@@ -158,6 +162,7 @@ class Training:
 
 
 def _check_source(source: str, root: Path) -> None:
+    """Raise unless `source` names a file under `root`, or several joined by commas."""
     whole = within(root, check_path(source))
     for name in [source] if whole.is_file() else source.split(","):
         if not within(root, check_path(name)).is_file():

@@ -1,4 +1,4 @@
-"""The jobs, in SQLite. The service and each job's process open it for themselves."""
+"""The job queue, in SQLite. The service and each job's process open their own connection."""
 
 import math
 import sqlite3
@@ -13,9 +13,10 @@ from pydantic import BaseModel
 from recurra.api.jobs import Job, JobState
 from recurra.core.errors import BadInput, ServerFull, SetupError
 
-POINTS = 500  # of a curve
-_MOST_WAITING = 1000
-_JOBS_AND_MESSAGES = """
+POINTS = 500  # the most that one learning curve holds
+_MAX_UNFINISHED = 1000
+FORMAT = 2  # of the database, kept as its `user_version`
+_SCHEMA = """
     CREATE TABLE jobs (
         id INTEGER PRIMARY KEY AUTOINCREMENT,
         task TEXT NOT NULL,
@@ -32,8 +33,6 @@ _JOBS_AND_MESSAGES = """
     CREATE INDEX by_state ON jobs (state);
     CREATE TABLE messages (job INTEGER NOT NULL REFERENCES jobs, text TEXT NOT NULL);
     CREATE INDEX by_job ON messages (job);
-"""
-_CURVES = """
     CREATE TABLE points (
         job INTEGER NOT NULL REFERENCES jobs,
         curve TEXT NOT NULL,
@@ -43,14 +42,12 @@ _CURVES = """
         PRIMARY KEY (job, curve, place)
     );
 """
-_MIGRATIONS = _JOBS_AND_MESSAGES, _CURVES  # each makes the next format
-FORMAT = len(_MIGRATIONS)
-_JOBS = "SELECT id, task, name, state, done, loss, model, error, submitted_at FROM jobs"
+_SELECT_JOBS = "SELECT id, task, name, state, done, loss, model, error, submitted_at FROM jobs"
 _UNFINISHED = "state IN ('queued', 'running', 'publishing')"
 
 
 class Plan(BaseModel):
-    """A job as it will run, with nothing left that a later day could resolve otherwise."""
+    """A job's settings, resolved at submission so that it runs the same whenever it starts."""
 
     upload: str
     train: str
@@ -58,114 +55,140 @@ class Plan(BaseModel):
     recipe: dict[str, Any]
     base: str  # NAME@VERSION
     promote: bool
-    key: str  # by which the store knows this job's version
+    key: str  # the idempotency key, so that the job publishes only one version
 
 
 class Queue:
+    """The trainer's jobs, with their messages and learning curves."""
+
     def __init__(self, path: Path) -> None:
         self._path = path
-        with self._explained():
+        with self._translate_errors():
             self._db = sqlite3.connect(path, timeout=30, isolation_level=None)
             (number,) = self._db.execute("PRAGMA user_version").fetchone()
             if number > FORMAT:
                 raise SetupError(f"{path} has format {number}, which is newer; upgrade Recurra")
             self._db.execute("PRAGMA journal_mode = WAL")
-            # A short log is soon written over, so a job can say that it failed on a full disk.
+            # A short write-ahead log is soon reused, so a failure can be recorded on a full disk.
             self._db.execute("PRAGMA wal_autocheckpoint = 16")
-            if steps := "".join(_MIGRATIONS[number:]):
+            if number < FORMAT:  # a new file
                 self._db.executescript(
-                    f"BEGIN IMMEDIATE; {steps} PRAGMA user_version = {FORMAT}; COMMIT;"
+                    f"BEGIN IMMEDIATE; {_SCHEMA} PRAGMA user_version = {FORMAT}; COMMIT;"
                 )
 
     def add(self, task: str, name: str, plan: Plan) -> Job:
+        """Queue a new job and return it."""
         self._check_room()
-        insert = (
-            "INSERT INTO jobs (task, name, submitted_at, plan) VALUES (?, ?, ?, ?) RETURNING id"
-        )
-        return self.get(self._rows(insert, task, name, time.time(), plan.model_dump_json())[0][0])
+        insert = "INSERT INTO jobs (task, name, submitted_at, plan) VALUES (?, ?, ?, ?)"
+        values = task, name, time.time(), plan.model_dump_json()
+        ((job,),) = self._execute(f"{insert} RETURNING id", *values)
+        return self.get(job)
 
     def get(self, job: int) -> Job:
-        found = self._jobs("WHERE id = ?", job) if job < 2**63 else []
+        """Return the job with this id, or raise `BadInput`."""
+        found = self._select_jobs("WHERE id = ?", job) if job < 2**63 else []
         if not found:
             raise BadInput(f"there is no job {job}")
         return found[0]
 
     def state(self, job: int) -> JobState | None:
-        """The job's state, or None if there is no such job."""
-        return next((found.state for found in self._jobs("WHERE id = ?", job)), None)
+        """Return the job's state, or None if there is no such job."""
+        return next((found.state for found in self._select_jobs("WHERE id = ?", job)), None)
 
     def latest(self) -> list[Job]:
-        return self._jobs("ORDER BY id DESC LIMIT 1000")[::-1]
+        """Return the last 1,000 jobs, oldest first."""
+        return self._select_jobs("ORDER BY id DESC LIMIT 1000")[::-1]
 
     def unfinished(self) -> list[Job]:
-        return self._jobs(f"WHERE {_UNFINISHED} ORDER BY id")
+        """Return the jobs that are queued, running or publishing, oldest first."""
+        return self._select_jobs(f"WHERE {_UNFINISHED} ORDER BY id")
 
     def counts(self) -> dict[str, int]:
-        return dict(self._rows("SELECT state, count(*) FROM jobs GROUP BY state"))
+        """Return the number of jobs in each state."""
+        return dict(self._execute("SELECT state, count(*) FROM jobs GROUP BY state"))
 
     def plan(self, job: int) -> Plan:
-        return Plan.model_validate_json(self._rows("SELECT plan FROM jobs WHERE id = ?", job)[0][0])
+        """Return the settings that the job was submitted with."""
+        return Plan.model_validate_json(
+            self._execute("SELECT plan FROM jobs WHERE id = ?", job)[0][0]
+        )
 
     def uploads_of(self, jobs: Iterable[int]) -> set[str]:
+        """Return the ids of the uploads that these jobs read."""
         return {self.plan(job).upload for job in jobs if self.state(job)}
 
     def move(self, job: int, to: JobState, *, model: str = "", error: str = "") -> bool:
-        """Whether the job could. One that is over cannot, and one that has begun to publish
-        can only end by that."""
-        stuck = "AND state != 'publishing'" if to in (JobState.RUNNING, JobState.CANCELLED) else ""
+        """Change the job's state, and return whether that was allowed.
+
+        A finished job cannot change, and one that is publishing can only succeed or fail.
+        """
+        unless_publishing = (
+            "AND state != 'publishing'" if to in (JobState.RUNNING, JobState.CANCELLED) else ""
+        )
         update = f"UPDATE jobs SET state = ?, model = ?, error = ? WHERE id = ? AND {_UNFINISHED}"
-        return bool(self._rows(f"{update} {stuck} RETURNING id", to.value, model, error, job))
+        return bool(
+            self._execute(f"{update} {unless_publishing} RETURNING id", to.value, model, error, job)
+        )
 
     def retry(self, job: int) -> bool:
         """Queue a failed job again, and return whether it was one."""
         self._check_room()
         update = "UPDATE jobs SET state = 'queued', error = '', crashes = 0"
-        return bool(self._rows(f"{update} WHERE id = ? AND state = 'failed' RETURNING id", job))
+        return bool(self._execute(f"{update} WHERE id = ? AND state = 'failed' RETURNING id", job))
 
     def abandon(self, job: int) -> None:
         """Mark a failed job as cancelled. It keeps its error."""
-        self._rows("UPDATE jobs SET state = 'cancelled' WHERE id = ? AND state = 'failed'", job)
+        self._execute("UPDATE jobs SET state = 'cancelled' WHERE id = ? AND state = 'failed'", job)
 
     def note_crash(self, job: int) -> int:
+        """Count a crash of the job's process, and return how many there have been."""
         update = "UPDATE jobs SET crashes = crashes + 1 WHERE id = ? RETURNING crashes"
-        return int(self._rows(update, job)[0][0])
+        return int(self._execute(update, job)[0][0])
 
     def note_progress(self, job: int, done: float, loss: float) -> None:
-        self._rows("UPDATE jobs SET done = ?, loss = ? WHERE id = ?", done, loss, job)
+        """Record the fraction of the job that is done, and its current loss."""
+        self._execute("UPDATE jobs SET done = ?, loss = ? WHERE id = ?", done, loss, job)
 
     def add_point(self, job: int, curve: str, done: float, value: float) -> None:
-        """A resumed job writes over what it measured past its checkpoint."""
+        """Add a point to a learning curve. A resumed job overwrites those past its checkpoint."""
         if math.isfinite(value):
             insert = "INSERT OR REPLACE INTO points VALUES (?, ?, ?, ?, ?)"
-            self._rows(insert, job, curve, int(done * POINTS), done, value)
+            self._execute(insert, job, curve, int(done * POINTS), done, value)
 
     def points(self, job: int) -> list[tuple[str, float, float]]:
-        return self._rows("SELECT curve, done, value FROM points WHERE job = ? ORDER BY place", job)
+        """Return the job's curves as (curve, fraction done, value), in order of progress."""
+        return self._execute(
+            "SELECT curve, done, value FROM points WHERE job = ? ORDER BY place", job
+        )
 
     def say(self, job: int, text: str) -> None:
-        self._rows("INSERT INTO messages VALUES (?, ?)", job, text)
+        """Append a message to the job's log."""
+        self._execute("INSERT INTO messages VALUES (?, ?)", job, text)
 
     def messages(self, job: int, skip: int) -> list[str]:
+        """Return up to 1,000 of the job's messages, after the first `skip`."""
         select = "SELECT text FROM messages WHERE job = ? ORDER BY rowid LIMIT 1000 OFFSET ?"
-        return [text for (text,) in self._rows(select, job, min(skip, 2**62))]
+        return [text for (text,) in self._execute(select, job, min(skip, 2**62))]
 
     def close(self) -> None:
+        """Close the connection."""
         self._db.close()
 
     def _check_room(self) -> None:
-        if len(self.unfinished()) >= _MOST_WAITING:
-            raise ServerFull(f"the queue is full: it holds {_MOST_WAITING} jobs; try later")
+        if len(self.unfinished()) >= _MAX_UNFINISHED:
+            raise ServerFull(f"the queue is full: it holds {_MAX_UNFINISHED} jobs; try later")
 
-    def _jobs(self, clause: str, *values: object) -> list[Job]:
-        jobs = (Job(*row) for row in self._rows(f"{_JOBS} {clause}", *values))
+    def _select_jobs(self, clause: str, *values: object) -> list[Job]:
+        jobs = (Job(*row) for row in self._execute(f"{_SELECT_JOBS} {clause}", *values))
         return [job._replace(state=JobState(job.state)) for job in jobs]
 
-    def _rows(self, statement: str, *values: object) -> list[Any]:
-        with self._explained():
+    def _execute(self, statement: str, *values: object) -> list[Any]:
+        with self._translate_errors():
             return self._db.execute(statement, values).fetchall()
 
     @contextmanager
-    def _explained(self) -> Iterator[None]:
+    def _translate_errors(self) -> Iterator[None]:
+        """Turn SQLite's errors into Recurra's own."""
         try:
             yield
         except sqlite3.DatabaseError as error:

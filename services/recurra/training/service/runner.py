@@ -17,12 +17,12 @@ from recurra.training.service.uploads import Uploads
 from recurra.wire.tokens import INFERENCE_TOKEN, TRAINING_TOKEN
 
 _log = logging.getLogger(__name__)
-_LOOK_EVERY_S, _SWEEP_EVERY_S = 0.2, 600.0
-_MOST_CRASHES = 3
+_POLL_EVERY_S, _SWEEP_EVERY_S = 0.2, 600.0
+_MAX_CRASHES = 3
 
 
 class Runner:
-    """Any unfinished job with no process gets one, oldest first. A restart needs no more."""
+    """Gives each unfinished job a process, oldest first. That also resumes jobs after a restart."""
 
     def __init__(self, settings: Settings, queue: Queue, uploads: Uploads) -> None:
         self._settings, self._queue, self._uploads = settings, queue, uploads
@@ -30,30 +30,32 @@ class Runner:
         self._processes: dict[int, subprocess.Popen[bytes]] = {}
 
     async def run_forever(self) -> None:
+        """Poll the queue and clean up old files until cancelled. Then kill the jobs' processes."""
         sweep_at = 0.0
         try:
             while True:
                 try:
-                    self._look()
+                    self._poll()
                     if time.monotonic() > sweep_at:
                         await self._sweep()
                         sweep_at = time.monotonic() + _SWEEP_EVERY_S
                 except ServerFull:
                     _log.error("the disk is full")
                     await asyncio.sleep(5)
-                await asyncio.sleep(_LOOK_EVERY_S)
+                await asyncio.sleep(_POLL_EVERY_S)
         finally:
             for process in self._processes.values():
                 with process:
                     process.kill()
 
-    def _look(self) -> None:
+    def _poll(self) -> None:
+        """Kill cancelled jobs, reap those that have exited, and start waiting ones."""
         for job, process in list(self._processes.items()):
             if self._queue.get(job).state == JobState.CANCELLED:
                 process.kill()
             if process.poll() is not None:
                 with self._processes.pop(job):
-                    self._ended(job, process.returncode)
+                    self._on_exit(job, process.returncode)
         waiting = [job.id for job in self._queue.unfinished() if job.id not in self._processes]
         for job in waiting[: self._settings.jobs_at_once - len(self._processes)]:
             self._start(job)
@@ -64,17 +66,18 @@ class Runner:
         arguments = ["-P", "-m", "recurra.training.job", self._settings.model_dump_json(), str(job)]
         self._processes[job] = subprocess.Popen(
             [sys.executable, *arguments],
-            stdin=subprocess.PIPE,  # it ends when this closes, however we die
+            stdin=subprocess.PIPE,  # the job exits when this closes, however we die
             stdout=subprocess.DEVNULL,
             env={k: v for k, v in os.environ.items() if k not in (INFERENCE_TOKEN, TRAINING_TOKEN)},
             start_new_session=True,  # so that Ctrl-C reaches us alone
         )
 
-    def _ended(self, job: int, code: int) -> None:
-        # A job that is queued again has failed in good order, and been retried since.
+    def _on_exit(self, job: int, code: int) -> None:
+        """Fail a job whose process has crashed too often. With fewer crashes it is restarted."""
+        # A job that is queued by now did not crash: it recorded a failure and was then retried.
         crashed = self._queue.get(job).state in (JobState.RUNNING, JobState.PUBLISHING)
-        if crashed and self._queue.note_crash(job) >= _MOST_CRASHES:
-            cause = f"its process died {_MOST_CRASHES} times, last with code {code}"
+        if crashed and self._queue.note_crash(job) >= _MAX_CRASHES:
+            cause = f"its process died {_MAX_CRASHES} times, last with code {code}"
             self._queue.move(job, JobState.FAILED, error=f"{cause}; -9 is often a lack of memory")
         state = self._queue.get(job).state
         _log.info("a job's process ended", extra={"job": job, "state": state, "code": code})

@@ -1,4 +1,4 @@
-"""The trainer's process."""
+"""The trainer's main process: the gRPC service, its metrics, and the runner of jobs."""
 
 import fcntl
 from collections.abc import Callable, Iterator
@@ -27,7 +27,7 @@ def run(
     metrics_address: str | None,
     on_ready: Callable[[], None],
 ) -> None:
-    """Serve until SIGINT or SIGTERM. Jobs that are running then go on at the next start."""
+    """Serve until SIGINT or SIGTERM. Jobs that are running then resume at the next start."""
 
     def gauges() -> Iterator[GaugeMetricFamily]:
         jobs = GaugeMetricFamily("recurra_jobs", "Training jobs.", None, ["state"])
