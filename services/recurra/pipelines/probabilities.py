@@ -4,17 +4,23 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
+from numpy.typing import DTypeLike
 
 from recurra.runtime.session import Array
+
+
+def softmax(logits: Array, dtype: DTypeLike | None = None) -> Array:
+    """Return the softmax of each row, computed in `dtype` or else in that of the logits."""
+    weights = np.exp(logits - logits.max(1, keepdims=True), dtype=dtype)
+    probabilities: Array = weights / weights.sum(1, keepdims=True)
+    return probabilities
 
 
 def probabilities_of(logits: Array) -> Array:
     """Return the softmax of each row. Raises `FloatingPointError` unless all logits are finite."""
     if not np.isfinite(logits).all():
         raise FloatingPointError("the logits are not finite")
-    weights = np.exp(logits - logits.max(1, keepdims=True), dtype=np.float64)
-    probabilities: Array = (weights / weights.sum(1, keepdims=True)).astype(np.float32)
-    return probabilities
+    return softmax(logits, np.float64).astype(np.float32)
 
 
 def top_labels(probabilities: Array, labels: Sequence[str]) -> tuple[list[str], list[float]]:

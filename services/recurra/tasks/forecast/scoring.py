@@ -1,6 +1,5 @@
 """Scoring a served forecaster beside its baselines, and plotting its forecasts."""
 
-from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
@@ -12,6 +11,7 @@ from recurra.core.limits import MAX_ANSWERS_BYTES, MAX_TENSORS_BYTES
 from recurra.io.plots import panels
 from recurra.kinds.tensors import Tensors
 from recurra.metrics.base import Scores
+from recurra.metrics.regression import Forecasts, forecast_scores
 from recurra.series.scaling import Doubles
 from recurra.tasks.base import Predict
 from recurra.tasks.forecast import baselines
@@ -85,19 +85,12 @@ def backtests(examples: Sequence[Series]) -> list[Backtest]:
 def evaluate(examples: Sequence[Series], predict: Predict) -> Scores:
     """Score the model and the baselines. RMSE is in the data's units; MSE and MAE are scaled."""
     series, every = examples[0], backtests(examples)
-    scale = np.array(series.fitted.scale[: len(series.targets)])
-    sums: dict[str, float] = defaultdict(float)
     predictions = _predictions(series, every, predict)
-    for backtest, (forecast, low, high) in zip(every, predictions, strict=True):
-        for name, values in {"": forecast, **_baselines(series, backtest)}.items():
-            errors, prefix = values - backtest.truth, name and f"{name}_"
-            sums[f"{prefix}mse"] += float(np.nansum(errors**2))
-            sums[f"{prefix}rmse"] += float(np.nansum((errors * scale) ** 2))
-        sums["mae"] += float(np.nansum(np.abs(forecast - backtest.truth)))
-        sums["coverage"] += 100 * int(((low <= backtest.truth) & (backtest.truth <= high)).sum())
-    count = sum(int(np.isfinite(backtest.truth).sum()) for backtest in every)
-    means: Scores = {k: (v / count) ** (0.5 if k.endswith("rmse") else 1) for k, v in sums.items()}
-    return means | {"values": count}
+    parts = (
+        Forecasts(backtest.truth, point, low, high, _baselines(series, backtest))
+        for backtest, (point, low, high) in zip(every, predictions, strict=True)
+    )
+    return forecast_scores(parts, series.fitted.scale[: len(series.targets)])
 
 
 def plot(examples: Sequence[Series], predict: Predict, path: str) -> None:

@@ -20,6 +20,7 @@ from recurra.kinds.objects import json_line
 from recurra.kinds.results import Result
 from recurra.metrics.base import Scores
 from recurra.metrics.classification import classification_scores, score_results
+from recurra.metrics.regression import regression_scores
 from recurra.tasks.base import Input, Pack, Predict
 from recurra.tasks.graph import tu
 from recurra.tasks.graph.node_link import Graph, graph_of, loads
@@ -187,5 +188,4 @@ def evaluate(examples: Sequence[Example], predict: Predict) -> Scores:
     values = [value for result in results for value in result.tensors[0].lists()["value"]]
     if len(values) != len(answers):
         raise BadInput(f"the model gives {len(values) // len(results)} values for each graph")
-    mse = math.dist(values, answers) ** 2 / len(values)
-    return {"mse": mse, "rmse": math.sqrt(mse), "examples": len(examples)}
+    return regression_scores(values, answers) | {"examples": len(examples)}

@@ -6,6 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from recurra.kinds.entities import OUTSIDE
+from recurra.pipelines.probabilities import softmax
 from recurra.runtime.session import Array
 from recurra.tasks.tag.scheme import may_follow
 
@@ -63,6 +64,5 @@ class Constraints:
 
 
 def _probabilities(logits: Array, labels: Ids) -> Array:
-    weights = np.exp(logits - logits.max(1, keepdims=True))
-    chosen: Array = weights[np.arange(len(labels)), labels] / weights.sum(1)
+    chosen: Array = softmax(logits)[np.arange(len(labels)), labels]
     return chosen
