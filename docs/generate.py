@@ -184,10 +184,22 @@ def _describe(module: Module, node: ast.stmt, siblings: list[ast.stmt]) -> Itera
         yield _attribute_docstring(node, siblings) or UNDOCUMENTED
         return
     yield ast.get_docstring(node) or UNDOCUMENTED
-    for member in _public(node.body) if isinstance(node, ast.ClassDef) else ():
+    for member in _public(_members(module, node)) if isinstance(node, ast.ClassDef) else ():
         if isinstance(member, Function):
             yield f"#### {node.name}.{member.name}"
             yield from _describe(module, member, node.body)
+
+
+def _hidden_base(base: ast.expr) -> str:
+    """Return the name of a base class that only shares code, such as `BaseClient`, if it is one."""
+    match = re.match(r"Base(Client|Stream)\b", ast.unparse(base))
+    return match[0] if match else ""
+
+
+def _members(module: Module, node: ast.ClassDef) -> list[ast.stmt]:
+    """Return the statements of a class, after those that it inherits from a hidden base."""
+    bases = [_definition(module, name)[1] for name in map(_hidden_base, node.bases) if name]
+    return [member for owner in [*bases, node] for member in owner.body]
 
 
 def _class_outline(module: Module, node: ast.ClassDef) -> str:
@@ -198,10 +210,10 @@ def _class_outline(module: Module, node: ast.ClassDef) -> str:
             body.append(_source(module, member))
             if docstring := _attribute_docstring(member, node.body):
                 body.append(f'"""{docstring}"""')
-    for member in node.body:
+    for member in _members(module, node):
         if isinstance(member, Function) and member.name == "__init__":
             body.append(_signature(member))
-    bases = ", ".join(map(ast.unparse, node.bases))
+    bases = ", ".join(ast.unparse(base) for base in node.bases if not _hidden_base(base))
     heading = f"class {node.name}({bases})" if bases else f"class {node.name}"
     return f"{heading}:\n" + textwrap.indent("\n".join(body), "    ") if body else heading
 

@@ -74,7 +74,7 @@ async def test_a_thousand_streams_of_several_models(aclient, local):
         assert finals(updates) == local.predict(model, " ".join(words)).tokens
 
     await asyncio.gather(*(one(n, words) for n, (words, _) in enumerate(sentences(1000))))
-    assert len(aclient._core.calls) > 1
+    assert len(aclient._calls) > 1
 
 
 def test_threads_share_a_client(client, local):

@@ -34,7 +34,8 @@ class _Source:
         self.readers = 0
         self.busy = False  # whether a reader is inside the iterator
         self.task: asyncio.Task[Any] | None = None  # the last to await the iterator
-        self.changed = threading.Condition()
+        self.lock = threading.RLock()  # taken directly, which is quicker than through `changed`
+        self.changed = threading.Condition(self.lock)
         self.waiting: list[Callable[[], object]] = []
 
     def wake(self) -> None:
@@ -121,7 +122,7 @@ class ChunkReader:
     def read(self) -> Any:
         """Return the next chunk of a blocking iterator, or `END`."""
         source = self._source
-        with source.changed:
+        with source.lock:
             while self._must_wait():
                 source.waiting.append(source.changed.notify_all)
                 source.changed.wait()
@@ -153,7 +154,7 @@ class ChunkReader:
 
     def reject_last(self) -> None:
         """Drop the chunk that was just read, because no stream could take it."""
-        with self._source.changed:
+        with self._source.lock:
             if self.unanswered:
                 self.unanswered.pop()
 
@@ -161,7 +162,7 @@ class ChunkReader:
         """Read no more, and give the unanswered chunks back to the source. A read that is under
         way goes on, because cancelling it would end a generator, and its chunk is kept too."""
         source = self._source
-        with source.changed:
+        with source.lock:
             self._stopped = True
             if give_back and not self._restarts:
                 source.returned.extendleft(reversed(self.unanswered))
@@ -179,7 +180,7 @@ class ChunkReader:
     def _finish_read(self, item: Any) -> Any:
         """Free the iterator, and return what it gave, or keep that if this reader has stopped."""
         source = self._source
-        with source.changed:
+        with source.lock:
             if self._stopped and item is not END:
                 source.returned.append(item)
             source.busy = False

@@ -16,10 +16,10 @@ def command(
     """Exit with 0 if an inference or training service is ready. It needs no token."""
     from grpc_health.v1 import health_pb2, health_pb2_grpc
 
-    from recurra.client.channel import translating
     from recurra.client.endpoint import Endpoint
 
-    with Endpoint(server, "", "", None).connect() as channel, translating(server):
+    endpoint = Endpoint(server, "", "", None)
+    with endpoint.connect() as channel, endpoint.translating_errors():
         stub: Any = health_pb2_grpc.HealthStub(channel)
         answer = stub.Check(health_pb2.HealthCheckRequest(), timeout=3)
     if answer.status != answer.SERVING:

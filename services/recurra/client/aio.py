@@ -1,10 +1,9 @@
-"""The asyncio client: tasks and futures around the shared `ClientCore`."""
+"""The asyncio client: tasks and futures around the shared `BaseClient`."""
 
 import asyncio
 import weakref
 from collections.abc import AsyncIterable, AsyncIterator, Awaitable, Coroutine, Iterable
 from contextlib import suppress
-from pathlib import Path
 from typing import Any, Self
 
 import grpc
@@ -13,20 +12,17 @@ from recurra.api.config import StreamConfig
 from recurra.api.decoding import MODELS_CHOICE, Decoding
 from recurra.api.model_info import ModelInfo
 from recurra.client import fork
-from recurra.client.channel import translated
-from recurra.client.core import ClientCore
+from recurra.client.base import BaseClient, BaseStream
 from recurra.client.endpoint import QUICK_PINGS, Endpoint
 from recurra.client.mux import TICK_S, Mux
 from recurra.client.stream_state import SEND_TIMEOUT_S, StreamState
 from recurra.client.unary import UnaryCaller
 from recurra.core.errors import RecurraError, Unavailable
-from recurra.core.limits import DEFAULT_ADDRESS
 from recurra.kinds.audio import AudioFormat
 from recurra.kinds.chunks import FLUSH, Arrays, Data, Sent
 from recurra.kinds.results import Result, Update
 from recurra.v1 import inference_pb2 as pb
 from recurra.v1.inference_pb2_grpc import InferenceStub
-from recurra.wire.tokens import INFERENCE_TOKEN
 
 # The event loop holds tasks weakly, and these may outlive whatever started them.
 _background: set[asyncio.Task[None]] = set()
@@ -64,7 +60,7 @@ class _Call(Mux):
                 while isinstance(response := await rpc.read(), pb.MultiplexResponse):
                     self.receive(response)
             except grpc.RpcError as error:
-                return translated(error, endpoint.address)
+                return endpoint.error_of(error)
             except asyncio.CancelledError:
                 if self.reader.cancelling():  # otherwise only the RPC was cancelled
                     raise
@@ -95,7 +91,7 @@ class _Call(Mux):
 class _State(StreamState):
     """A stream whose waits are futures."""
 
-    def __init__(self, call: _Call, model: str, config: StreamConfig) -> None:
+    def __init__(self, call: Mux, model: str, config: StreamConfig) -> None:
         self._loop = asyncio.get_running_loop()
         self._waiters: list[asyncio.Future[bool]] = []
         super().__init__(call, model, config)
@@ -120,35 +116,6 @@ async def _false_after(timeout_s: float, waiter: Awaitable[bool]) -> bool:
     return False
 
 
-class _Core(ClientCore[_Call, _State]):
-    """The shared core on gRPC's asyncio API."""
-
-    def _open_channel(self) -> UnaryCaller:
-        channel = self._endpoint.connect_async(QUICK_PINGS)
-        loop = None
-        with suppress(RuntimeError):  # no event loop is running
-            loop = asyncio.get_running_loop()
-        self._close_when_collected = weakref.finalize(self, _close_soon, channel, loop)
-        self._close_when_collected.atexit = False
-        return UnaryCaller(self._endpoint, channel, lambda rpc: rpc, asyncio.sleep)
-
-    def _start_call(self) -> _Call:
-        return _Call(self._endpoint, self._resume_timeout_s)
-
-    def _new_stream(self, call: _Call, model: str, config: StreamConfig) -> _State:
-        return _State(call, model, config)
-
-    def _run_in_background(self, work: Coroutine[Any, Any, None]) -> None:
-        _start_task(work)
-
-    async def _disconnect(self) -> None:
-        for call in self.calls:
-            call.reader.cancel()
-        await asyncio.gather(*(call.reader for call in self.calls), return_exceptions=True)
-        self._close_when_collected.detach()
-        await self._unary.channel.close()
-
-
 def _close_soon(channel: grpc.aio.Channel, loop: asyncio.AbstractEventLoop | None) -> None:
     """Close a collected client's channel. The garbage collector runs this in any thread."""
     if loop and loop.is_running():
@@ -156,24 +123,11 @@ def _close_soon(channel: grpc.aio.Channel, loop: asyncio.AbstractEventLoop | Non
             loop.call_soon_threadsafe(lambda: _start_task(channel.close()))
 
 
-class AsyncStream:
+class AsyncStream(BaseStream[_State]):
     """One live stream, made by `AsyncClient.open`.
 
     `async for` yields its updates. Leaving its `async with` block cancels whatever is unfinished.
     """
-
-    def __init__(self, state: _State) -> None:
-        self._state = state
-
-    @property
-    def model(self) -> str:
-        """The version that the stream runs on, as NAME@VERSION."""
-        return self._state.model
-
-    @property
-    def pending(self) -> int:
-        """The cost of the input whose answer has not been read; 0 when the stream has caught up."""
-        return self._state.pending
 
     async def send(self, chunk: Sent, *, timeout_s: float | None = SEND_TIMEOUT_S) -> None:
         """Send a chunk, waiting while too much input is pending. See `Stream.send`."""
@@ -211,43 +165,33 @@ class AsyncStream:
         self._state.cancel()
 
 
-class AsyncClient:
+class AsyncClient(BaseClient[_Call, _State]):
     """An asyncio client of the inference service, with the arguments and methods of `Client`.
 
     Make it and use it within one running event loop.
     """
 
-    def __init__(
-        self,
-        address: str = DEFAULT_ADDRESS,
-        *,
-        timeout_s: float | None = None,
-        resume_timeout_s: float = 30.0,
-        token: str | None = None,
-        ca: str | Path | None = None,
-    ) -> None:
-        endpoint = Endpoint(address, token, INFERENCE_TOKEN, ca)
-        self._core = _Core(endpoint, timeout_s, resume_timeout_s)
+    _state_type = _State
 
     async def models(self, *, every_version: bool = False) -> list[ModelInfo]:
         """List the live version of each served model, or with `every_version` all versions."""
-        return await self._core.models(every_version)
+        return await self._models(every_version)
 
     async def model(self, model: str) -> ModelInfo:
         """Describe the model that NAME or NAME@VERSION stands for."""
-        return await self._core.model(model)
+        return await self._model(model)
 
     async def predict(
         self, model: str, data: Data | Arrays, *, decoding: Decoding = MODELS_CHOICE
     ) -> Result:
         """Run a model on one whole input: a text, a list of words, `Audio`, `Image` or arrays."""
-        return (await self._core.predict_many(model, [data], decoding))[0]
+        return (await self._predict_many(model, [data], decoding))[0]
 
     async def predict_many(
         self, model: str, inputs: Iterable[Data | Arrays], *, decoding: Decoding = MODELS_CHOICE
     ) -> list[Result]:
         """Return a result for each input, in order. See `Client.predict_many`."""
-        return await self._core.predict_many(model, inputs, decoding)
+        return await self._predict_many(model, inputs, decoding)
 
     async def open(
         self,
@@ -258,7 +202,7 @@ class AsyncClient:
         audio: AudioFormat | None = None,
     ) -> AsyncStream:
         """Open a stream, and return it once the server has admitted it. See `Client.open`."""
-        return AsyncStream(await self._core.open(model, StreamConfig(finals_only, decoding, audio)))
+        return AsyncStream(await self._open(model, StreamConfig(finals_only, decoding, audio)))
 
     async def stream(
         self,
@@ -271,17 +215,39 @@ class AsyncClient:
     ) -> AsyncIterator[Update]:
         """Open a stream, send `chunks` as they come, and yield the updates. See `Client.stream`."""
         config = StreamConfig(finals_only, decoding, audio)
-        with await self._core.feed(model, chunks, config) as feed:
+        with await self._feed(model, chunks, config) as feed:
             del chunks  # or the source would seem to be in use when the feed stops
             while update := await feed.receive():
                 yield update
 
     async def close(self) -> None:
         """End every open stream with `Unavailable`, and close the connections."""
-        await self._core.close()
+        await self._close()
 
     async def __aenter__(self) -> Self:
         return self
 
     async def __aexit__(self, *_: object) -> None:
         await self.close()
+
+    def _open_channel(self) -> UnaryCaller:
+        channel = self._endpoint.connect_async(QUICK_PINGS)
+        loop = None
+        with suppress(RuntimeError):  # no event loop is running
+            loop = asyncio.get_running_loop()
+        self._close_when_collected = weakref.finalize(self, _close_soon, channel, loop)
+        self._close_when_collected.atexit = False
+        return UnaryCaller(self._endpoint, channel, lambda rpc: rpc, asyncio.sleep)
+
+    def _start_call(self) -> _Call:
+        return _Call(self._endpoint, self._resume_timeout_s)
+
+    def _run_in_background(self, work: Coroutine[Any, Any, None]) -> None:
+        _start_task(work)
+
+    async def _disconnect(self) -> None:
+        for call in self._calls:
+            call.reader.cancel()
+        await asyncio.gather(*(call.reader for call in self._calls), return_exceptions=True)
+        self._close_when_collected.detach()
+        await self._unary.channel.close()

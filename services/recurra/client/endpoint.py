@@ -1,14 +1,18 @@
-"""A service's address and credentials, and the gRPC channels made from them."""
+"""A service's address and credentials, the gRPC channels made from them, and their errors."""
 
 import os
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
 import grpc
 
 from recurra.client import fork
-from recurra.core.errors import BadInput
+from recurra.core.errors import BadInput, RecurraError, ServerFull, TooLarge, Unavailable
+from recurra.core.limits import MAX_MESSAGE_BYTES
+from recurra.wire.status import error_of_call
 from recurra.wire.tokens import checked_token
 
 _CA_VARIABLE = "RECURRA_TLS_CA"
@@ -76,3 +80,21 @@ class Endpoint:
         if self._credentials:
             return grpc.aio.secure_channel(self._target, self._credentials, options)
         return grpc.aio.insecure_channel(self._target, options)
+
+    def error_of(self, failure: grpc.RpcError, request: Any = None) -> RecurraError:
+        """Translate a failed call's gRPC error into Recurra's. `request` is a unary call's."""
+        error = error_of_call(failure)
+        # gRPC itself refuses an oversized message, with the code that we use for a full server.
+        if isinstance(error, ServerFull) and request and request.ByteSize() > MAX_MESSAGE_BYTES:
+            return TooLarge(f"a message may hold {MAX_MESSAGE_BYTES} bytes: {error}")
+        if isinstance(error, Unavailable):
+            return Unavailable(f"cannot reach {self.address}: {error}")
+        return error
+
+    @contextmanager
+    def translating_errors(self, request: Any = None) -> Iterator[None]:
+        """Raise a `grpc.RpcError` from inside the block as Recurra's error."""
+        try:
+            yield
+        except grpc.RpcError as failure:
+            raise self.error_of(failure, request) from None

@@ -1,18 +1,17 @@
 """A closed-loop load generator: each stream sends its next chunk once the last is answered."""
 
 import asyncio
+import itertools
 import random
 import time
-from collections.abc import Awaitable, Callable, Iterator, Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from contextlib import AsyncExitStack
 from dataclasses import dataclass
-from itertools import chain, cycle
 from typing import Any
 
 import grpc
 
 from recurra.api.config import StreamConfig
-from recurra.client import channel
 from recurra.client.aio import AsyncClient
 from recurra.client.endpoint import Endpoint
 from recurra.core.errors import Unavailable
@@ -48,7 +47,7 @@ def cut(sentences: Sequence[Any], fewest: int, most: int, flush: bool) -> list[P
     """
     rng, pieces = random.Random(0), []
     if sentences and not flush:
-        sentences = [type(sentences[0])(chain.from_iterable(sentences))]
+        sentences = [type(sentences[0])(itertools.chain.from_iterable(sentences))]
     for words in sentences:
         at = 0
         while at < len(words):
@@ -72,11 +71,12 @@ async def measure(
     clock, items, running = time.perf_counter, 0, True
     latencies: list[float] = []
 
-    async def drive(exchange: Exchange, script: Iterator[Piece]) -> None:
+    async def drive(exchange: Exchange, start: int) -> None:
         """Send each piece once the last is answered, and record its latency."""
         nonlocal items
         sent = clock()
-        for words, flush in script:
+        for index in itertools.count(start):
+            words, flush = pieces[index % len(pieces)]
             await exchange(words, flush)
             answered = clock()
             latencies.append(answered - sent)
@@ -85,13 +85,8 @@ async def measure(
             if not running:
                 return
 
-    def script(start: int) -> Iterator[Piece]:
-        """Yield the pieces for ever from `start`, without a copy of them for each exchange."""
-        indexes = chain(range(start, len(pieces)), chain.from_iterable(cycle([range(len(pieces))])))
-        return map(pieces.__getitem__, indexes)
-
     starts = [len(pieces) * number // len(exchanges) for number in range(len(exchanges))]
-    drivers = asyncio.gather(*map(drive, exchanges, map(script, starts)))
+    drivers = asyncio.gather(*map(drive, exchanges, starts))
     await asyncio.wait([drivers], timeout=min(1.0, seconds / 4))
     on_edge()
     started, items_before, latencies_before = clock(), items, len(latencies)
@@ -151,8 +146,8 @@ async def one_call_each(
     stack: AsyncExitStack, address: str, model: str, count: int, audio: AudioFormat | None = None
 ) -> list[Exchange]:
     """Make `count` streams with an RPC each, on one connection. Each opens with its first chunk."""
-    stack.enter_context(channel.translating(address))
     endpoint = Endpoint(address, None, INFERENCE_TOKEN, None)
+    stack.enter_context(endpoint.translating_errors())
     stub = InferenceStub(await stack.enter_async_context(endpoint.connect_async()))
 
     def start() -> Exchange:

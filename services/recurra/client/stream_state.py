@@ -104,10 +104,10 @@ class StreamState(ABC):
         """Queue as many of the pieces as there is credit for, and return the rest."""
         if self._closed or self.ended:
             raise self.error or BadInput("the stream is closed, and takes no more input")
-        for sent, (piece, size) in enumerate(pieces):
+        for piece, size in (rest := iter(pieces)):
             if self.pending + size > STREAM_CREDIT:
                 self._sender_blocked = True
-                return pieces[sent:]
+                return [(piece, size), *rest]
             self.pending += size
             if self.mux.resumable:
                 self.replay.add(piece, size)

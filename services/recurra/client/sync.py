@@ -1,10 +1,9 @@
-"""The blocking client: threads and locks around the shared `ClientCore`."""
+"""The blocking client: threads and locks around the shared `BaseClient`."""
 
 import threading
 import time
 import weakref
 from collections.abc import AsyncIterable, Coroutine, Iterable, Iterator
-from pathlib import Path
 from typing import Any, Self, TypeVar, cast
 
 import grpc
@@ -13,26 +12,23 @@ from recurra.api.config import StreamConfig
 from recurra.api.decoding import MODELS_CHOICE, Decoding
 from recurra.api.model_info import ModelInfo
 from recurra.client import fork
-from recurra.client.channel import translated
-from recurra.client.core import ClientCore
+from recurra.client.base import BaseClient, BaseStream
 from recurra.client.endpoint import QUICK_PINGS, Endpoint
 from recurra.client.mux import TICK_S, Mux
 from recurra.client.stream_state import SEND_TIMEOUT_S, StreamState, no_response
 from recurra.client.unary import UnaryCaller
 from recurra.core.errors import RecurraError, Unavailable
-from recurra.core.limits import DEFAULT_ADDRESS
 from recurra.kinds.audio import AudioFormat
 from recurra.kinds.chunks import FLUSH, Arrays, Data, Sent
 from recurra.kinds.results import Result, Update
 from recurra.v1 import inference_pb2 as pb
 from recurra.v1.inference_pb2_grpc import InferenceStub
-from recurra.wire.tokens import INFERENCE_TOKEN
 
 _T = TypeVar("_T")
 
 
 def _run(work: Coroutine[Any, Any, _T]) -> _T:
-    """Run one of the core's coroutines to its end. Here they block and never suspend."""
+    """Run one of the shared coroutines to its end. Here they block and never suspend."""
     try:
         work.send(None)
     except StopIteration as done:
@@ -93,7 +89,7 @@ class _Call(Mux):
                     with self.lock:
                         self.receive(response)
             except grpc.RpcError as error:
-                return translated(error, endpoint.address)
+                return endpoint.error_of(error)
         return Unavailable(f"the call to {endpoint.address} has ended")
 
     def _outgoing(self, calls_lost: int) -> Iterator[pb.MultiplexRequest]:
@@ -125,8 +121,8 @@ class _Call(Mux):
 class _State(StreamState):
     """A stream whose waits block on a condition variable."""
 
-    def __init__(self, call: _Call, model: str, config: StreamConfig) -> None:
-        self.condition = threading.Condition(call.lock)
+    def __init__(self, call: Mux, model: str, config: StreamConfig) -> None:
+        self.condition = threading.Condition(cast(threading.RLock, call.lock))
         super().__init__(call, model, config)
 
     def wake(self) -> None:
@@ -136,49 +132,11 @@ class _State(StreamState):
         return self.condition.wait(timeout_s)
 
 
-class _Core(ClientCore[_Call, _State]):
-    """The shared core on gRPC's blocking API. One lock guards all of its calls and streams."""
-
-    _lock: threading.RLock
-
-    def _open_channel(self) -> UnaryCaller:
-        self._lock = threading.RLock()
-        channel = self._endpoint.connect(QUICK_PINGS)
-        return UnaryCaller(self._endpoint, channel, _already_done, _blocking_sleep)
-
-    def _start_call(self) -> _Call:
-        return _Call(self._endpoint, self._resume_timeout_s, self._lock)
-
-    def _new_stream(self, call: _Call, model: str, config: StreamConfig) -> _State:
-        return _State(call, model, config)
-
-    def _run_in_background(self, work: Coroutine[Any, Any, None]) -> None:
-        threading.Thread(target=_run, args=(work,), daemon=True).start()
-
-    async def _disconnect(self) -> None:
-        for call in self.calls:
-            call.reader.join()
-        self._unary.channel.close()
-
-
-class Stream:
+class Stream(BaseStream[_State]):
     """One live stream, made by `Client.open`.
 
     Iterating over it yields its updates. Leaving its `with` block cancels whatever is unfinished.
     """
-
-    def __init__(self, state: _State) -> None:
-        self._state = state
-
-    @property
-    def model(self) -> str:
-        """The version that the stream runs on, as NAME@VERSION."""
-        return self._state.model
-
-    @property
-    def pending(self) -> int:
-        """The cost of the input whose answer has not been read; 0 when the stream has caught up."""
-        return self._state.pending
 
     def send(self, chunk: Sent, *, timeout_s: float | None = SEND_TIMEOUT_S) -> None:
         """Send raw text, a list of pre-tokenised words, audio bytes, an image or a dict of arrays.
@@ -232,7 +190,7 @@ class Stream:
         self.cancel()
 
 
-class Client:
+class Client(BaseClient[_Call, _State]):
     """A blocking client of the inference service. Any number of threads may share one.
 
     `address` is HOST:PORT, or grpcs://HOST:PORT for TLS. `timeout_s` bounds each unary call, and
@@ -241,31 +199,22 @@ class Client:
     authority, default to RECURRA_INFERENCE_TOKEN and RECURRA_TLS_CA.
     """
 
-    def __init__(
-        self,
-        address: str = DEFAULT_ADDRESS,
-        *,
-        timeout_s: float | None = None,
-        resume_timeout_s: float = 30.0,
-        token: str | None = None,
-        ca: str | Path | None = None,
-    ) -> None:
-        endpoint = Endpoint(address, token, INFERENCE_TOKEN, ca)
-        self._core = _Core(endpoint, timeout_s, resume_timeout_s)
+    _state_type = _State
+    _lock: threading.RLock  # one for all of the calls and streams
 
     def models(self, *, every_version: bool = False) -> list[ModelInfo]:
         """List the live version of each served model, or with `every_version` all versions."""
-        return _run(self._core.models(every_version))
+        return _run(self._models(every_version))
 
     def model(self, model: str) -> ModelInfo:
         """Describe the model that NAME or NAME@VERSION stands for."""
-        return _run(self._core.model(model))
+        return _run(self._model(model))
 
     def predict(
         self, model: str, data: Data | Arrays, *, decoding: Decoding = MODELS_CHOICE
     ) -> Result:
         """Run a model on one whole input: a text, a list of words, `Audio`, `Image` or arrays."""
-        return _run(self._core.predict_many(model, [data], decoding))[0]
+        return _run(self._predict_many(model, [data], decoding))[0]
 
     def predict_many(
         self, model: str, inputs: Iterable[Data | Arrays], *, decoding: Decoding = MODELS_CHOICE
@@ -274,7 +223,7 @@ class Client:
 
         An error about one input has that input's position as its `index`.
         """
-        return _run(self._core.predict_many(model, inputs, decoding))
+        return _run(self._predict_many(model, inputs, decoding))
 
     def open(
         self,
@@ -288,7 +237,7 @@ class Client:
 
         A stream of audio needs its format as `audio`. `finals_only` turns partial results off.
         """
-        return Stream(_run(self._core.open(model, StreamConfig(finals_only, decoding, audio))))
+        return Stream(_run(self._open(model, StreamConfig(finals_only, decoding, audio))))
 
     def stream(
         self,
@@ -307,17 +256,33 @@ class Client:
         if isinstance(chunks, AsyncIterable):
             raise TypeError("an asynchronous iterable needs AsyncClient")
         config = StreamConfig(finals_only, decoding, audio)
-        with _run(self._core.feed(model, chunks, config)) as feed:
+        with _run(self._feed(model, chunks, config)) as feed:
             del chunks  # or the source would seem to be in use when the feed stops
             while update := _run(feed.receive()):
                 yield update
 
     def close(self) -> None:
         """End every open stream with `Unavailable`, and close the connections."""
-        _run(self._core.close())
+        _run(self._close())
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *_: object) -> None:
         self.close()
+
+    def _open_channel(self) -> UnaryCaller:
+        self._lock = threading.RLock()
+        channel = self._endpoint.connect(QUICK_PINGS)
+        return UnaryCaller(self._endpoint, channel, _already_done, _blocking_sleep)
+
+    def _start_call(self) -> _Call:
+        return _Call(self._endpoint, self._resume_timeout_s, self._lock)
+
+    def _run_in_background(self, work: Coroutine[Any, Any, None]) -> None:
+        threading.Thread(target=_run, args=(work,), daemon=True).start()
+
+    async def _disconnect(self) -> None:
+        for call in self._calls:
+            call.reader.join()
+        self._unary.channel.close()

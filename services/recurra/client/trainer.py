@@ -9,7 +9,6 @@ from typing import Any, Self
 import grpc
 
 from recurra.api.jobs import Job, JobSpec
-from recurra.client import channel
 from recurra.client.endpoint import Endpoint
 from recurra.client.retry import FIRST_TIMEOUT_S, Backoff, is_connection_loss
 from recurra.core.limits import DEFAULT_TRAINER_ADDRESS
@@ -57,7 +56,7 @@ class Trainer:
                 failures.append(error)
 
         try:
-            with channel.translating(self._endpoint.address):
+            with self._endpoint.translating_errors():
                 return self._stub.Upload(requests(), metadata=self._endpoint.metadata).upload
         finally:
             if failures:  # which is why the trainer found the upload cut short
@@ -101,7 +100,7 @@ class Trainer:
                     yield read_job(response.job), response.messages[:]
                 return
             except grpc.RpcError as error:
-                ours = channel.translated(error, self._endpoint.address)
+                ours = self._endpoint.error_of(error)
                 if not is_connection_loss(ours, answered_before=False):
                     raise ours from None
                 if (delay_s := backoff.delay_s()) is None:
@@ -120,7 +119,7 @@ class Trainer:
 
     def _call(self, method: Any, request: Any) -> Any:
         """Make a unary call, and raise its failure as Recurra's error."""
-        with channel.translating(self._endpoint.address, request):
+        with self._endpoint.translating_errors(request):
             return method(request, timeout=self._timeout_s, metadata=self._endpoint.metadata)
 
 

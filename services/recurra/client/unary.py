@@ -11,7 +11,6 @@ from typing import Any
 
 import grpc
 
-from recurra.client.channel import translated
 from recurra.client.endpoint import Endpoint
 from recurra.client.retry import FIRST_TIMEOUT_S, Backoff
 from recurra.core.errors import RecurraError, TimedOut, Unavailable
@@ -50,7 +49,7 @@ class UnaryCaller:
                 attempt = send(request, timeout=_seconds_left(deadline), metadata=metadata)
                 return await self._awaitable(attempt)
             except grpc.RpcError as failure:
-                error = translated(failure, self._endpoint.address, request)
+                error = self._endpoint.error_of(failure, request)
                 if not isinstance(error, Unavailable):
                     raise error from None
                 server_is_alive = is_from_handler(failure)
@@ -73,7 +72,7 @@ class UnaryCaller:
         try:
             response = await self._awaitable(self._check_health(b"", timeout=timeout_s))
         except grpc.RpcError as failure:
-            error = translated(failure, address)
+            error = self._endpoint.error_of(failure)
             if isinstance(error, TimedOut):
                 if _seconds_left(deadline) == 0:
                     raise error from None

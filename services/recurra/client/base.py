@@ -1,6 +1,6 @@
 """Every behaviour that `Client` and `AsyncClient` share, written once as coroutines.
 
-The coroutines here wait only through the abstract methods of `ClientCore` and `StreamState`. The
+The coroutines here wait only through the abstract methods of `BaseClient` and `StreamState`. The
 asyncio client implements those with the event loop. The blocking client implements them by
 blocking its thread, so that its coroutines never suspend and need no event loop to run.
 """
@@ -9,6 +9,7 @@ import weakref
 from abc import ABC, abstractmethod
 from collections.abc import Awaitable, Coroutine, Iterable
 from contextlib import AbstractContextManager, nullcontext
+from pathlib import Path
 from typing import Any, Generic, TypeVar
 
 from recurra.api.config import StreamConfig
@@ -22,11 +23,13 @@ from recurra.client.mux import Mux
 from recurra.client.stream_state import StreamState
 from recurra.client.unary import UnaryCaller
 from recurra.core.errors import RecurraError
+from recurra.core.limits import DEFAULT_ADDRESS
 from recurra.kinds.chunks import Arrays, Data
 from recurra.kinds.results import Result
 from recurra.v1 import inference_pb2 as pb
 from recurra.wire.messages import read_info, write_decoding, write_input
 from recurra.wire.results import read_result
+from recurra.wire.tokens import INFERENCE_TOKEN
 
 # With several connections in flight, the server works on one while the client works on another.
 _STREAMS_BEFORE_SPREADING = 128
@@ -36,13 +39,39 @@ CallT = TypeVar("CallT", bound=Mux)
 StateT = TypeVar("StateT", bound=StreamState)
 
 
-class ClientCore(ABC, Generic[CallT, StateT]):
+class BaseStream(Generic[StateT]):
+    """What the two clients' streams share: a public face for a `StreamState`."""
+
+    def __init__(self, state: StateT) -> None:
+        self._state = state
+
+    @property
+    def model(self) -> str:
+        """The version that the stream runs on, as NAME@VERSION."""
+        return self._state.model
+
+    @property
+    def pending(self) -> int:
+        """The cost of the input whose answer has not been read; 0 when the stream has caught up."""
+        return self._state.pending
+
+
+class BaseClient(ABC, Generic[CallT, StateT]):
     """One client's connections: a channel for unary calls, and a few `Multiplex` calls."""
 
-    _lock: AbstractContextManager[object] = nullcontext()  # guards `calls`
+    _state_type: type[StateT]
+    _lock: AbstractContextManager[object] = nullcontext()  # guards `_calls`
 
-    def __init__(self, endpoint: Endpoint, timeout_s: float | None, resume_timeout_s: float):
-        self._endpoint = endpoint
+    def __init__(
+        self,
+        address: str = DEFAULT_ADDRESS,
+        *,
+        timeout_s: float | None = None,
+        resume_timeout_s: float = 30.0,
+        token: str | None = None,
+        ca: str | Path | None = None,
+    ) -> None:
+        self._endpoint = Endpoint(address, token, INFERENCE_TOKEN, ca)
         self._timeout_s, self._resume_timeout_s = timeout_s, resume_timeout_s
         self._connect()
 
@@ -55,10 +84,6 @@ class ClientCore(ABC, Generic[CallT, StateT]):
         """Start a `Multiplex` call on a new connection."""
 
     @abstractmethod
-    def _new_stream(self, call: CallT, model: str, config: StreamConfig) -> StateT:
-        """Put a new stream on `call`."""
-
-    @abstractmethod
     def _run_in_background(self, work: Coroutine[Any, Any, None]) -> object:
         """Run a coroutine in a thread or task of its own."""
 
@@ -66,16 +91,16 @@ class ClientCore(ABC, Generic[CallT, StateT]):
     def _disconnect(self) -> Awaitable[None]:
         """Wait for the closed `Multiplex` calls to finish, and close the channel."""
 
-    async def models(self, every_version: bool) -> list[ModelInfo]:
+    async def _models(self, every_version: bool) -> list[ModelInfo]:
         """List the served models."""
         response = await self._call("ListModels", pb.ListModelsRequest(every_version=every_version))
         return [read_info(info) for info in response.models]
 
-    async def model(self, model: str) -> ModelInfo:
+    async def _model(self, model: str) -> ModelInfo:
         """Describe one served model."""
         return read_info(await self._call("GetModel", pb.GetModelRequest(model=model)))
 
-    async def predict_many(
+    async def _predict_many(
         self, model: str, inputs: Iterable[Data | Arrays], decoding: Decoding
     ) -> list[Result]:
         """Run the inputs in as many `Predict` calls as they need, and return a result for each.
@@ -96,17 +121,17 @@ class ClientCore(ABC, Generic[CallT, StateT]):
                 raise request.blame(error) from None
         return results
 
-    async def open(self, model: str, config: StreamConfig) -> StateT:
+    async def _open(self, model: str, config: StreamConfig) -> StateT:
         """Open a stream, and return it once a server has admitted it."""
         self._reconnect_if_forked()
         with self._lock:
-            stream = self._new_stream(self._choose_call(), model, config)
+            stream = self._state_type(self._choose_call(), model, config)
             await stream.wait_until_open(self._timeout_s)
         return stream
 
-    async def feed(self, model: str, chunks: Source, config: StreamConfig) -> Feed:
+    async def _feed(self, model: str, chunks: Source, config: StreamConfig) -> Feed:
         """Open a stream, and start sending `chunks` on it in the background."""
-        stream = await self.open(model, config)
+        stream = await self._open(model, config)
         try:
             feed = Feed(stream, chunks)
             self._run_in_background(feed.send_all())
@@ -116,11 +141,11 @@ class ClientCore(ABC, Generic[CallT, StateT]):
             raise
         return feed
 
-    async def close(self) -> None:
+    async def _close(self) -> None:
         """End every stream, and close the connections unless they are a parent process's."""
         if self._fork_generation == fork.generation:
             with self._lock:
-                for call in self.calls:
+                for call in self._calls:
                     call.close()
             await self._disconnect()
 
@@ -129,7 +154,7 @@ class ClientCore(ABC, Generic[CallT, StateT]):
         chunks, audio = request.as_stream()
         config = StreamConfig(finals_only=True, decoding=decoding, audio=audio)
         finals: list[Any] = []
-        with await self.feed(model, chunks, config) as feed:
+        with await self._feed(model, chunks, config) as feed:
             while update := await feed.receive():
                 finals += update.final
         return Result(finals)
@@ -141,7 +166,7 @@ class ClientCore(ABC, Generic[CallT, StateT]):
 
     def _choose_call(self) -> CallT:
         """Return the `Multiplex` call with the fewest streams, or a new one if all are busy."""
-        calls = self.calls
+        calls = self._calls
         calls[:] = [call for call in calls if call.error is None]
         emptiest = min(calls, key=lambda call: len(call.streams), default=None)
         if emptiest is None or (
@@ -153,9 +178,9 @@ class ClientCore(ABC, Generic[CallT, StateT]):
     def _connect(self) -> None:
         """Set up this process's connections, to be released when the client is collected."""
         self._unary = self._open_channel()
-        self.calls: list[CallT] = []
+        self._calls: list[CallT] = []
         self._fork_generation = fork.generation
-        weakref.finalize(self, _orphan, self.calls)
+        weakref.finalize(self, _orphan, self._calls)
 
     def _reconnect_if_forked(self) -> None:
         """Connect afresh in a child process, which has none of its parent's threads.
@@ -163,7 +188,7 @@ class ClientCore(ABC, Generic[CallT, StateT]):
         With asyncio that is impossible, and `SetupError` is raised.
         """
         if self._fork_generation != fork.generation:
-            fork.inherited.append((self._unary, self.calls))
+            fork.inherited.append((self._unary, self._calls))
             self._connect()
 
 
