@@ -12,16 +12,14 @@ from recurra.core.limits import DEFAULT_ADDRESS, DEFAULT_TRAINER_ADDRESS
 def command(
     listen: options.Listen = "127.0.0.1:8080",
     server: Annotated[
-        str, typer.Option(metavar="HOST:PORT", help="The inference service's address.")
+        str, options.option("HOST:PORT", "The inference service's address.")
     ] = DEFAULT_ADDRESS,
     trainer: Annotated[
-        str, typer.Option(metavar="HOST:PORT", help="The training service's address.")
+        str, options.option("HOST:PORT", "The training service's address.")
     ] = DEFAULT_TRAINER_ADDRESS,
     hosts: Annotated[
         list[str] | None,
-        typer.Option(
-            "--host", metavar="NAME", help="Also accept requests for this host name. Repeatable."
-        ),
+        options.repeatable("--host", "NAME", "Also accept requests for this host name."),
     ] = None,
     allow_anyone: Annotated[
         bool,

@@ -4,11 +4,12 @@ import json
 import sys
 from collections.abc import Callable
 from functools import partial
-from typing import TYPE_CHECKING, Annotated, Any, TypeVar
+from typing import TYPE_CHECKING, Annotated, TypeVar
 
 import typer
 
 from recurra.cli import options
+from recurra.cli.options import option, repeatable
 from recurra.core.errors import BadInput
 
 if TYPE_CHECKING:
@@ -18,49 +19,42 @@ _T = TypeVar("_T")
 _MAX_SAMPLE_BYTES = 2**28
 
 
-def _repeated(flag: str, metavar: str, text: str) -> Any:
-    """Declare an option that may be given several times."""
-    return typer.Option(flag, metavar=metavar, help=f"{text} Repeatable.")
-
-
 def command(
     file: Annotated[str, typer.Argument(metavar="MODEL.onnx", help="The ONNX file to import.")],
     name: options.PublishAs,
     state: Annotated[
         list[str] | None,
-        _repeated(
+        repeatable(
             "--state",
             "INPUT=OUTPUT|auto|none",
             "The recurrent state: feed this output back to this input. auto finds it in the graph.",
         ),
     ] = None,
     constants: Annotated[
-        list[str] | None, _repeated("--constant", "INPUT=JSON", "Give this input a constant value.")
+        list[str] | None,
+        repeatable("--constant", "INPUT=JSON", "Give this input a constant value."),
     ] = None,
     context: Annotated[
         list[str] | None,
-        _repeated("--context", "INPUT=N", "Prefix each chunk with this input's last N values."),
+        repeatable("--context", "INPUT=N", "Prefix each chunk with this input's last N values."),
     ] = None,
     shapes: Annotated[
         list[str] | None,
-        _repeated("--shape", "INPUT=N,M", "This input's shape for one stream; -1 is any size."),
+        repeatable("--shape", "INPUT=N,M", "This input's shape for one stream; -1 is any size."),
     ] = None,
     batch_axes: Annotated[
         list[str] | None,
-        _repeated(
+        repeatable(
             "--batch-axis",
             "NAME=N|none",
             "A tensor's batch axis, which is otherwise found by trial.",
         ),
     ] = None,
     config: Annotated[
-        str | None, typer.Option(metavar="FILE", help="Take the state from Triton's config.pbtxt.")
+        str | None, option("FILE", "Take the state from Triton's config.pbtxt.")
     ] = None,
     sample: Annotated[
-        str | None,
-        typer.Option(
-            metavar="FILE.npz", help="A real stream's chunks, to check int8 quantisation on."
-        ),
+        str | None, option("FILE.npz", "A real stream's chunks, to check int8 quantisation on.")
     ] = None,
     int8_max_error: Annotated[
         float, typer.Option(min=0, help="The largest error that int8 may make on the sample.")

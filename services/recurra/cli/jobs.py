@@ -13,10 +13,10 @@ if TYPE_CHECKING:
 
 Address = Annotated[
     str | None,
-    typer.Option(
+    options.option(
+        "HOST:PORT",
+        f"The training service's address; {DEFAULT_TRAINER_ADDRESS} if not given.",
         "--server",
-        metavar="HOST:PORT",
-        help=f"The training service's address; {DEFAULT_TRAINER_ADDRESS} if not given.",
     ),
 ]
 Number = Annotated[

@@ -14,7 +14,7 @@ if TYPE_CHECKING:
 Version = Annotated[str, typer.Argument(metavar="NAME@VERSION", help="One version of a model.")]
 Root = Annotated[
     str | None,
-    typer.Option("--models", metavar="DIR|URL", help="The model store, as for `recurra models`."),
+    options.option("DIR|URL", "The model store, as for `recurra models`.", "--models"),
 ]
 
 app = typer.Typer(rich_markup_mode=None)

@@ -4,7 +4,7 @@ import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
@@ -19,35 +19,27 @@ if TYPE_CHECKING:
 DEFAULT_STORE = "models"
 
 
+def option(metavar: str, meaning: str, *flags: str, **settings: Any) -> Any:
+    """Declare an option that takes a value. Its flag is the parameter's name unless given."""
+    return typer.Option(*flags, metavar=metavar, help=meaning, **settings)
+
+
+def repeatable(flag: str, metavar: str, meaning: str) -> Any:
+    """Declare an option that may be given several times."""
+    return option(metavar, f"{meaning} Repeatable.", flag)
+
+
 Name = Annotated[str, typer.Argument(metavar="NAME", help="A model: NAME or NAME@VERSION.")]
 Models = Annotated[
-    str,
-    typer.Option(
-        "--models",
-        metavar="DIR|URL",
-        envvar="RECURRA_MODELS",
-        help="The model store: a folder or URL.",
-    ),
+    str, option("DIR|URL", "The model store: a folder or URL.", "--models", envvar="RECURRA_MODELS")
 ]
 Server = Annotated[
-    str | None,
-    typer.Option(
-        metavar="HOST:PORT", help="Use this running server instead of loading the model here."
-    ),
+    str | None, option("HOST:PORT", "Use this running server instead of loading the model here.")
 ]
-Listen = Annotated[
-    str,
-    typer.Option(metavar="HOST:PORT", help="The address to listen on. Port 0 takes a free one."),
-]
-Metrics = Annotated[
-    str | None, typer.Option(metavar="HOST:PORT", help="Serve Prometheus metrics here.")
-]
-TlsCert = Annotated[
-    Path | None, typer.Option(metavar="FILE", help="Serve TLS with this PEM certificate chain.")
-]
-TlsKey = Annotated[
-    Path | None, typer.Option(metavar="FILE", help="The PEM private key of --tls-cert.")
-]
+Listen = Annotated[str, option("HOST:PORT", "The address to listen on. Port 0 takes a free one.")]
+Metrics = Annotated[str | None, option("HOST:PORT", "Serve Prometheus metrics here.")]
+TlsCert = Annotated[Path | None, option("FILE", "Serve TLS with this PEM certificate chain.")]
+TlsKey = Annotated[Path | None, option("FILE", "The PEM private key of --tls-cert.")]
 AllowAnyone = Annotated[
     bool, typer.Option("--allow-anyone", help="Serve other machines even though no token is set.")
 ]
@@ -60,84 +52,50 @@ def _checked_device(name: str) -> str:
 
 Device = Annotated[
     str,
-    typer.Option(
-        metavar="auto|cpu|cuda[:N]",
+    option(
+        "auto|cpu|cuda[:N]",
+        "The device that models run on in this process.",
         callback=_checked_device,
-        help="The device that models run on in this process.",
     ),
 ]
-PublishAs = Annotated[
-    str, typer.Option("--name", metavar="NAME", help="The name to publish the model under.")
-]
+PublishAs = Annotated[str, option("NAME", "The name to publish the model under.", "--name")]
 Promote = Annotated[bool, typer.Option(help="Make the new version the live one.")]
 Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 Float = Annotated[bool, typer.Option("--float", help="Run in float even where int8 is allowed.")]
-Beam = Annotated[
-    int, typer.Option(metavar="N", show_default=False, help="Beam width; 1 is greedy.")
-]
+Beam = Annotated[int, option("N", "Beam width; 1 is greedy.", show_default=False)]
 Alternatives = Annotated[
-    int,
-    typer.Option(
-        metavar="N", show_default=False, help="Also give the N best hypotheses, with --json."
-    ),
+    int, option("N", "Also give the N best hypotheses, with --json.", show_default=False)
 ]
 MaxTokens = Annotated[
-    int,
-    typer.Option(
-        metavar="N",
-        show_default=False,
-        help="The most tokens to generate for a sentence or prompt.",
-    ),
+    int, option("N", "The most tokens to generate for a sentence or prompt.", show_default=False)
 ]
 Temperature = Annotated[
-    float, typer.Option(metavar="X", help="The sampling temperature; 0 takes the likeliest token.")
+    float, option("X", "The sampling temperature; 0 takes the likeliest token.")
 ]
-TopK = Annotated[
-    int, typer.Option(metavar="N", show_default=False, help="Sample from the N likeliest tokens.")
-]
+TopK = Annotated[int, option("N", "Sample from the N likeliest tokens.", show_default=False)]
 TopP = Annotated[
-    float,
-    typer.Option(
-        metavar="X", help="Sample from the likeliest tokens whose probabilities sum to X."
-    ),
+    float, option("X", "Sample from the likeliest tokens whose probabilities sum to X.")
 ]
 Stops = Annotated[
     list[str] | None,
-    typer.Option(
-        "--stop",
-        metavar="TEXT",
-        help="Stop generating at this text; \\n is a line break. Repeatable.",
-    ),
+    repeatable("--stop", "TEXT", "Stop generating at this text; \\n is a line break."),
 ]
-Seed = Annotated[int, typer.Option(metavar="N", help="The random seed for sampling.")]
+Seed = Annotated[int, option("N", "The random seed for sampling.")]
 Score = Annotated[bool, typer.Option("--score", help="Score the input text instead of generating.")]
-Encoding = Annotated[
-    str, typer.Option(metavar="NAME", help="The encoding of the text files, such as latin-1.")
-]
+Encoding = Annotated[str, option("NAME", "The encoding of the text files, such as latin-1.")]
 Phrases = Annotated[
-    list[str] | None,
-    typer.Option(
-        "--phrase", metavar="TEXT", help="A phrase for speech recognition to favour. Repeatable."
-    ),
+    list[str] | None, repeatable("--phrase", "TEXT", "A phrase for speech recognition to favour.")
 ]
 PhraseFile = Annotated[
-    str | None,
-    typer.Option("--phrases", metavar="FILE", help="A file of phrases to favour, one a line."),
+    str | None, option("FILE", "A file of phrases to favour, one a line.", "--phrases")
 ]
 Boost = Annotated[
-    float,
-    typer.Option(
-        metavar="X", show_default=False, help="How strongly to favour the phrases, up to 10."
-    ),
+    float, option("X", "How strongly to favour the phrases, up to 10.", show_default=False)
 ]
 Vocabulary = Annotated[
-    str | None,
-    typer.Option(metavar="FILE", help="A file of the only words to recognise, one a line."),
+    str | None, option("FILE", "A file of the only words to recognise, one a line.")
 ]
-Overrides = Annotated[
-    list[str] | None,
-    typer.Option("--set", metavar="KEY=VALUE", help="Override a recipe key. Repeatable."),
-]
+Overrides = Annotated[list[str] | None, repeatable("--set", "KEY=VALUE", "Override a recipe key.")]
 
 
 def announcer(address: str) -> Callable[[], None]:

@@ -15,11 +15,10 @@ def command(
     listen: options.Listen = DEFAULT_TRAINER_ADDRESS,
     store: options.Models = options.DEFAULT_STORE,
     state: Annotated[
-        Path, typer.Option(metavar="DIR", help="The folder for the queue, uploads and checkpoints.")
+        Path, options.option("DIR", "The folder for the queue, uploads and checkpoints.")
     ] = Path(".recurra/trainer"),
     data: Annotated[
-        Path | None,
-        typer.Option(metavar="DIR", help="A folder of files that jobs may read with no upload."),
+        Path | None, options.option("DIR", "A folder of files that jobs may read with no upload.")
     ] = None,
     jobs: Annotated[int, typer.Option(min=1, help="How many jobs run at once.")] = 1,
     max_upload_gb: Annotated[

@@ -29,8 +29,6 @@ class _OpenGroup(NamedTuple):
 class _Request:
     """A `MultiplexRequest` that is still being filled, as plain lists."""
 
-    __slots__ = ("cancels", "data", "entries", "opens", "part", "size", "strings", "tensors")
-
     def __init__(self) -> None:
         self.opens: dict[_OpenGroup, dict[int, pb.Resume | None]] = {}  # then by stream id
         self.entries: list[tuple[int, Any, int]] = []  # a chunk each: stream id, kind, length

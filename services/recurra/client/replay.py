@@ -15,17 +15,6 @@ _LONGEST_JOINED = 16_384  # characters; joining copies, so a longer text starts 
 class Replay:
     """One stream's last checkpoint, the input sent since, and how far its output has come."""
 
-    __slots__ = (
-        "_kept_from",
-        "_progress",
-        "checkpoint",
-        "chunks",
-        "delivered",
-        "last_final",
-        "position",
-        "sent",
-    )
-
     def __init__(self) -> None:
         self.checkpoint: Sequence[bytes] = (b"",)  # in the parts that it came in
         self.position = 0  # the cost of the input that the checkpoint covers
