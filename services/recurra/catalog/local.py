@@ -23,6 +23,7 @@ from recurra.store.store import Store
 from recurra.tasks.describe import with_kinds
 
 LIMITS = Limits(max_streams=1024, max_predict_inputs=1024)
+"""The admission limits of an engine that runs in the caller's process."""
 
 
 def predict_all(

@@ -19,27 +19,29 @@ _READER_SETTING = re.compile(r"\s*(\w+_columns?|\w+_folder|encoding)\s*=")
 def command(
     task: Annotated[str, typer.Argument(metavar="TASK", help="What to learn, such as `tag`.")],
     train: Annotated[str, typer.Option(metavar="FILE", help="The training file.")],
-    name: Annotated[str, typer.Option("--name", metavar="NAME", help="The name to publish under.")],
+    name: options.PublishAs,
     dev: Annotated[
-        str | None, typer.Option(metavar="FILE", help="Held out of --train if not given.")
+        str | None,
+        typer.Option(metavar="FILE", help="The validation file. Held out of --train if not given."),
     ] = None,
     recipe: Annotated[
         str | None, typer.Option(metavar="NAME|FILE", help="A shipped recipe or a YAML file.")
     ] = None,
     overrides: options.Overrides = None,
     encoding: Annotated[
-        str | None, typer.Option(metavar="NAME", help="Of --train and --dev, such as latin-1.")
+        str | None,
+        typer.Option(metavar="NAME", help="The encoding of --train and --dev, such as latin-1."),
     ] = None,
     base: Annotated[
         str | None, typer.Option("--from", metavar="NAME", help="Fine-tune this model.")
     ] = None,
-    promote: Annotated[bool, typer.Option(help="Make the new version the live one.")] = True,
+    promote: options.Promote = True,
     store: options.Models = options.DEFAULT_STORE,
     server: Annotated[
         str | None,
         typer.Option(
             metavar="HOST:PORT",
-            help="Train on this trainer. Files are uploaded, but for data:PATH.",
+            help="Train on this trainer. Files are uploaded, except those named data:PATH.",
         ),
     ] = None,
     detach: Annotated[

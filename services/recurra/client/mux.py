@@ -59,10 +59,8 @@ class Mux:
             for stream in filter(None, map(find, group.streams)):
                 stream.admit(group.config.model)
         codec = codec_of_response(response)
-        finals, partials = (
-            codec.read_finals(response),
-            codec.read_partials(response) or repeat(None),
-        )
+        finals = codec.read_finals(response)
+        partials = codec.read_partials(response) or repeat(None)
         answered, in_parts = map(find, response.streams[:]), codec.kind.streams_in_parts
         for known, credit, final, partial in zip(
             answered, response.credits[:], finals, partials, strict=False
