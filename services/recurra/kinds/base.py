@@ -7,7 +7,6 @@ when it is created. `recurra.wire` holds the kinds' protobuf forms.
 
 import importlib
 import pkgutil
-from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, Generic, NamedTuple, TypeVar
 
@@ -38,7 +37,7 @@ def bytes_cost(size: int) -> int:
     return -(-size // BYTES_PER_COST) or 1
 
 
-class InputKind(ABC):
+class InputKind:
     """A sort of input: its cost, and how it is validated, split and read.
 
     A *chunk* is a piece of a stream's input. A *whole input* is what `Predict` takes. *Cost* is the
@@ -79,9 +78,9 @@ class InputKind(ABC):
         """Turn a whole input into what the engine is fed: a chunk, or a `Recording` to decode."""
         return data
 
-    @abstractmethod
     def from_body(self, body: bytes, dtypes: Mapping[str, str]) -> Any:
         """Read a whole input from an HTTP request's body. `dtypes` are the model's tensors'."""
+        raise BadInput(f"a request's body cannot hold {self.description}")
 
 
 class Progress(NamedTuple):

@@ -69,9 +69,6 @@ class _WordsKind(InputKind):
         costs = accumulate([len(word) + _WORD_COST for word in chunk])
         return [word for word, total in zip(chunk, costs, strict=True) if total > spent]
 
-    def from_body(self, body: bytes, dtypes: Mapping[str, str]) -> list[str]:
-        return TEXT.from_body(body, dtypes).split()
-
 
 def unknown_input(given: object) -> BadInput:
     """Return the error for a caller's input that is of no kind at all."""

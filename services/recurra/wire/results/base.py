@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Mapping
 from itertools import islice
-from typing import Any, ClassVar
+from typing import Any
 
 from recurra.kinds.base import ResultKind
 from recurra.kinds.columns import Columns
@@ -20,11 +20,15 @@ class ResultCodec(ABC):
     field of `MultiplexResponse`; and, beside `counts`, the repeated field of that field's message.
     """
 
-    stream_fields: ClassVar[Mapping[type, str]] = {}
-    """The field that holds the finals, in the response of each one-stream call that has one."""
-
-    def __init__(self, kind: ResultKind[Any], multiplex_field: str = "") -> None:
+    def __init__(
+        self,
+        kind: ResultKind[Any],
+        stream_fields: Mapping[type, str] | None = None,
+        multiplex_field: str = "",
+    ) -> None:
         self.kind, self.multiplex_field = kind, multiplex_field or kind.name
+        self.stream_fields = stream_fields or {}
+        """The field that holds the finals, by the response type of each one-stream call."""
 
     @abstractmethod
     def write(self, items: Iterable[Any], field: Any) -> None:

@@ -1,8 +1,8 @@
 """Written text in protobuf."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from operator import attrgetter
-from typing import Any, ClassVar
+from typing import Any
 
 from recurra.kinds.columns import make_all
 from recurra.kinds.passages import PASSAGES, Alternative, Passage
@@ -14,8 +14,6 @@ _scalars = attrgetter("text", "start", "end", "boundary", "done", "score", "cut_
 
 
 class _PassageCodec(ResultCodec):
-    stream_fields: ClassVar[Mapping[type, str]] = {pb.StreamTextResponse: "passages"}
-
     def write(self, items: Iterable[Passage], field: Any) -> None:
         for text, start, end, boundary, done, score, cut_short, alternatives, scored in items:
             message = field.add(text=text, start=start, end=end, boundary=boundary)
@@ -43,4 +41,4 @@ def read_alternatives(message: pb.Passage | pb.Utterance) -> tuple[Alternative, 
     return tuple(Alternative(one.text, one.score) for one in message.alternatives)
 
 
-CODEC = _PassageCodec(PASSAGES)
+CODEC = _PassageCodec(PASSAGES, {pb.StreamTextResponse: "passages"})

@@ -1,8 +1,8 @@
 """Tensor results in protobuf. `recurra.wire.tensors` has what they share with tensor inputs."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from itertools import repeat
-from typing import Any, ClassVar
+from typing import Any
 
 from recurra.kinds.columns import Columns, make_all
 from recurra.kinds.tensors import TENSOR_RESULTS, Tensors
@@ -18,8 +18,6 @@ from recurra.wire.tensors import (
 
 
 class _TensorCodec(ResultCodec):
-    stream_fields: ClassVar[Mapping[type, str]] = {pb.StreamSeriesResponse: "final"}
-
     def write(self, items: Iterable[Tensors], field: Any) -> None:
         """Put each run of answers that have one layout in one message."""
         for layout, parts in runs_of_one_layout(items):
@@ -41,4 +39,4 @@ class _TensorCodec(ResultCodec):
         return by_stream(read_tensor_columns(response.tensors), response.tensors.counts)
 
 
-CODEC = _TensorCodec(TENSOR_RESULTS)
+CODEC = _TensorCodec(TENSOR_RESULTS, {pb.StreamSeriesResponse: "final"})

@@ -1,8 +1,8 @@
 """Tokens and entities in protobuf."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from operator import attrgetter
-from typing import Any, ClassVar
+from typing import Any
 
 from recurra.kinds.columns import Columns, make_all
 from recurra.kinds.tokens import TOKENS, Token, spans_in
@@ -13,8 +13,6 @@ _token_fields = attrgetter(*Token._fields)
 
 
 class _TokenCodec(ResultCodec):
-    stream_fields: ClassVar[Mapping[type, str]] = {pb.StreamTextResponse: "final"}
-
     def write(self, items: Iterable[tuple[Any, ...]], field: Any) -> None:
         add = field.add
         for text, start, end, label, score, boundary in items:
@@ -60,4 +58,4 @@ def read_columns(message: pb.TokenColumns) -> Rows:
     return Columns(message.counts[:], [field[:] for field in _token_fields(message)]).rows()
 
 
-CODEC = _TokenCodec(TOKENS, multiplex_field="final")
+CODEC = _TokenCodec(TOKENS, {pb.StreamTextResponse: "final"}, multiplex_field="final")

@@ -1,8 +1,8 @@
 """Transcribed speech in protobuf. A partial result travels as its text alone."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from operator import attrgetter
-from typing import Any, ClassVar
+from typing import Any
 
 from recurra.kinds.columns import Columns, make_all
 from recurra.kinds.utterances import UTTERANCES, Utterance, Word
@@ -15,8 +15,6 @@ _scalars = attrgetter("text", "start_s", "end_s", "confidence", "forced")
 
 
 class _UtteranceCodec(ResultCodec):
-    stream_fields: ClassVar[Mapping[type, str]] = {pb.StreamSpeechResponse: "final"}
-
     def write(self, items: Iterable[Utterance], field: Any) -> None:
         for *scalars, words, alternatives in items:
             message = field.add(**dict(zip(Utterance._fields, scalars, strict=False)))
@@ -47,4 +45,4 @@ def _texts(partials: Columns) -> list[str]:
     return [next(texts) if count else "" for count in partials.counts]
 
 
-CODEC = _UtteranceCodec(UTTERANCES)
+CODEC = _UtteranceCodec(UTTERANCES, {pb.StreamSpeechResponse: "final"})

@@ -1,9 +1,9 @@
 """Classifiers' verdicts in protobuf."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from itertools import chain
 from operator import attrgetter
-from typing import Any, ClassVar
+from typing import Any
 
 from recurra.kinds.columns import Columns, make_all
 from recurra.kinds.tokens import Token
@@ -16,11 +16,6 @@ _scalars = attrgetter("label", "score", "start", "end")
 
 
 class _VerdictCodec(ResultCodec):
-    stream_fields: ClassVar[Mapping[type, str]] = {
-        pb.StreamTextResponse: "verdicts",
-        pb.StreamSeriesResponse: "verdicts",
-    }
-
     def write(self, items: Iterable[Verdict], field: Any) -> None:
         for verdict in items:
             _write_one(verdict, field.add())
@@ -77,4 +72,6 @@ def _read_columns(message: pb.VerdictColumns) -> Rows:
     return Columns(message.counts[:], [*scalars, probabilities, nodes], Verdict).rows()
 
 
-CODEC = _VerdictCodec(VERDICTS)
+CODEC = _VerdictCodec(
+    VERDICTS, {pb.StreamTextResponse: "verdicts", pb.StreamSeriesResponse: "verdicts"}
+)
