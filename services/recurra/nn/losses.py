@@ -28,9 +28,8 @@ class _HeadLoss(torch.autograd.Function):
             total -= (1 - smoothing) * log_probs.gather(1, target_ids).sum()
             total -= smoothing / len(weight) * log_probs.sum()
             gradient = log_probs.exp_().sub_(smoothing / len(weight))
-            gradients[part] = gradient.scatter_(
-                1, target_ids, gradient.gather(1, target_ids) - (1 - smoothing)
-            )
+            at_target = gradient.gather(1, target_ids) - (1 - smoothing)
+            gradients[part] = gradient.scatter_(1, target_ids, at_target)
         ctx.save_for_backward(inputs, matrix, gradients)
         return total / len(x)
 
@@ -38,11 +37,8 @@ class _HeadLoss(torch.autograd.Function):
     def backward(ctx: Any, *grad_outputs: Tensor) -> tuple[Tensor | None, ...]:
         inputs, matrix, gradients = ctx.saved_tensors
         parts = gradients @ matrix, gradients.T @ inputs, gradients.sum(0)
-        return (
-            *(part.to(grad_outputs[0].dtype) * (grad_outputs[0] / len(inputs)) for part in parts),
-            None,
-            None,
-        )
+        dtype, scale = grad_outputs[0].dtype, grad_outputs[0] / len(inputs)
+        return *(part.to(dtype) * scale for part in parts), None, None
 
 
 def head_loss(x: Tensor, weight: Tensor, bias: Tensor, targets: Tensor, smoothing: float) -> Tensor:

@@ -9,7 +9,7 @@ from recurra.core.limits import MAX_BEAM
 from recurra.io.vectors import width_of
 from recurra.recipes.base import BoundedCell, Recipe
 
-_MAX_EMBEDDING = 4096
+_MAX_WIDTH = 4096
 
 
 class TextRecipe(Recipe):
@@ -17,7 +17,7 @@ class TextRecipe(Recipe):
 
     default_embedding: ClassVar[int] = 64
 
-    embedding: int = Field(0, ge=0, le=_MAX_EMBEDDING)  # 0 until the vectors' file has been read
+    embedding: int = Field(0, ge=0, le=_MAX_WIDTH)  # 0 until the vectors' file has been read
     one_hot: bool = False
     vectors: str = ""
     freeze_vectors: bool = False
@@ -45,10 +45,8 @@ class TextRecipe(Recipe):
         embedding = self.embedding
         for source in self.files.values():
             width = width_of(source)
-            if width > _MAX_EMBEDDING:
-                raise BadInput(
-                    f"{source} has vectors {width:,} wide; the limit is {_MAX_EMBEDDING:,}"
-                )
+            if width > _MAX_WIDTH:
+                raise BadInput(f"{source} has vectors {width:,} wide; the limit is {_MAX_WIDTH:,}")
             if width != (embedding := embedding or width):
                 raise BadInput(
                     f"{source} has vectors {width} wide, and the embedding is {embedding} wide; "

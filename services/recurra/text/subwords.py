@@ -76,9 +76,8 @@ class Vocabulary:
             )
         except RuntimeError as error:
             cause = str(error).rpartition("] ")[2]
-            raise BadInput(
-                f"no vocabulary of {size} subwords fits the training text: {cause}"
-            ) from error
+            message = f"no vocabulary of {size} subwords fits the training text: {cause}"
+            raise BadInput(message) from error
         return cls(data.getvalue())
 
     def encode(self, text: str) -> list[int]:
@@ -101,7 +100,6 @@ class Vocabulary:
         Unless `complete`, a last unfinished character is left out, so that the result is a prefix
         of what any longer sequence decodes to.
         """
-        text, _ = codecs.utf_8_decode(
-            b"".join(map(self.token_bytes.__getitem__, ids)), "replace", complete
-        )
+        data = b"".join(map(self.token_bytes.__getitem__, ids))
+        text, _ = codecs.utf_8_decode(data, "replace", complete)
         return " ".join(text.split())

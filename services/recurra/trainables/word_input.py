@@ -9,7 +9,7 @@ from recurra.core.errors import BadInput
 from recurra.nn.embedding import OneHot, SummedEmbedding
 from recurra.recipes.text import WordRecipe
 from recurra.text.word_features import FILE, WordCodec, identity_feature
-from recurra.trainables import pretrained
+from recurra.trainables.pretrained import Vectors, init_embedding, load_vectors
 
 _MAX_ONE_HOT = 2000
 
@@ -30,13 +30,13 @@ class WordInput:
         prefixes: str = "",
     ) -> None:
         self._dropout, label_set = recipe.feature_dropout, set(labels)
-        vectors: pretrained.Vectors = {}
+        vectors: Vectors = {}
         if base:
             codec = WordCodec.from_bytes(base[FILE])
         else:
-            limit = (
-                min(recipe.max_features, _MAX_ONE_HOT) if recipe.one_hot else recipe.max_features
-            )
+            limit = recipe.max_features
+            if recipe.one_hot:
+                limit = min(limit, _MAX_ONE_HOT)
             codec = WordCodec.fit(
                 words,
                 label_set,
@@ -46,19 +46,12 @@ class WordInput:
                 min_count=recipe.min_count,
             )
             if recipe.vectors:  # a word with a vector is known, even if training never shows it
-                room, in_training = (
-                    limit - len(codec.features),
-                    set(map(identity_feature, set(words))),
-                )
-                vectors = pretrained.load_vectors(
-                    recipe.vectors, in_training, identity_feature, room
-                )
-                new = sorted(
-                    (f for f in vectors if f not in codec.ids), key=lambda f: f not in in_training
-                )
-                codec = WordCodec(
-                    codec.features + new[:room], codec.labels, codec.subwords, prefixes
-                )
+                room, seen = limit - len(codec.features), set(map(identity_feature, set(words)))
+                vectors = load_vectors(recipe.vectors, seen, identity_feature, room)
+                new = [feature for feature in vectors if feature not in codec.ids]
+                new.sort(key=lambda feature: feature not in seen)  # training words first
+                features = codec.features + new[:room]
+                codec = WordCodec(features, codec.labels, codec.subwords, prefixes)
         if unknown := sorted(label_set.difference(codec.labels)):
             raise BadInput(
                 f"fine-tuning keeps the model's labels, and {unknown[0]!r} is not among them"
@@ -71,9 +64,7 @@ class WordInput:
             self.embedding = SummedEmbedding(codec.size, recipe.embedding)
             nn.init.normal_(self.embedding.weight, std=0.2)
             if recipe.vectors:
-                self.summary = pretrained.init_embedding(
-                    self.embedding, by_row, recipe.freeze_vectors
-                )
+                self.summary = init_embedding(self.embedding, by_row, recipe.freeze_vectors)
         counts = torch.bincount(torch.tensor(codec.encode(words)).flatten(), minlength=codec.size)
         self._rare_dropout = recipe.rare_count / (recipe.rare_count + counts.clamp(min=1))
         self._rare_dropout[list(by_row)] = 0

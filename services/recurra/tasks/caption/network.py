@@ -41,11 +41,9 @@ class _Bridge(nn.Module):
 class CaptionNetwork(nn.Module):
     """The trained part of a captioner: the bridge and the decoder."""
 
-    def __init__(
-        self, recipe: CaptionRecipe, patches: int, width: int, vocabulary_size: int
-    ) -> None:
+    def __init__(self, recipe: CaptionRecipe, patches: int, width: int, target_size: int) -> None:
         super().__init__()
-        self.shape, self.decoder = (patches, width), make_decoder(recipe, vocabulary_size)
+        self.shape, self.decoder = (patches, width), make_decoder(recipe, target_size)
         self.bridge = _Bridge(recipe, patches, width, self.decoder)
 
     def encode(self, x: Tensor, images: Tensor) -> tuple[Tensor, Memory | None]:
@@ -55,9 +53,8 @@ class CaptionNetwork(nn.Module):
         """
         lengths = torch.full((x.shape[1],), len(x), device=x.device)
         state, *keys_and_values = self.bridge(x, lengths)
-        return state[images], memory_of(
-            [one[:, images] for one in keys_and_values], lengths[images]
-        )
+        by_caption = [one[:, images] for one in keys_and_values]
+        return state[images], memory_of(by_caption, lengths[images])
 
     def graphs(self) -> dict[str, GraphSpec]:
         """Return the graphs to export, by name."""

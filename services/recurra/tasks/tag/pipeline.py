@@ -80,10 +80,8 @@ class _Tagger(Pipeline[CodecStateT]):
         if self._segmenter and isinstance(held, PendingLine):
             self._segmenter.check(held)
             held = held.text
-        if (
-            state.position < len(held)
-            or not len(state.waiting_starts) == waiting <= self._max_waiting
-        ):
+        starts_match = len(state.waiting_starts) == waiting
+        if state.position < len(held) or not starts_match or waiting > self._max_waiting:
             raise ValueError("the waiting words do not fit the model")
         return state
 
@@ -226,7 +224,7 @@ class OneWayEntityTagger(_OneWay[EntityTaggerState]):
         taggers = [one.tagger for one in codec_states]
         words, outputs, taggers, open_rows, state = self._step(arena, rows, taggers, inputs)
         best, scores, logits = outputs.labels.tolist(), outputs.scores.tolist(), outputs.logits
-        rules, names, at = self._constraints, self._codec.output_labels, 0
+        rules, at = self._constraints, 0
         finals, after = [], []
         for tagger, before, count in zip(taggers, codec_states, words.counts, strict=True):
             entity, done = before.entity[:], list[EntityWord]()
@@ -243,14 +241,14 @@ class OneWayEntityTagger(_OneWay[EntityTaggerState]):
                     entity.clear()
             if entity and tagger.boundary:
                 self._cut_short(entity, done)
-            finals.append(
-                [
-                    (w.text, w.start, w.start + len(w.text), names[w.label], w.score, w.boundary)
-                    for w in done
-                ]
-            )
+            finals.append([self._token(word) for word in done])
             after.append(EntityTaggerState(tagger, entity))
         return StepOutput(Columns.of(Token, finals), after, open_rows, state)
+
+    def _token(self, word: EntityWord) -> tuple[str, int, int, str, float, int]:
+        """Return a word as the fields of `Token`."""
+        text, start, label, score, boundary = word
+        return text, start, start + len(text), self._codec.output_labels[label], score, boundary
 
     def _cut_short(self, entity: list[EntityWord], done: list[EntityWord]) -> None:
         """Move an unfinished entity to `done`, with its last word relabelled to end it."""

@@ -68,15 +68,14 @@ def raw_scores(predicted: Sequence[Tokens], gold: Sequence[Tokens], entities: bo
         edges = [index for index, token in enumerate(tokens) if token.boundary]
         return [(tokens[a].start, tokens[b - 1].end) for a, b in pairwise([*edges, len(tokens)])]
 
+    def labelled_words(tokens: Tokens) -> Iterable[Hashable]:
+        return [(t.start, t.end, t.label, t.text.lower()) for t in tokens]
+
     scores: Scores = {
         "word_f1": score(lambda tokens: [(t.start, t.end, t.text.lower()) for t in tokens]),
         "sentence_f1": score(sentences),
-        "raw_accuracy": score(
-            lambda tokens: [(t.start, t.end, t.label, t.text.lower()) for t in tokens]
-        ),
+        "raw_accuracy": score(labelled_words),
     }
     if entities:
-        scores["raw_f1"] = score(
-            lambda tokens: [(s.start, s.end, s.label) for s in spans_in(tokens)]
-        )
+        scores["raw_f1"] = score(lambda words: [(s.start, s.end, s.label) for s in spans_in(words)])
     return scores

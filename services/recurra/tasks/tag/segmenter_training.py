@@ -27,6 +27,8 @@ _CONTEXT_WORDS = 3
 _RARE_COUNT = 4.0
 _FOLDS = 10
 
+_Example = tuple[Tensor, Tensor]  # features and labels, with a row for each character
+
 
 class SegmenterNetwork(nn.Module):
     """A character LSTM that labels each character as starting a word, a sentence or neither."""
@@ -79,9 +81,8 @@ class SegmenterTraining:
         ]
         seen = [x[:, 1 :: codec.lookahead + 2].flatten() for x, _ in filter(None, self._examples)]
         occurrences = torch.bincount(torch.cat([*seen, torch.zeros(0).int()]), minlength=codec.size)
-        self._dropout_rates = (0.05 if codec.uses_lexicon else 0.02) + _RARE_COUNT / (
-            _RARE_COUNT + occurrences
-        )
+        base_rate = 0.05 if codec.uses_lexicon else 0.02
+        self._dropout_rates = base_rate + _RARE_COUNT / (_RARE_COUNT + occurrences)
         self._unknown = torch.tensor(codec.unknown).int()
 
     @classmethod
@@ -107,10 +108,8 @@ class SegmenterTraining:
         if not (examples := list(filter(None, map(self._examples.__getitem__, rows)))):
             return 0.0
         x, labels = _padded(examples)
-        x = torch.where(torch.rand(x.shape) < self._dropout_rates[x], self._unknown[x], x).to(
-            device
-        )
-        y, labels = self._outputs(x), labels.to(device)
+        x = torch.where(torch.rand(x.shape) < self._dropout_rates[x], self._unknown[x], x)
+        y, labels = self._outputs(x.to(device)), labels.to(device)
         loss = cross_entropy(self.network.head(y).flatten(0, 1).float(), labels.flatten())
         if len(y) > 1 and (ahead := labels[1:].clamp(max=WORD).flatten()).max() >= 0:
             loss = loss + cross_entropy(self._next_head(y[:-1]).flatten(0, 1).float(), ahead) / 2
@@ -135,14 +134,12 @@ class SegmenterTraining:
         return network.dropout.forward(y)
 
 
-def _padded(examples: Sequence[tuple[Tensor, Tensor]]) -> tuple[Tensor, Tensor]:
+def _padded(examples: Sequence[_Example]) -> tuple[Tensor, Tensor]:
     x, labels = map(list, zip(*examples, strict=True))
     return pad_sequence(x, padding_value=GAP), pad_sequence(labels, padding_value=_NO_LABEL)
 
 
-def _examples(
-    sentences: Sequence[Sentence], codec: CharacterCodec
-) -> list[tuple[Tensor, Tensor] | None]:
+def _examples(sentences: Sequence[Sentence], codec: CharacterCodec) -> list[_Example | None]:
     """Return each sentence's features and labels, or None where it has no raw text."""
     raws = [None, *(sentence.raw for sentence in sentences), None]
     return [
@@ -154,7 +151,7 @@ def _examples(
 
 def _example(
     before: RawText | None, raw: RawText, after: RawText | None, joiner: str, codec: CharacterCodec
-) -> tuple[Tensor, Tensor] | None:
+) -> _Example | None:
     """Return the features and labels of a sentence between a few words of its neighbours."""
     parts = [raw]
     if before and raw.starts == Starts.SENTENCE:

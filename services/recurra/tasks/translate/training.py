@@ -16,15 +16,9 @@ from recurra.tasks.translate import data
 from recurra.tasks.translate.network import TranslateNetwork
 from recurra.tasks.translate.recipe import SOURCE_FILE, TranslateRecipe
 from recurra.text.subwords import END, TARGET_FILE, Vocabulary
+from recurra.trainables import seq2seq
 from recurra.trainables.pretrained import init_word_embedding
-from recurra.trainables.seq2seq import (
-    PAD,
-    greedy,
-    padded,
-    target_loss,
-    target_vocabulary,
-    token_dropout,
-)
+from recurra.trainables.seq2seq import PAD, greedy, padded, target_loss, token_dropout
 
 _MAX_DEV_PAIRS = 1000  # for choosing the epoch; the published score takes them all
 
@@ -75,7 +69,7 @@ class TranslateTraining:
             self.source = Vocabulary(base[SOURCE_FILE])
         else:
             self.source = Vocabulary.fit(sources, recipe.source_pieces, normalise=True)
-        self.target = target_vocabulary(recipe, targets, base)
+        self.target = seq2seq.target_vocabulary(recipe, targets, base)
         encoded = [(self.source.encode(a), self.target.encode(b)) for a, b in train]
         kept = [pair for pair in encoded if max(map(len, pair)) <= recipe.max_sentence_pieces]
         if not kept:
