@@ -6,6 +6,8 @@ A file has a row for each measurement, with the name of its series and that seri
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
+import numpy as np
+
 from recurra.core.errors import BadInput
 from recurra.io.tables import Column
 from recurra.kinds.chunks import FLUSH, Chunk
@@ -25,6 +27,14 @@ class Example(NamedTuple):
     columns: list[str]
     rows: Doubles
     label: str
+
+    def __repr__(self) -> str:
+        """Return the stored form, whose digest names a training run's checkpoint.
+
+        It lists every row, where NumPy's own would leave out the middle of a long array.
+        """
+        rows = list(map(tuple, np.asarray(self.rows).tolist()))
+        return f"Example(columns={self.columns}, {rows=}, label={self.label!r})"
 
 
 def _read(

@@ -34,6 +34,15 @@ class Series(NamedTuple):
         """Return the rows in standard deviations from the training mean."""
         return np.asarray((self.rows - np.array(self.fitted.mean)) / self.fitted.scale)
 
+    def __repr__(self) -> str:
+        """Return the stored form, whose digest names a training run's checkpoint.
+
+        It lists every row, where NumPy's own would leave out the middle of a long array.
+        """
+        recipe, targets, inputs, array, first = self
+        rows = list(map(tuple, np.asarray(array).tolist()))
+        return f"Series({recipe=}, {targets=}, {inputs=}, {rows=}, {first=})"
+
 
 def read_examples(source: str, recipe: ForecastRecipe, *, training: bool = False) -> list[Series]:
     """Read a file's series. For scoring, keep only the test part if the split has one."""

@@ -46,6 +46,11 @@ class RawText(NamedTuple):
         shifted = [(start - first, end - first) for start, end in spans]
         return RawText(self.text[first : spans[-1][1]], shifted, starts)
 
+    def __repr__(self) -> str:
+        """Return the stored form, whose digest names a training run's checkpoint."""
+        opens = f"<Opens.{self.starts.name}: {self.starts.value}>"
+        return f"Raw(text={self.text!r}, spans={self.spans}, opens={opens})"
+
 
 class Sentence(NamedTuple):
     """A tagger's training example."""
@@ -60,6 +65,11 @@ class Sentence(NamedTuple):
         auxiliary = tuple(labels[words] for labels in self.auxiliary_labels)
         raw = self.raw and self.raw.part(words)
         return Sentence(self.words[words], self.labels[words], auxiliary, raw)
+
+    def __repr__(self) -> str:
+        """Return the stored form, whose digest names a training run's checkpoint."""
+        words, labels, helpers, raw = self
+        return f"Sentence({words=}, {labels=}, {helpers=}, {raw=})"
 
 
 def find_raw(rows: Rows) -> RawText | None:
