@@ -97,7 +97,7 @@ def test_streams_keep_their_own_state_in_any_batch_and_through_checkpoints(total
 def test_a_bad_chunk_fails_its_own_stream(server, bad, message):
     with Client(server.address) as client:
         streams = [client.open("total") for _ in range(5)]
-        with client._core._lock:  # so that they share a message, and a batch
+        with client._lock:  # so that they share a message, and a batch
             for number, stream in enumerate(streams):
                 stream.send(bad if number == 2 else total_chunk(number, row=1))
                 stream.close()

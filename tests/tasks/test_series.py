@@ -252,7 +252,7 @@ def test_a_bad_row_fails_its_own_stream(server, tmp_path):
             ({"values": np.array([1e300, 0, 0])}, "column a is 1e\\+09 deviations"),
         ]:
             good, bad = client.open("forecaster-linear"), client.open("forecaster-linear")
-            with client._core._lock:
+            with client._lock:
                 good.send({"values": np.zeros(3)})
                 bad.send(rows)
             with pytest.raises(errors.BadInput, match=message):
