@@ -250,7 +250,7 @@ def test_silence_that_a_span_leaves_out_gives_the_frames_of_silence_sent(encodin
 def test_a_checkpoint_before_the_first_step_is_small_and_may_hold_its_leading_silence(form):
     pipeline, sample = Local(MODELS)._catalog.get(SPEECH).pipeline, bytes(range(8))
     fresh = pipeline.begin(StreamConfig(audio=form))
-    codec_state = fresh._replace(waiting=sample, origin=7)
+    codec_state = fresh._replace(position=fresh.position._replace(waiting=sample, origin=7))
     assert len(pipeline.dump_codec_state(codec_state)) < 1000
     assert pipeline.parse_codec_state(pipeline.dump_codec_state(codec_state), fresh) == codec_state
     lead = SILENCE[form.encoding] * form.channels * {8000: 160, 384_000: 9600}[form.rate]

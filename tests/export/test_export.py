@@ -45,7 +45,8 @@ def test_graphs_match_pytorch_at_untraced_shapes(store, trainables, name):
 def test_graphs_are_portable(store, name):
     model = portable(store, name)
     assert [(opset.domain, opset.version) for opset in model.opset_import] == [("", 18)]
-    recurrent = [node for node in model.graph.node if node.op_type == name.split("-")[0].upper()]
+    operator = name.split("-")[0].removeprefix("bi").upper()
+    recurrent = [node for node in model.graph.node if node.op_type == operator]
     assert len(recurrent) == 2
     assert not any(a.name == "layout" and a.i for node in recurrent for a in node.attribute)
     assert str(ROOT).encode() not in model.SerializeToString()
