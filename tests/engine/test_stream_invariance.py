@@ -24,7 +24,7 @@ from fixtures.models import EVERY_MODEL, MAX_SENTENCE, RECOGNISERS, TAGGERS
 from fixtures.results import Near, join_passages
 from fixtures.text import TEXT, sentences
 from recurra.api.config import StreamConfig
-from recurra.api.decoding import MODELS_CHOICE
+from recurra.api.decoding import DEFAULT_DECODING
 from recurra.catalog.catalog import Catalog
 from recurra.catalog.local import LIMITS, predict_all
 from recurra.core.errors import BadInput, TooLarge
@@ -118,7 +118,7 @@ def test_a_stream_can_move_to_another_engine_between_any_chunks(replicas, data):
 def test_a_full_batch_equals_each_alone(replicas):
     inputs = [words[: 1 + n % 9] for n, (words, _) in enumerate(sentences(300))] + [TEXT * 80]
     inputs[::3] = map(" ".join, inputs[::3])
-    decoding = MODELS_CHOICE
+    decoding = DEFAULT_DECODING
     if replicas[0].pipeline.takes_audio:
         rates, decoding = [8000, 16_000, 22_050], SPEECH_DECODING
         inputs = [

@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from recurra.api.decoding import MODELS_CHOICE, Decoding
+from recurra.api.decoding import DEFAULT_DECODING, Decoding
 from recurra.kinds.audio import AudioFormat
 
 
@@ -10,13 +10,13 @@ class StreamConfig(NamedTuple):
     """A stream's settings, which hold for its whole life."""
 
     finals_only: bool = False
-    decoding: Decoding = MODELS_CHOICE
+    decoding: Decoding = DEFAULT_DECODING
     audio: AudioFormat | None = None  # set for a stream of audio, and for no other
     resumable: bool = False  # it gets checkpoints
 
     def checked(self) -> "StreamConfig":
         """Validate the settings, and return them in a hashable form."""
-        if self.decoding is MODELS_CHOICE and self.audio is None:
+        if self.decoding is DEFAULT_DECODING and self.audio is None:
             return self
         audio = self.audio and self.audio.checked()
         return self._replace(decoding=self.decoding.checked(), audio=audio)

@@ -41,7 +41,7 @@ class Decoding(NamedTuple):
 
     def checked(self) -> "Decoding":
         """Validate the settings, and return them in a hashable form."""
-        if self is MODELS_CHOICE:
+        if self is DEFAULT_DECODING:
             return self
         for name, limit in _WHOLE_NUMBERS.items():
             if not isinstance(value := getattr(self, name), int) or value < 0:
@@ -58,8 +58,8 @@ class Decoding(NamedTuple):
 
     def only(self, model: str, *taken: str) -> None:
         """Refuse any setting but those `taken`. `model` is the subject of the error message."""
-        if self is not MODELS_CHOICE:
-            for name, value, usual in zip(self._fields, self, MODELS_CHOICE, strict=True):
+        if self is not DEFAULT_DECODING:
+            for name, value, usual in zip(self._fields, self, DEFAULT_DECODING, strict=True):
                 if value != usual and name not in taken:
                     raise BadInput(f"{model} takes no {name}")
 
@@ -71,7 +71,7 @@ class Decoding(NamedTuple):
         return beam
 
 
-MODELS_CHOICE = Decoding()
+DEFAULT_DECODING = Decoding()
 
 
 def _texts(name: str, texts: Sequence[str], limit: int) -> tuple[str, ...]:

@@ -28,11 +28,11 @@ class JobSpec(NamedTuple):
     name: str
     train: str  # relative to the upload, or to the trainer's data folder if there is none
     dev: str = ""
-    upload: str = ""
-    recipe: str = ""  # a shipped one; by default that of `base`, or `default`
+    upload: str = ""  # the id of the files that were uploaded for it
+    recipe: str = ""  # a shipped recipe's name; if empty, the base model's recipe or else `default`
     overrides: Sequence[str] = ()  # each KEY=VALUE
     base: str = ""  # a model to fine-tune
-    no_promote: bool = False
+    no_promote: bool = False  # publish the version without making it live
 
 
 class Job(NamedTuple):
@@ -42,7 +42,7 @@ class Job(NamedTuple):
     task: str
     name: str
     state: JobState
-    done: float  # from 0 to 1
+    done: float  # the fraction of the job that is finished
     loss: float
     model: str  # NAME@VERSION, once it has succeeded
     error: str
@@ -54,10 +54,10 @@ class Watcher:
     """Receives a training run's progress. This base class ignores it."""
 
     def advanced(self, done: float, loss: float) -> None:
-        """Report a step. `done` runs from 0 to 1, and `loss` is the epoch's mean so far."""
+        """Update a progress display. `done` runs from 0 to 1, and `loss` is the epoch's mean so far."""
 
     def measured(self, done: float, **values: float) -> None:
-        """Report a step's `loss` and `gradient_norm`, or an epoch's `score`."""
+        """Add a point to the curves: a step's `loss` and `gradient_norm`, or an epoch's `score`."""
 
     def say(self, message: str) -> None:
         """Report a message that a user should read."""

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple, Protocol
 
-from recurra.api.decoding import MODELS_CHOICE, Decoding
+from recurra.api.decoding import DEFAULT_DECODING, Decoding
 from recurra.api.model_info import ModelInfo
 from recurra.core.errors import INPUT_ERRORS, BadInput, RecurraError
 from recurra.core.recording import Allowance, AudioFormat, Recording
@@ -24,7 +24,7 @@ class Predictor(Protocol):
         """Load a model and describe it."""
 
     def predict_many(
-        self, model: str, inputs: Iterable[Data], *, decoding: Decoding = MODELS_CHOICE
+        self, model: str, inputs: Iterable[Data], *, decoding: Decoding = DEFAULT_DECODING
     ) -> list[Result]:
         """Answer whole inputs, in order."""
 
@@ -34,7 +34,7 @@ class Predictor(Protocol):
         chunks: Iterable[Sent],
         *,
         finals_only: bool = False,
-        decoding: Decoding = MODELS_CHOICE,
+        decoding: Decoding = DEFAULT_DECODING,
         audio: AudioFormat | None = None,
     ) -> Iterator[Update]:
         """Send chunks as they come, and yield updates."""

@@ -48,7 +48,11 @@ class Lexicon:
         return self._base is not None and self._base.allows(prefix)
 
     def _complete(self, prefix: str) -> tuple[int, str]:
-        """Return how many units an allowed prefix lacks to be a short word, and that word."""
+        """Finish a half-spelled word, for an utterance that ends in the middle of one.
+
+        Returns the number of missing units and the word, for the shortest of the first few words
+        that start with `prefix`.
+        """
         if prefix in self._words:
             return 0, self._words[prefix]
         at = bisect_left(self._sorted, prefix)
@@ -76,13 +80,15 @@ class Phrases:
     def follow(self, match: str, unit: str) -> tuple[str, float, float]:
         """Advance the phrase matcher by one unit, or by "" at the end of the utterance.
 
-        `match` is the start of a phrase that the hypothesis ends with. Return the new match, the
+        `match` is the prefix of a phrase that has been matched so far. Return the new match, the
         boost of any phrases just completed, and the provisional boost of the new match.
         """
         match, earned = match + unit, 0.0
         while match:
             if unit and (phrase := _first_with_prefix(match, self._sorted)):
                 return match, earned, self._boosts[phrase] * len(match) / len(phrase)
+            # The match has failed. Credit the longest whole phrase at its front, and try again from
+            # the end of that phrase, or else from the next word.
             starts = [at for at in range(1, len(match)) if match[at] in self._word_starts]
             ends = starts if unit else [*starts, len(match)]
             whole = max((at for at in ends if match[:at] in self._boosts), default=0)

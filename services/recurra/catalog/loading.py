@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from recurra import tasks
-from recurra.api.decoding import MODELS_CHOICE
+from recurra.api.decoding import DEFAULT_DECODING
 from recurra.core.errors import DamagedModel, SetupError
 from recurra.core.limits import Limits
 from recurra.engine.engine import Engine
@@ -35,4 +35,4 @@ def load_model(name: str, version: int, bundle: Bundle, device: Device, limits: 
 
 def warm_up(model: Model) -> None:
     """Run every graph once, so that no user pays for its first run or finds that it fails."""
-    predict_now(Engine(Limits()), model, [model.pipeline.sample], MODELS_CHOICE)
+    predict_now(Engine(Limits()), model, [model.pipeline.sample], DEFAULT_DECODING)

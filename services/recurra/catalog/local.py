@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from recurra.api.config import StreamConfig
-from recurra.api.decoding import MODELS_CHOICE, Decoding
+from recurra.api.decoding import DEFAULT_DECODING, Decoding
 from recurra.api.model_info import ModelInfo
 from recurra.api.predictor import requests
 from recurra.api.sources import END, ChunkReader
@@ -30,7 +30,7 @@ def predict_all(
     engine: Engine,
     model: Model,
     inputs: Iterable[Data | Arrays],
-    decoding: Decoding = MODELS_CHOICE,
+    decoding: Decoding = DEFAULT_DECODING,
 ) -> list[Result]:
     """Answer any number of inputs on an engine that the caller owns."""
     results = []
@@ -62,13 +62,13 @@ class Local:
         return self._catalog.get(model).info
 
     def predict(
-        self, model: str, data: Data | Arrays, *, decoding: Decoding = MODELS_CHOICE
+        self, model: str, data: Data | Arrays, *, decoding: Decoding = DEFAULT_DECODING
     ) -> Result:
         """Answer one whole input."""
         return self.predict_many(model, [data], decoding=decoding)[0]
 
     def predict_many(
-        self, model: str, inputs: Iterable[Data | Arrays], *, decoding: Decoding = MODELS_CHOICE
+        self, model: str, inputs: Iterable[Data | Arrays], *, decoding: Decoding = DEFAULT_DECODING
     ) -> list[Result]:
         """Answer any number of whole inputs, in order."""
         return predict_all(self._engine, self._catalog.get(model), inputs, decoding)
@@ -79,7 +79,7 @@ class Local:
         chunks: Iterable[Sent],
         *,
         finals_only: bool = False,
-        decoding: Decoding = MODELS_CHOICE,
+        decoding: Decoding = DEFAULT_DECODING,
         audio: AudioFormat | None = None,
     ) -> Iterator[Update]:
         """Feed chunks to one stream, and yield its updates. Each is answered before the next."""

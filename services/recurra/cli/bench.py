@@ -22,7 +22,9 @@ if TYPE_CHECKING:
 _MAX_INPUTS = 100_000
 
 
-class Way(StrEnum):
+class Transport(StrEnum):
+    """Which gRPC call carries the load."""
+
     multiplex = "multiplex"
     calls = "calls"
     predict = "predict"
@@ -37,8 +39,12 @@ def command(
         str, typer.Option(metavar="N|N-M", help="Words in a chunk, or tenths of a second of audio.")
     ] = "1",
     via: Annotated[
-        Way, typer.Option(help="The client's streams, a streaming call each, or Predict calls.")
-    ] = Way.multiplex,
+        Transport,
+        typer.Option(
+            help="multiplex shares a few calls among the streams, as the client does; calls makes "
+            "a streaming call for each; predict makes a unary call for each chunk."
+        ),
+    ] = Transport.multiplex,
     flush: Annotated[bool, typer.Option(help="End the sentence after each input.")] = True,
     encoding: options.Encoding = UTF_8,
     as_json: options.Json = False,
@@ -46,7 +52,7 @@ def command(
     server: options.Server = None,
     device: options.Device = "auto",
 ) -> None:
-    """Load a served model and report its rate and latency. Without --server, starts one.
+    """Load-test a model, and report its rate and latency. Without --server, start a server.
 
     An item is a word, a second of audio, or else a whole chunk: a tree, a graph, an image or rows.
     """
@@ -71,12 +77,13 @@ def command(
         task = tasks.get(info.task)
         recipe = check_recipe(task.recipe_class, {**info.recipe, "encoding": encoding})
         audio, size = None, len
-        if (own := task.read_chunks(file, recipe)) is not None:
-            chunks = islice((c for c in own if c is not FLUSH), _MAX_INPUTS)
-            pieces, size = [(c, task.input_kind is not TENSORS) for c in chunks if c], lambda _: 1
+        if (file_chunks := task.read_chunks(file, recipe)) is not None:
+            chunks = islice((c for c in file_chunks if c is not FLUSH), _MAX_INPUTS)
+            flush_each = task.input_kind is not TENSORS  # a flush would reset a series
+            pieces, size = [(c, flush_each) for c in chunks if c], lambda _: 1
         else:
             inputs = islice(task.read_inputs(file, recipe), _MAX_INPUTS)
-            sentences, audio = _sendable([item.load() for item in inputs])
+            sentences, audio = _as_words_or_samples([item.load() for item in inputs])
             unit = audio.rate // 10 * audio.frame_bytes if audio else 1
             fewest, most = int(sizes[1]) * unit, int(sizes[2] or sizes[1]) * unit
             pieces = load.cut(sentences, fewest, most, flush)
@@ -84,6 +91,7 @@ def command(
             raise BadInput(f"{file} has nothing to send")
 
         async def run() -> load.Measured:
+            """Open the streams, and time each as it sends a chunk and waits for the answer."""
             async with AsyncExitStack() as stack:
                 exchanges = await load.WAYS[via](stack, address, info.reference, streams, audio)
                 return await load.measure(exchanges, pieces, seconds, size=size)
@@ -101,8 +109,11 @@ def command(
         )
 
 
-def _sendable(inputs: list["Data"]) -> tuple[list[Any], AudioFormat | None]:
-    """Return inputs as lists of words, or the first recording as raw samples with their format."""
+def _as_words_or_samples(inputs: list["Data"]) -> tuple[list[Any], AudioFormat | None]:
+    """Split text into words, or decode the first recording and give its format.
+
+    Other inputs pass through unchanged.
+    """
     from recurra.kinds.audio import Audio
 
     if inputs and isinstance(inputs[0], Audio):

@@ -30,7 +30,7 @@ def _decoding(
         top_p=top_p, seed=seed, score_only=score,
     )  # fmt: skip
     stop = [one.replace("\\n", "\n") for one in stops or ()]
-    return options.with_lists(decoding._replace(stop=stop), phrases, phrase_file, vocabulary)
+    return options.with_phrases(decoding._replace(stop=stop), phrases, phrase_file, vocabulary)
 
 
 def with_decoding_options(command: Callable[..., None]) -> Callable[..., None]:

@@ -35,7 +35,7 @@ def command(
     from recurra.kinds.objects import json_line
     from recurra.recipes.base import check_recipe
 
-    decoding = options.with_lists(Decoding(beam, boost=boost), phrases, phrase_file, vocabulary)
+    decoding = options.with_phrases(Decoding(beam, boost=boost), phrases, phrase_file, vocabulary)
     with options.predictor(store, server, device, float_only) as predictor:
         info = predictor.model(name)
         task = tasks.get(info.task)

@@ -103,7 +103,7 @@ def announcer(address: str) -> Callable[[], None]:
     return lambda: print(f"listening on {address}", flush=True)
 
 
-def with_lists(
+def with_phrases(
     decoding: Decoding, phrases: list[str] | None, phrase_file: str | None, vocabulary: str | None
 ) -> Decoding:
     """Add the phrases to favour and the vocabulary to `decoding`, reading their files."""
@@ -127,7 +127,7 @@ def predictor(
         from recurra.catalog.local import Local
 
         local = Local(store, device=device, int8=not float_only)
-        if device == "auto" and local.device.worth_saying:
+        if device == "auto" and local.device.should_announce:
             print(f"running on {local.device.name}: {local.device.reason}", file=sys.stderr)
         yield local
         return

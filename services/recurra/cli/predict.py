@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Annotated, Any, TypeVar
 
 import typer
 
-from recurra.api.decoding import MODELS_CHOICE, Decoding
+from recurra.api.decoding import DEFAULT_DECODING, Decoding
 from recurra.cli import options
 from recurra.cli.decoding import with_decoding_options
 from recurra.core.errors import BadInput, RecurraError
@@ -45,7 +45,7 @@ def command(
     server: options.Server = None,
     device: options.Device = "auto",
     float_only: options.Float = False,
-    decoding: Decoding = MODELS_CHOICE,
+    decoding: Decoding = DEFAULT_DECODING,
     encoding: options.Encoding = UTF_8,
     subtitles: Annotated[
         Subtitles | None, typer.Option("--format", help="Write one recording's subtitles.")

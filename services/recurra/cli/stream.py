@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from recurra.api.decoding import MODELS_CHOICE, Decoding
+from recurra.api.decoding import DEFAULT_DECODING, Decoding
 from recurra.cli import options
 from recurra.cli.decoding import with_decoding_options
 from recurra.core.errors import BadInput
@@ -32,7 +32,7 @@ def command(
     server: options.Server = None,
     device: options.Device = "auto",
     float_only: options.Float = False,
-    decoding: Decoding = MODELS_CHOICE,
+    decoding: Decoding = DEFAULT_DECODING,
     rate: Annotated[
         int | None, typer.Option(metavar="HZ", help="The input is raw audio at this rate.")
     ] = None,

@@ -9,7 +9,7 @@ from typing import Any, Self
 import grpc
 
 from recurra.api.config import StreamConfig
-from recurra.api.decoding import MODELS_CHOICE, Decoding
+from recurra.api.decoding import DEFAULT_DECODING, Decoding
 from recurra.api.model_info import ModelInfo
 from recurra.client import fork
 from recurra.client.base import BaseClient, BaseStream
@@ -182,13 +182,13 @@ class AsyncClient(BaseClient[_Call, _State]):
         return await self._model(model)
 
     async def predict(
-        self, model: str, data: Data | Arrays, *, decoding: Decoding = MODELS_CHOICE
+        self, model: str, data: Data | Arrays, *, decoding: Decoding = DEFAULT_DECODING
     ) -> Result:
         """Run a model on one whole input: a text, a list of words, `Audio`, `Image` or arrays."""
         return (await self._predict_many(model, [data], decoding))[0]
 
     async def predict_many(
-        self, model: str, inputs: Iterable[Data | Arrays], *, decoding: Decoding = MODELS_CHOICE
+        self, model: str, inputs: Iterable[Data | Arrays], *, decoding: Decoding = DEFAULT_DECODING
     ) -> list[Result]:
         """Return a result for each input, in order. See `Client.predict_many`."""
         return await self._predict_many(model, inputs, decoding)
@@ -198,7 +198,7 @@ class AsyncClient(BaseClient[_Call, _State]):
         model: str,
         *,
         finals_only: bool = False,
-        decoding: Decoding = MODELS_CHOICE,
+        decoding: Decoding = DEFAULT_DECODING,
         audio: AudioFormat | None = None,
     ) -> AsyncStream:
         """Open a stream, and return it once the server has admitted it. See `Client.open`."""
@@ -210,7 +210,7 @@ class AsyncClient(BaseClient[_Call, _State]):
         chunks: Iterable[Sent] | AsyncIterable[Sent],
         *,
         finals_only: bool = False,
-        decoding: Decoding = MODELS_CHOICE,
+        decoding: Decoding = DEFAULT_DECODING,
         audio: AudioFormat | None = None,
     ) -> AsyncIterator[Update]:
         """Open a stream, send `chunks` as they come, and yield the updates. See `Client.stream`."""

@@ -82,7 +82,10 @@ class Endpoint:
         return grpc.aio.insecure_channel(self._target, options)
 
     def error_of(self, failure: grpc.RpcError, request: Any = None) -> RecurraError:
-        """Translate a failed call's gRPC error into Recurra's. `request` is a unary call's."""
+        """Translate a failed call's gRPC error into Recurra's.
+
+        A unary call passes its `request`, whose size tells an oversized message from a full server.
+        """
         error = error_of_call(failure)
         # gRPC itself refuses an oversized message, with the code that we use for a full server.
         if isinstance(error, ServerFull) and request and request.ByteSize() > MAX_MESSAGE_BYTES:

@@ -9,7 +9,7 @@ from typing import Any, Self, TypeVar, cast
 import grpc
 
 from recurra.api.config import StreamConfig
-from recurra.api.decoding import MODELS_CHOICE, Decoding
+from recurra.api.decoding import DEFAULT_DECODING, Decoding
 from recurra.api.model_info import ModelInfo
 from recurra.client import fork
 from recurra.client.base import BaseClient, BaseStream
@@ -211,13 +211,13 @@ class Client(BaseClient[_Call, _State]):
         return _run(self._model(model))
 
     def predict(
-        self, model: str, data: Data | Arrays, *, decoding: Decoding = MODELS_CHOICE
+        self, model: str, data: Data | Arrays, *, decoding: Decoding = DEFAULT_DECODING
     ) -> Result:
         """Run a model on one whole input: a text, a list of words, `Audio`, `Image` or arrays."""
         return _run(self._predict_many(model, [data], decoding))[0]
 
     def predict_many(
-        self, model: str, inputs: Iterable[Data | Arrays], *, decoding: Decoding = MODELS_CHOICE
+        self, model: str, inputs: Iterable[Data | Arrays], *, decoding: Decoding = DEFAULT_DECODING
     ) -> list[Result]:
         """Return a result for each input, in order. There is no limit on their number or size.
 
@@ -230,7 +230,7 @@ class Client(BaseClient[_Call, _State]):
         model: str,
         *,
         finals_only: bool = False,
-        decoding: Decoding = MODELS_CHOICE,
+        decoding: Decoding = DEFAULT_DECODING,
         audio: AudioFormat | None = None,
     ) -> Stream:
         """Open a stream, and return it once the server has admitted it.
@@ -245,7 +245,7 @@ class Client(BaseClient[_Call, _State]):
         chunks: Iterable[Sent],
         *,
         finals_only: bool = False,
-        decoding: Decoding = MODELS_CHOICE,
+        decoding: Decoding = DEFAULT_DECODING,
         audio: AudioFormat | None = None,
     ) -> Iterator[Update]:
         """Open a stream, send `chunks` as they come from another thread, and yield the updates.

@@ -18,7 +18,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from recurra.api.config import StreamConfig
-from recurra.api.decoding import MODELS_CHOICE, Decoding
+from recurra.api.decoding import DEFAULT_DECODING, Decoding
 from recurra.core.errors import BadInput, TooLarge
 from recurra.core.limits import (
     MAX_CHECKPOINT_BYTES,
@@ -250,7 +250,7 @@ def _settings_crc(config: StreamConfig) -> int:
     values: tuple[Any, ...] = config.decoding
     given = {
         name: float(value) if isinstance(usual, float) else value
-        for name, value, usual in zip(Decoding._fields, values, MODELS_CHOICE, strict=True)
+        for name, value, usual in zip(Decoding._fields, values, DEFAULT_DECODING, strict=True)
         if value != usual
     }
     return zlib.crc32(json.dumps([given, config.audio], sort_keys=True).encode())

@@ -35,7 +35,7 @@ class Device:
         return "cpu" if self.kind == "cpu" else f"cuda:{self.index}"
 
     @property
-    def worth_saying(self) -> bool:
+    def should_announce(self) -> bool:
         """Whether to tell the user what `auto` chose, because a GPU may have been expected."""
         return CUDA_PROVIDER in onnxruntime.get_available_providers() or _DEVICE_NODE.exists()
 

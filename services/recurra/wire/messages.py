@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from recurra.api.config import StreamConfig
-from recurra.api.decoding import MODELS_CHOICE, Decoding
+from recurra.api.decoding import DEFAULT_DECODING, Decoding
 from recurra.api.model_info import ModelInfo
 from recurra.core.errors import BadInput
 from recurra.kinds.audio import SAMPLE_BYTES, Audio, AudioFormat
@@ -89,13 +89,13 @@ def _read_format(message: pb.AudioFormat) -> AudioFormat:
 
 def write_decoding(decoding: Decoding) -> pb.Decoding | None:
     """Validate decoding settings and convert them, or return None if all are the defaults."""
-    return None if decoding == MODELS_CHOICE else pb.Decoding(**decoding.checked()._asdict())
+    return None if decoding == DEFAULT_DECODING else pb.Decoding(**decoding.checked()._asdict())
 
 
 def read_decoding(holder: pb.PredictRequest | pb.StreamConfig) -> Decoding:
     """Read the decoding settings of a request or a stream, without validating them."""
     if not holder.HasField("decoding"):
-        return MODELS_CHOICE
+        return DEFAULT_DECODING
     given: dict[str, Any] = {
         field.name: tuple(value) if field.is_repeated else value
         for field, value in holder.decoding.ListFields()

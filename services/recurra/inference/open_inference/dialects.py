@@ -8,7 +8,7 @@ from functools import lru_cache
 from typing import Any
 from weakref import WeakKeyDictionary
 
-from recurra.api.decoding import MODELS_CHOICE, Decoding
+from recurra.api.decoding import DEFAULT_DECODING, Decoding
 from recurra.api.model_info import ModelInfo
 from recurra.core.errors import BadInput, TooLarge
 from recurra.core.limits import MAX_PREDICT_INPUTS
@@ -230,11 +230,11 @@ def value_of(parameter: pb.Parameter) -> Any:
 def decoding_of(request: pb.InferRequest) -> Decoding:
     """Read decoding settings from the parameters of the same names. A list gets one entry."""
     given: dict[str, Any] = {
-        name: (value_of(value),) if getattr(MODELS_CHOICE, name) == () else value_of(value)
+        name: (value_of(value),) if getattr(DEFAULT_DECODING, name) == () else value_of(value)
         for name, value in request.parameters.items()
         if name in Decoding._fields
     }
-    return Decoding(**given).checked() if given else MODELS_CHOICE
+    return Decoding(**given).checked() if given else DEFAULT_DECODING
 
 
 def _sizes(layout: Layout) -> list[int]:

@@ -10,7 +10,7 @@ from recurra.kinds.chunks import Chunk
 from recurra.kinds.tokens import Boundary
 from recurra.pipelines.beam_search import BeamSearchPipeline, EncoderInput, Job, SearchState
 from recurra.runtime.loader import Loader
-from recurra.tasks.translate.recipe import SOURCE_FILE, TranslateRecipe
+from recurra.tasks.translate.recipe import SOURCE_VOCABULARY_FILE, TranslateRecipe
 from recurra.text import sentences
 from recurra.text.sentences import Offset, SplitterState
 from recurra.text.subwords import END, Vocabulary
@@ -31,7 +31,7 @@ class Translator(BeamSearchPipeline[list[int], SplitterState]):
     def __init__(self, loader: Loader) -> None:
         self._recipe = recipe = TranslateRecipe.model_validate(loader.recipe)
         super().__init__(loader, recipe.beam, recipe.length_penalty, SplitterState())
-        self._source = Vocabulary(loader.files[SOURCE_FILE])
+        self._source = Vocabulary(loader.files[SOURCE_VOCABULARY_FILE])
 
     def dump_codec_state(self, codec_state: CodecState) -> bytes:
         progress = codec_state.jobs, codec_state.jobs_done, codec_state.chars_sent

@@ -14,7 +14,7 @@ from recurra.metrics.bleu import BLEU, translation_scores
 from recurra.nn.batching import length_buckets
 from recurra.tasks.translate import data
 from recurra.tasks.translate.network import TranslateNetwork
-from recurra.tasks.translate.recipe import SOURCE_FILE, TranslateRecipe
+from recurra.tasks.translate.recipe import SOURCE_VOCABULARY_FILE, TranslateRecipe
 from recurra.text.subwords import END, TARGET_FILE, Vocabulary
 from recurra.trainables import seq2seq
 from recurra.trainables.pretrained import init_word_embedding
@@ -66,7 +66,7 @@ class TranslateTraining:
         self._recipe, self._dev = recipe, dev[:_MAX_DEV_PAIRS]
         sources, targets = zip(*train, strict=True)
         if base:
-            self.source = Vocabulary(base[SOURCE_FILE])
+            self.source = Vocabulary(base[SOURCE_VOCABULARY_FILE])
         else:
             self.source = Vocabulary.fit(sources, recipe.source_pieces, normalise=True)
         self.target = seq2seq.target_vocabulary(recipe, targets, base)
@@ -122,4 +122,4 @@ class TranslateTraining:
         return self.network.graphs()
 
     def codec_files(self) -> dict[str, bytes]:
-        return {SOURCE_FILE: self.source.data, TARGET_FILE: self.target.data}
+        return {SOURCE_VOCABULARY_FILE: self.source.data, TARGET_FILE: self.target.data}
