@@ -57,7 +57,7 @@ class Watcher:
         """Update a progress display. `done` runs from 0 to 1, and `loss` is the epoch's mean so far."""
 
     def measured(self, done: float, **values: float) -> None:
-        """Record for the curves a step's `loss` and `gradient_norm`, or an epoch's `score`."""
+        """Record a step's own `loss` and `gradient_norm`, or an epoch's `score`, to plot."""
 
     def say(self, message: str) -> None:
         """Report a message that a user should read."""
