@@ -28,8 +28,13 @@ $(VENV)/installed: pyproject.toml constraints.txt
 demo: install
 	$(BIN)/python examples/demo.py
 
-test: lint
+test: lint build/zipformer/installed
 	$(BIN)/pytest -q -n auto --maxprocesses 4 --dist loadfile --no-loadscope-reorder
+
+# The makers' code for Zipformer2, from which the tests export models with random weights.
+build/zipformer/installed: $(VENV)/installed
+	$(BIN)/pip install -q --upgrade --no-deps --target $(@D) zipformer==0.1.3
+	touch $@
 
 lint: install
 	$(BIN)/ruff check .
