@@ -60,6 +60,10 @@ class Arena:
         """Return the state in `rows`, as [rows, state_size]. Only `commit` changes the arena."""
         return self._rows.take(rows, 0)
 
+    def gather_into(self, rows: Sequence[int], out: NDArray[np.float32]) -> None:
+        """Copy the state in `rows` to `out`, with no allocation. The arena must be on the host."""
+        self._rows.take(rows, 0, out, "clip")  # the default mode would copy through a buffer
+
     def commit(self, rows: Sequence[int], state: State) -> None:
         """Write `state` to `rows`. If any of it is NaN or infinite, raise and write nothing."""
         if not all_finite(state):

@@ -25,8 +25,10 @@ _SHAPE_OPERATORS = frozenset(
 class Graph:
     """One ONNX graph loaded on a device. On CUDA, it refuses any fall-back to the CPU."""
 
-    def __init__(self, model: onnx.ModelProto, device: Device) -> None:
+    def __init__(self, model: onnx.ModelProto, device: Device, *, optimized: bool = True) -> None:
         options = onnxruntime.SessionOptions()
+        if not optimized:
+            options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
         options.intra_op_num_threads = device.threads
         options.add_session_config_entry("session.intra_op.allow_spinning", "0")
         options.enable_mem_pattern = False  # it would keep a plan for every batch shape
@@ -53,6 +55,23 @@ class Graph:
         """Run the graph, and return the named outputs in order."""
         values: list[Array] = self._session.run(outputs, inputs)
         return values
+
+    def run_into(
+        self, outputs: Sequence[str], inputs: Mapping[str, Array], into: Mapping[str, Array]
+    ) -> list[Array]:
+        """Run like `run`, and have further outputs written straight to the arrays in `into`.
+
+        All arrays must be contiguous and on the host.
+        """
+        binding = self._session.io_binding()
+        for name, array in inputs.items():
+            binding.bind_cpu_input(name, array)
+        for name in outputs:
+            binding.bind_output(name)
+        for name, array in into.items():
+            binding.bind_output(name, "cpu", 0, array.dtype, array.shape, array.ctypes.data)
+        self._session.run_with_iobinding(binding)
+        return [value.numpy().copy() for value in binding.get_outputs()[: len(outputs)]]
 
     def cpu_nodes(self) -> list[tuple[str, str]]:
         """List the operator and name of each node left to the CPU provider. Needs I/O binding."""

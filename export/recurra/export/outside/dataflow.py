@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import onnx
 
-from recurra.runtime.optimize.convolutions import graphs
+from recurra.runtime.optimize.editable import graphs
 
 _RESHAPES = {"Identity", "Flatten", "Reshape", "Squeeze", "Unsqueeze"}
 # For each operator that only moves data, the inputs that hold that data.

@@ -13,7 +13,7 @@ from recurra.core.errors import BadInput, TooLarge
 from recurra.io.files import read_bytes
 from recurra.kinds.signature import FREE
 from recurra.kinds.tensors import DTYPES
-from recurra.runtime.optimize.convolutions import graphs
+from recurra.runtime.optimize.editable import graphs
 
 _MAX_BYTES = 2**31 - 2**24  # protobuf's limit, less room for what import adds
 _OLDEST_OPSET = 13  # of the nodes that import and the runtime add

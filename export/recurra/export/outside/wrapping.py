@@ -15,7 +15,7 @@ from onnx import TensorProto, helper
 from recurra.export.outside.roles import Roles
 from recurra.kinds.signature import FREE, Port
 from recurra.runtime.builder import Builder
-from recurra.runtime.optimize.convolutions import graphs
+from recurra.runtime.optimize.editable import graphs
 
 _PREFIX = "model/"
 _LAST = np.iinfo(np.int64).max

@@ -5,8 +5,7 @@ and one product for the whole batch is then several times faster.
 """
 
 import tempfile
-from collections.abc import Iterator
-from itertools import count
+from itertools import chain, count
 from pathlib import Path
 from typing import Any
 
@@ -16,17 +15,24 @@ import onnxruntime
 from onnx import numpy_helper
 
 from recurra.runtime.builder import Builder, attributes_of
+from recurra.runtime.optimize.editable import EditableGraph, graphs, subgraphs
 
 _MAX_STEPS = 32
 
 
-def graphs(graph: onnx.GraphProto) -> Iterator[onnx.GraphProto]:
-    """Yield a graph and all of its subgraphs."""
-    yield graph
-    for node in graph.node:
-        for attribute in node.attribute:
-            for inner in [attribute.g] if attribute.HasField("g") else attribute.graphs:
-                yield from graphs(inner)
+def run(graph: EditableGraph) -> bool:
+    """Apply `as_products` as a pass."""
+    nested = (n for node in graph.nodes for g in subgraphs(node) for i in graphs(g) for n in i.node)
+    if not any(map(_may_suit, chain(graph.nodes, nested))):
+        return False
+    if (faster := as_products(model := graph.to_model())) is not model:
+        graph.load(faster)
+    return faster is not model
+
+
+def _may_suit(node: onnx.NodeProto) -> bool:
+    given = attributes_of(node) if node.op_type == "Conv" else {"group": 0}
+    return given.get("group", 1) == 1 and len(given.get("kernel_shape", ())) <= 1
 
 
 def as_products(model: onnx.ModelProto) -> onnx.ModelProto:
@@ -43,7 +49,11 @@ def as_products(model: onnx.ModelProto) -> onnx.ModelProto:
         arrays = (numpy_helper.to_array(weights[name]) for name in node.input[1:] if name)
         if not (len(shape) == 3 and _rewrite(b, node, shape[2].dim_value, *arrays)):
             b.nodes.append(node)
-    return b.replace_graph(model, initializer=graph.initializer) if b.constants else model
+    if not b.constants:
+        return model
+    faster = b.replace_graph(model, initializer=graph.initializer)
+    faster.metadata_props.extend(model.metadata_props)
+    return faster
 
 
 def _folded(model: onnx.ModelProto) -> onnx.ModelProto:

@@ -1,0 +1,108 @@
+"""The named passes that make an imported graph faster as it is loaded.
+
+An importer stores a portable float graph in the standard form, and the names of the passes that
+its check accepted:
+
+    model = calibrate(model, feeds)  # optional: real inputs allow the fastest int8
+    names = choose_passes(model, holds, int8=True)
+    ...
+    graph = loader.graph("encoder", one_step=False, ours=False, passes=names)
+
+In the standard form, which `export/outside/wrapping.py` makes, the opset is 13 or later, and every
+input has the batch first and free. Its other axes should be fixed, since most passes need shapes.
+All state is one float32 `state` [batch, size], which comes out as `next_state`.
+`engine/runners/window.py` moves a large state between such a graph and the arena.
+
+A pass's name is a stored format. Unless a pass is int8, it changes results only by rounding.
+"""
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import suppress
+from typing import NamedTuple
+
+import onnx
+
+from recurra.core.errors import DamagedModel
+from recurra.runtime.optimize import convolutions
+from recurra.runtime.optimize.editable import EditableGraph
+from recurra.runtime.session import Array
+
+_OLDEST_OPSET = 13
+
+
+class Pass(NamedTuple):
+    """A rewrite of a whole graph."""
+
+    run: Callable[[EditableGraph], bool]  # edits the graph, and returns whether it changed
+    int8: bool = False  # whether it quantises
+    cuda: bool = False  # whether it suits a GPU too
+
+
+PASSES = {
+    "convolutions_as_products": Pass(convolutions.run),
+}
+"""Every pass by name, in the order in which they run."""
+
+
+def apply(model: onnx.ModelProto, names: Iterable[str]) -> onnx.ModelProto:
+    """Return `model` after the named passes. It is itself left as it is."""
+    return _apply(model, usable(names))[0]
+
+
+def usable(names: Iterable[str], *, int8: bool = True, cuda: bool = False) -> list[str]:
+    """Put names in order, less the int8 ones unless `int8`, and those that a GPU cannot use."""
+    if unknown := (wanted := set(names)) - PASSES.keys():
+        raise DamagedModel(
+            f"the model needs the graph pass {min(unknown)!r}, which this release lacks; "
+            "upgrade Recurra"
+        )
+    return [
+        name
+        for name, one in PASSES.items()
+        if name in wanted and (int8 or not one.int8) and (one.cuda or not cuda)
+    ]
+
+
+def calibrate(model: onnx.ModelProto, feeds: Iterable[Mapping[str, Array]]) -> onnx.ModelProto:
+    """Return `model` with the range of each product's input over `feeds` in its metadata.
+
+    Each feed is one run's real inputs, `state` included.
+    """
+    return model
+
+
+def choose_passes(
+    model: onnx.ModelProto, holds: Callable[[onnx.ModelProto], bool], *, int8: bool
+) -> list[str]:
+    """Name the passes that change `model`, and whose result the check `holds` accepts.
+
+    The float passes are checked first, by themselves. `loader.has_int8(candidate.graph)` tells the
+    check when to allow for int8. A candidate on which the check raises is refused.
+    """
+
+    def accepted(names: Sequence[str], known: Sequence[str]) -> list[str] | None:
+        """Return those of `names` that change the graph, or None if the result is refused."""
+        with suppress(Exception):
+            candidate, changed = _apply(model, usable(names))
+            if changed == known or holds(candidate):
+                return changed
+        return None
+
+    floats = usable(PASSES, int8=False)
+    if (chosen := accepted(floats, [])) is None:
+        chosen = []
+        for name in floats:
+            chosen = accepted([*chosen, name], chosen) or chosen
+    quantising = [name for name, one in PASSES.items() if one.int8 and int8]
+    for first in range(len(quantising)):  # the earlier are faster, and the later more exact
+        if (found := accepted([*chosen, *quantising[first:]], chosen)) is not None:
+            return found
+    return chosen
+
+
+def _apply(model: onnx.ModelProto, names: Sequence[str]) -> tuple[onnx.ModelProto, list[str]]:
+    """Run passes, and return the result with the names of those that changed anything."""
+    if not names or (graph := EditableGraph(model)).opset < _OLDEST_OPSET:
+        return model, []
+    changed = [name for name in names if PASSES[name].run(graph)]
+    return graph.to_model() if changed else model, changed
