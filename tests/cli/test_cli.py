@@ -107,7 +107,7 @@ def test_bench(where, via):
 @pytest.mark.parametrize(
     "arguments, message",
     [
-        (["predict", "nope"], "gru-lookahead-tagger, bigru-tagger"),
+        (["predict", "nope"], "bigru-tagger, bigru_before-tagger"),
         (["predict", "bilstm-tagger", "missing.txt"], "cannot read missing.txt: no such file"),
         (["stream", "bilstm-tagger", "."], "cannot read ."),
         (["eval", "bilstm-tagger", "-"], "no labelled words"),

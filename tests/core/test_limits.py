@@ -543,7 +543,7 @@ REFUSED = {
     "Features of a node or edge": (features._MAX_FEATURES, lambda r, n: r.graphs(2, n)),
     "Columns of a series": (tables._MOST_COLUMNS, lambda r, n: r.prepare("forecast", "".join(",".join([str(row)] * n) + "\n" for row in range(4)))),
     "Sensitivities of a model that adapts": (backbones.MOST_SENSITIVITIES, Rig.sensitivities),
-    "Width of word vectors": (text_recipe._MAX_EMBEDDING, Rig.vectors),
+    "Width of word vectors": (text_recipe._MAX_WIDTH, Rig.vectors),
     "Bytes of an imported model": (reading._MAX_BYTES, Rig.model_bytes),
 }  # fmt: skip
 # These say whether the product did what the page says that it does past the limit.

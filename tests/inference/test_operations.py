@@ -109,7 +109,7 @@ def test_copying_adds_only_new_names(mine, store, tmp_path):
         shutil.copytree(store.root / name, tmp_path / "theirs" / name)
     shutil.copytree(store.root / "gru-tagger", tmp_path / "theirs/m")
     copy = ["models", "copy", tmp_path / "theirs", "--models", mine.root]
-    assert [recurra(*copy).stdout for _ in range(2)] == ["bigru-tagger@1\nto-gru@1\n", ""]
+    assert [recurra(*copy).stdout for _ in range(2)] == ["bigru-tagger@1\ntranslator-gru@1\n", ""]
     assert mine.read("translator-gru", 1) == store.read("translator-gru", 1)
 
 

@@ -63,9 +63,9 @@ def test_values_that_json_lacks_are_null():
 async def test_the_console_reads_a_body_by_the_kind_that_the_server_names(server):
     with Client(server.address) as client:
         assert all(info.input_kind and info.result_kind for info in client.models())
-        tokens = client.predict("gru-bi", "Dogs love shoes").tokens
+        tokens = client.predict("bigru-tagger", "Dogs love shoes").tokens
     with Console("--server", server.address, "--trainer", free_address()) as console:
         async with aiohttp.ClientSession(console.address) as session:
-            response = await session.post("/api/predict?model=gru-bi", data="Dogs love shoes")
+            response = await session.post("/api/predict?model=bigru-tagger", data="Dogs love shoes")
             answer = await response.json()
     assert [one["label"] for one in answer["tokens"]] == [token.label for token in tokens] != []

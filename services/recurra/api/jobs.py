@@ -54,7 +54,7 @@ class Watcher:
     """Receives a training run's progress. This base class ignores it."""
 
     def advanced(self, done: float, loss: float) -> None:
-        """Update a progress display. `done` runs from 0 to 1, and `loss` is the epoch's mean so far."""
+        """Update a progress display with the fraction `done` and the epoch's mean `loss` so far."""
 
     def measured(self, done: float, **values: float) -> None:
         """Record a step's own `loss` and `gradient_norm`, or an epoch's `score`, to plot."""
