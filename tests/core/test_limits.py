@@ -487,8 +487,8 @@ class Rig:
 
 # Each row's value in the code, and the ways to reach it. Past the limit, these raise its error.
 REFUSED = {
-    "OpenUtterance streams": (option(serve, "max_streams"), Rig.open_streams),
-    "OpenUtterance calls": (option(serve, "max_calls"), Rig.open_calls),
+    "Open streams": (option(serve, "max_streams"), Rig.open_streams),
+    "Open calls": (option(serve, "max_calls"), Rig.open_calls),
     "`Predict` inputs in progress": (option(serve, "max_predict_inputs"), Rig.predict_inputs),
     "Seconds that a stream, or a call with none, is quiet": (option(serve, "idle_timeout_s"), Rig.quiet_stream, Rig.quiet_call),
     "Seconds that a resumable call lasts": (option(serve, "max_call_age_s"), Rig.old_call),
