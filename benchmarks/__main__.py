@@ -7,9 +7,11 @@ from pathlib import Path
 from benchmarks import (
     adding,
     checkpoints,
+    default_exports,
     footprint,
     imported,
     paths,
+    recognisers,
     report,
     series,
     speech,
@@ -32,6 +34,8 @@ PARTS = {
     "text": text.accuracy,
     "pytorch": text.speed,
     "silero": imported.silero,
+    "exports": default_exports.run,
+    "sherpa": recognisers.run,
     "protocol": imported.protocol,
     "forecasts": series.accuracy,
     "adapting": series.adapting,
@@ -72,6 +76,15 @@ parser.add_argument(
 )
 parser.add_argument(
     "--speech", type=absolute, default="build/speech", help="made by data/speech.py"
+)
+parser.add_argument(
+    "--sherpa", type=absolute, default="build/sherpa", help="the folder that holds zipformer2-22m"
+)
+parser.add_argument(
+    "--streams", type=int, nargs="+", default=[1, 32, 128], help="of `sherpa`, the counts to time"
+)
+parser.add_argument(
+    "--live-seconds", type=float, default=10, help="of `sherpa`, each real-time trial; 0 for none"
 )
 parser.add_argument("--work", type=absolute, default="build/bench", help="for models and results")
 parser.add_argument("--seconds", type=float, default=3, help="of each timing of streams")

@@ -31,7 +31,7 @@ _NAME = "plain"
 
 
 def import_file(file, name, store, *flags):
-    """Import an ONNX file into the store with `recurra import`."""
+    """Import an ONNX file or a model folder into the store with `recurra import`."""
     command = [sys.executable, "-m", "recurra.cli", "import", file, "--name", name, *flags]
     subprocess.run([*command, "--models", store], check=True, stdout=sys.stderr)
 

@@ -6,15 +6,19 @@ import re
 import time
 from collections import deque
 from functools import partial
+from typing import NamedTuple
 
 import numpy as np
 import soundfile
 import soxr
 
+from benchmarks.data.varied_speech import pcm
 from benchmarks.processes import CLIENT_CORE, SERVER_CORE, cpu_seconds, pin, recurra_server
 from benchmarks.rounds import medians, run_async
 from benchmarks.tagging import STARTERS
+from recurra.api.decoding import DEFAULT_DECODING
 from recurra.client import AsyncClient, AudioFormat, Client, Decoding, Result, errors
+from recurra.kinds.base import bytes_cost
 from recurra.metrics.wer import transcript_scores
 from recurra.tasks.transcribe import data
 from recurra.tasks.transcribe.recipe import TranscribeRecipe
@@ -29,10 +33,6 @@ def clips(options, name):
     """Return the waveforms and the transcripts in the manifest called `name`."""
     examples = data.read_examples(str(options.speech / f"{name}.csv"), TranscribeRecipe())
     return [soundfile.read(clip.path)[0] for clip in examples], [clip.text for clip in examples]
-
-
-def pcm(wave):
-    return np.rint(wave * 32768).clip(-32768, 32767).astype("<i2").tobytes()
 
 
 def chunked(samples, form):
@@ -118,13 +118,27 @@ def boosting(client, waves, texts):
     return {"no phrases": figures(), f"{len(phrases)} phrases": figures(phrases=sorted(phrases))}
 
 
-async def real_time(address, pid, chunks, count, seconds, during=None):
+class LiveAudio(NamedTuple):
+    """What live streams send, and to which model. The chunks are of equal length."""
+
+    model: str
+    format: AudioFormat
+    chunks: list[bytes]
+    decoding: Decoding = DEFAULT_DECODING
+
+
+def live_an4(waves):
+    return LiveAudio(NAME, PHONE, chunked(pcm(np.concatenate(waves)), PHONE)[:-1])
+
+
+async def real_time(address, pid, audio, count, seconds, during=None):
     """Measure the CPU cost and reply latency of `count` streams of live audio.
 
-    Each stream sends a chunk every 100 ms whatever the server does, at a phase of its own. Latency
-    counts from when the chunk was due. `during` is a coroutine function to run meanwhile.
+    Each stream sends chunks at speaking pace whatever the server does, at a phase of its own.
+    Latency counts from when the chunk was due. `during` is a coroutine function to run meanwhile.
     """
-    clock, waits = time.perf_counter, []
+    clock, waits, chunks = time.perf_counter, [], audio.chunks
+    chunk_s = len(chunks[0]) / audio.format.frame_bytes / audio.format.rate
 
     async def read(stream, due):
         async for _ in stream:
@@ -132,15 +146,16 @@ async def real_time(address, pid, chunks, count, seconds, during=None):
                 waits.append(clock() - due.popleft())
 
     async with AsyncClient(address) as client:
-        streams = await asyncio.gather(*(client.open(NAME, audio=PHONE) for _ in range(count)))
+        open_one = partial(client.open, audio.model, audio=audio.format, decoding=audio.decoding)
+        streams = await asyncio.gather(*(open_one() for _ in range(count)))
         if during:
             beside = asyncio.create_task(during(client))
-        dues, cost = [deque() for _ in streams], len(chunks[0]) // 32
+        dues, cost = [deque() for _ in streams], bytes_cost(len(chunks[0]))
         readers = list(map(asyncio.create_task, map(read, streams, dues)))
-        start, warm = clock(), int(count / CHUNK_S)
-        for number in range(warm + int(seconds * count / CHUNK_S)):
+        start, warm = clock(), int(count / chunk_s)
+        for number in range(warm + int(seconds * count / chunk_s)):
             turn, index = divmod(number, count)
-            if (wait := (due := start + number * CHUNK_S / count) - clock()) > 0:
+            if (wait := (due := start + number * chunk_s / count) - clock()) > 0:
                 await asyncio.sleep(max(wait, 0.001))
             if number == warm:
                 cpu, first = cpu_seconds(pid), len(waits)
@@ -193,12 +208,12 @@ class Sphinx:
 def speed(options):
     """Compare the CPU cost of a second of audio in Recurra and in PocketSphinx."""
     waves, texts = clips(options, "an4-test")
-    chunks, sphinx = chunked(pcm(np.concatenate(waves)), PHONE)[:-1], Sphinx(options)
+    audio, sphinx = live_an4(waves), Sphinx(options)
     with recurra_server(STARTERS) as (address, pid), Client(address) as client:
         wer = {"wer": transcript_scores(streamed(client, waves), texts)["wer"]}
 
         def live(count):
-            return run_async(real_time(address, pid, chunks, count, 2 * options.seconds)) | wer
+            return run_async(real_time(address, pid, audio, count, 2 * options.seconds)) | wer
 
         def bulk():
             examples = (
@@ -220,11 +235,7 @@ def overload(options):
     Streams that are refused try again every second.
     """
     waves, _ = clips(options, "an4-test")
-    chunks, refusals, seconds = (
-        chunked(pcm(np.concatenate(waves)), PHONE)[:-1],
-        [],
-        4 * options.seconds,
-    )
+    audio, refusals, seconds = live_an4(waves), [], 4 * options.seconds
 
     async def knock(client, number):
         await asyncio.sleep(number / CARRIED)
@@ -242,13 +253,13 @@ def overload(options):
     def capped():
         refusals.clear()
         with recurra_server(STARTERS, "--max-streams", CARRIED) as server:
-            found = run_async(real_time(*server, chunks, CARRIED, seconds, excess))
+            found = run_async(real_time(*server, audio, CARRIED, seconds, excess))
         slowest = 1000 * np.percentile(refusals, 99)
         return found | {"refusals": len(refusals), "their p99 ms": slowest}
 
     def uncapped():
         with recurra_server(STARTERS) as server:
-            return run_async(real_time(*server, chunks, 2 * CARRIED, seconds))
+            return run_async(real_time(*server, audio, 2 * CARRIED, seconds))
 
     sides = {f"--max-streams {CARRIED}": capped, "No cap": uncapped}
     return {f"{2 * CARRIED:,} live streams": medians(options.rounds, sides)}

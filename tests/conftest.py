@@ -34,7 +34,7 @@ from fixtures.models import (
 )
 from fixtures.onnx_models import make_total
 from fixtures.processes import Server
-from fixtures.sherpa_models import sherpa_folder  # noqa: F401
+from fixtures.sherpa_models import sherpa_folder, sherpa_store  # noqa: F401
 from recurra.core.errors import SetupError
 from recurra.core.limits import GC_THRESHOLD
 from recurra.runtime.cuda.gather_scatter import gather_scatter_for

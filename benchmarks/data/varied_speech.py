@@ -23,3 +23,8 @@ def varied_speech(count, seconds, seed=0):
             wave * rng.uniform(0.1, 0.9) + rng.normal(0, rng.uniform(3e-4, 3e-3), len(wave))
         )
     return (np.rint(np.array(rows) * 32768) / 32768).astype(np.float32)
+
+
+def pcm(wave):
+    """Return float samples as 16-bit PCM."""
+    return np.rint(wave * 32768).clip(-32768, 32767).astype("<i2").tobytes()

@@ -4,6 +4,7 @@ from pathlib import Path
 
 import kaldi_native_fbank
 import numpy as np
+import onnxruntime
 import sherpa_onnx
 
 RATE, MELS = 16_000, 80
@@ -53,3 +54,30 @@ def features(wave):
     bank.accept_waveform(RATE, wave.tolist())
     bank.input_finished()
     return np.array([bank.get_frame(n) for n in range(bank.num_frames_ready)], np.float32)
+
+
+def encoder_outputs(folder, waves):
+    """Return [streams, steps, width] from a folder's untouched float encoder, or its CTC graph.
+
+    sherpa-onnx does not show these, so this runs the file as it does, on waves of equal length.
+    """
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = 1
+    path = graph_file(folder, "ctc") or graph_file(folder, "encoder")
+    session = onnxruntime.InferenceSession(path, options, ["CPUExecutionProvider"])
+    metadata = session.get_modelmeta().custom_metadata_map
+    window, shift = int(metadata["T"]), int(metadata["decode_chunk_len"])
+    names = [one.name for one in session.get_inputs()]
+    states = [
+        np.zeros(
+            [len(waves) if size == "N" else size for size in one.shape],
+            np.int64 if "int64" in one.type else np.float32,
+        )
+        for one in session.get_inputs()[1:]
+    ]
+    x, outputs = np.array(list(map(features, waves))), []
+    for start in range(0, x.shape[1] - window + 1, shift):
+        feed = dict(zip(names, [x[:, start : start + window], *states], strict=True))
+        output, *states = session.run(None, feed)
+        outputs.append(output)
+    return np.concatenate(outputs, axis=1)
