@@ -9,7 +9,7 @@ import numpy as np
 import onnx
 from onnx import helper, numpy_helper
 
-from recurra.runtime.builder import CONTRIB_DOMAIN, Builder
+from recurra.runtime.builder import CONTRIB_DOMAIN, INT8_PRODUCT, Builder
 from recurra.runtime.device import Device
 from recurra.runtime.session import Array, Graph
 
@@ -89,13 +89,12 @@ class EditableGraph(Builder):
         return model
 
     def constant(self, value: Any) -> str:
-        self.arrays[name := next(self.names)] = np.asarray(value)
+        self.arrays[name := next(self.names)] = np.asarray(value, order="C")
         return name
 
-    def scalar(self, value: str) -> float | None:
-        """Return the number that a constant of one element holds, or None for any other value."""
-        array = self.arrays.get(value)
-        return None if array is None or array.size != 1 else float(array.item())
+    def reshape(self, value: str, shape: Shape) -> str:
+        """Add a Reshape to a shape in which one dimension grows with the batch."""
+        return self.op("Reshape", value, self.constant([max(size, -1) for size in shape]))
 
     def producer(self, value: str, *operators: str) -> onnx.NodeProto | None:
         """Return the node that makes `value`, if it is one of `operators` or none are given."""
@@ -216,8 +215,12 @@ class EditableGraph(Builder):
         return self._assemble(nodes, [*self.inputs, *inputs], untyped, small), fed
 
     def _element_types(self) -> dict[str, np.dtype[Any]]:
-        """Infer the element types. That of a contributed operator's output is left out."""
-        graph = onnx.shape_inference.infer_shapes(self._without_weights(self._settled, ())[0]).graph
+        """Infer the element types. Those that follow an unknown operator are left out."""
+        model = self._without_weights(self._settled, ())[0]
+        for node in model.graph.node:
+            if node.op_type in (INT8_PRODUCT, "FusedMatMul"):  # passes make these, in float32
+                model.graph.value_info.append(value_info(node.output[0], np.float32))
+        graph = onnx.shape_inference.infer_shapes(model).graph
         kinds = {v.name: v.type.tensor_type.elem_type for v in (*graph.input, *graph.value_info)}
         return {name: helper.tensor_dtype_to_np_dtype(kind) for name, kind in kinds.items() if kind}
 
@@ -271,8 +274,19 @@ class EditableGraph(Builder):
 
 
 # Operators whose outputs are random, are not tensors, or may have any shape.
-_OPAQUE = ("If", "Loop", "Sequence", "SplitToSequence", "Optional", "Random", "Bernoulli")
-_OPAQUE += ("Multinomial", "Dropout", "NonMaxSuppression", "String")  # type: ignore[assignment]
+_OPAQUE = (
+    "If",
+    "Loop",
+    "Sequence",
+    "SplitToSequence",
+    "Optional",
+    "Random",
+    "Bernoulli",
+    "Multinomial",
+    "Dropout",
+    "NonMaxSuppression",
+    "String",
+)
 # For an operator whose outputs' shapes depend on some inputs' values, the first such input.
 _SIZING_INPUTS = {
     **dict.fromkeys(["ConstantOfShape", "NonZero", "Range", "Unique"], 0),

@@ -13,17 +13,34 @@ input has the batch first and free. Its other axes should be fixed, since most p
 All state is one float32 `state` [batch, size], which comes out as `next_state`.
 `engine/runners/window.py` moves a large state between such a graph and the arena.
 
+For a file that comes quantised, first take `apply(model, ["dequantize"])` as the model.
+
 A pass's name is a stored format. Unless a pass is int8, it changes results only by rounding.
 """
 
+import json
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
+from functools import partial
+from itertools import takewhile
 from typing import NamedTuple
 
 import onnx
+from onnx import helper
 
 from recurra.core.errors import DamagedModel
-from recurra.runtime.optimize import convolutions
+from recurra.runtime.optimize import (
+    affine,
+    attention,
+    constants,
+    convolutions,
+    depthwise,
+    dequantize,
+    front_end,
+    softplus,
+    unroll,
+)
+from recurra.runtime.optimize import int8 as int8_products
 from recurra.runtime.optimize.editable import EditableGraph
 from recurra.runtime.session import Array
 
@@ -39,7 +56,18 @@ class Pass(NamedTuple):
 
 
 PASSES = {
+    "dequantize": Pass(dequantize.run, cuda=True),
+    "fold_constants": Pass(constants.run, cuda=True),
     "convolutions_as_products": Pass(convolutions.run),
+    "unroll_recurrent": Pass(unroll.run),
+    "strided_attention": Pass(attention.run),
+    "coarse_softplus": Pass(partial(softplus.run, coarse=True), int8=True),
+    "softplus": Pass(softplus.run),
+    "fold_affine": Pass(affine.run),
+    "depthwise_as_2d": Pass(depthwise.run),
+    "int8_calibrated": Pass(int8_products.calibrated, int8=True),
+    "int8_by_row": Pass(int8_products.by_row, int8=True),
+    "front_end_by_stream": Pass(front_end.run),
 }
 """Every pass by name, in the order in which they run."""
 
@@ -68,7 +96,16 @@ def calibrate(model: onnx.ModelProto, feeds: Iterable[Mapping[str, Array]]) -> o
 
     Each feed is one run's real inputs, `state` included.
     """
-    return model
+    if (graph := EditableGraph(model)).opset < _OLDEST_OPSET:
+        return model
+    for name in usable(takewhile("int8_calibrated".__ne__, PASSES), int8=False):
+        PASSES[name].run(graph)
+    ranges = int8_products.measure_ranges(graph, feeds)
+    calibrated = onnx.ModelProto()
+    calibrated.CopyFrom(model)
+    metadata = {one.key: one.value for one in model.metadata_props}
+    helper.set_model_props(calibrated, metadata | {int8_products.RANGES_KEY: json.dumps(ranges)})
+    return calibrated
 
 
 def choose_passes(
@@ -96,7 +133,8 @@ def choose_passes(
     quantising = [name for name, one in PASSES.items() if one.int8 and int8]
     for first in range(len(quantising)):  # the earlier are faster, and the later more exact
         if (found := accepted([*chosen, *quantising[first:]], chosen)) is not None:
-            return found
+            # A float pass may find nothing to do after an int8 one, yet is needed without it.
+            return usable([*chosen, *found])
     return chosen
 
 
