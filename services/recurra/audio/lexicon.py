@@ -7,6 +7,7 @@ text did.
 from bisect import bisect_left
 from collections.abc import Iterable, Sequence
 from functools import lru_cache
+from typing import Protocol
 
 from recurra.audio.codec import SpeechCodec
 from recurra.core.errors import BadInput
@@ -15,7 +16,18 @@ _COMPLETIONS_TRIED = 16
 _CACHE_SIZE = 1024
 
 
-def _spelling(word: str, codec: SpeechCodec) -> str:
+class Speller(Protocol):
+    """Spells words in a model's units, a code point each."""
+
+    @property
+    def word_starts(self) -> frozenset[str]:
+        """The units that begin a word."""
+
+    def spell(self, word: str) -> str | None:
+        """Return the word's spelling, or None if the model cannot write it."""
+
+
+def _spelling(word: str, codec: Speller) -> str:
     """Spell a word in the model's units, or raise `BadInput` if it cannot be spelled."""
     spelling = codec.spell(word)
     if spelling is None:
@@ -70,12 +82,17 @@ class Phrases:
     it in the beam. That boost is withdrawn if the match fails.
     """
 
-    def __init__(self, phrases: Iterable[list[str]], boost: float, codec: SpeechCodec) -> None:
+    def __init__(self, phrases: Iterable[list[str]], boost: float, codec: Speller) -> None:
         self._boosts = {
             "".join([_spelling(word, codec) for word in words]): boost * len(words)
             for words in phrases
         }
         self._sorted, self._word_starts = sorted(self._boosts), codec.word_starts
+
+    def provisional(self, match: str) -> float:
+        """Return the provisional boost of the start of a phrase, or 0 if it starts none."""
+        phrase = _first_with_prefix(match, self._sorted)
+        return self._boosts[phrase] * len(match) / len(phrase) if phrase else 0.0
 
     def follow(self, match: str, unit: str) -> tuple[str, float, float]:
         """Advance the phrase matcher by one unit, or by "" at the end of the utterance.
@@ -85,8 +102,8 @@ class Phrases:
         """
         match, earned = match + unit, 0.0
         while match:
-            if unit and (phrase := _first_with_prefix(match, self._sorted)):
-                return match, earned, self._boosts[phrase] * len(match) / len(phrase)
+            if unit and (provisional := self.provisional(match)):
+                return match, earned, provisional
             # The match has failed. Credit the longest whole phrase at its front, and try again from
             # the end of that phrase, or else from the next word.
             starts = [at for at in range(1, len(match)) if match[at] in self._word_starts]

@@ -17,7 +17,9 @@ _HAN = re.compile("[\u4e00-\u9fff]")
 # In a transcript, each kana and Chinese character counts as a word.
 _UNSPACED = "\u3040-\u30ff\u3400-\u9fff\U00020000-\U0003ffff"
 _WORD = re.compile(f"[{_UNSPACED}]|[^ '{_UNSPACED}]+(?:'[^ '{_UNSPACED}]+)*")
-_NEEDLESS_SPACE = re.compile(f"(?<=[{_UNSPACED}]) (?=[{_UNSPACED}])")
+# A word of text that keeps its case, with any punctuation that follows it.
+WRITTEN_WORD = re.compile(rf"[{_UNSPACED}][^\w\s]*|[^\s{_UNSPACED}]+")
+_NEEDLESS_SPACE = re.compile(f"(?<=[{_UNSPACED}，。、！？；：]) (?=[{_UNSPACED}])")
 _MARKUP = re.compile(r"<[^<>\s]*>|\[[^\[\]\s]*\]")  # such as <s> and [noise]
 
 

@@ -12,6 +12,7 @@ from recurra.store.store import Store
 WEIGHTS_FILE = "weights.safetensors"
 CHECKPOINT_FILE = "checkpoint.safetensors"
 _FINE_TUNING_RATE = 0.25  # times the learning rate that trained the base from scratch
+_IMPORTED = "it was imported; train it with the tools that made it, and import it again"
 
 
 class Base(NamedTuple):
@@ -28,7 +29,9 @@ def find_base(store: Store, task: str, reference: str) -> Base:
     if base.bundle.manifest.task != task:
         raise BadInput(f"{base.reference} is a {base.bundle.manifest.task} model, not a {task} one")
     if WEIGHTS_FILE not in base.bundle.files:
-        raise BadInput(f"{base.reference} cannot be fine-tuned: its recipe had keep_weights=false")
+        trained_here = "keep_weights" in base.bundle.manifest.recipe
+        why = "its recipe had keep_weights=false" if trained_here else _IMPORTED
+        raise BadInput(f"{base.reference} cannot be fine-tuned: {why}")
     return base
 
 

@@ -23,7 +23,9 @@ _FRAMES_AT_ONCE = 512  # which keeps the spectra in the CPU's cache
 class AcousticOutput(NamedTuple):
     """An acoustic model's output for a batch of segments, and the state to commit."""
 
-    probabilities: Array  # [sum(counts), units], segment after segment
+    # [sum(counts), width], segment after segment: each unit's probability, or an imported encoder's
+    # output.
+    values: Array
     first_steps: list[int]  # the number of the first step that is output for each segment
     counts: list[int]  # how many steps are output for each
     rows: Sequence[int] = ()  # the arena rows that `state` replaces
@@ -37,10 +39,13 @@ class AcousticModel(ABC):
     """
 
     state_size = 0  # the width of an arena row
+    # A step's work is what it costs in 16-bit mono at 8 kHz, however few bytes have brought it.
+    step_work = 20
 
-    def __init__(self, loader: Loader, recipe: TranscribeRecipe) -> None:
+    def __init__(self, loader: Loader, frame_features: int, flush_steps: int) -> None:
         self._features = loader.graph("features", one_step=True)
-        self._width = STEP_HOPS * (recipe.mels + 1)
+        self._width = STEP_HOPS * frame_features
+        self.flush_steps = flush_steps  # of silence, which bring out the last of the output
         self.step_bytes = 4 * self._width  # of one step's features
 
     def features(self, by_framing: Mapping[Framing, list[Segment]]) -> Array:
@@ -48,12 +53,15 @@ class AcousticModel(ABC):
         parts = []
         for framing, segments in by_framing.items():
             if segments:
-                _, spans, steps, first_steps, *_ = zip(*segments, strict=True)
-                frames = framing.frames(spans, steps, first_steps)
+                frames = self._frames(framing, segments)
                 for at in range(0, len(frames), _FRAMES_AT_ONCE):
                     feed = {"frames": frames[at : at + _FRAMES_AT_ONCE]}
                     parts += self._features.run(["features"], feed)
         return (np.concatenate(parts) if parts[1:] else parts[0]).reshape(-1, self._width)
+
+    def _frames(self, framing: Framing, segments: list[Segment]) -> Array:
+        _, spans, steps, first_steps, *_ = zip(*segments, strict=True)
+        return framing.frames(spans, steps, first_steps)
 
     @abstractmethod
     def run(
@@ -72,12 +80,17 @@ class AcousticModel(ABC):
         """Return how many of a stream's first `steps` can be output without a flush."""
         return steps
 
+    def backlog_steps(self, steps: int, new_steps: int, flushed: bool) -> int:
+        """Estimate how many held steps the network will run on, if about `new_steps` more come."""
+        runs = flushed or self.ready_steps(steps + 1 + new_steps) > self.ready_steps(steps)
+        return self.held_steps(steps) if runs else 0
+
 
 class StreamingModel(AcousticModel):
     """A unidirectional network, run a step at a time with its recurrent state in the arena."""
 
     def __init__(self, loader: Loader, recipe: TranscribeRecipe) -> None:
-        super().__init__(loader, recipe)
+        super().__init__(loader, recipe.mels + 1, recipe.lookahead)
         self._runner = StepRunner(loader.graph("step", one_step=True), ["probabilities"])
         self.state_size = self._runner.state_size
 
@@ -100,7 +113,7 @@ class BidirectionalModel(AcousticModel):
     """
 
     def __init__(self, loader: Loader, recipe: TranscribeRecipe) -> None:
-        super().__init__(loader, recipe)
+        super().__init__(loader, recipe.mels + 1, recipe.lookahead)
         self._runner = WholeRunner(loader.graph("whole", one_step=False), ["probabilities"])
 
     def held_steps(self, steps: int) -> int:

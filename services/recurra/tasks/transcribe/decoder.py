@@ -1,19 +1,28 @@
 """Decoding a stream's CTC posteriors into utterances: the beam search, restarted at endpoints."""
 
-from collections.abc import Iterable
+import math
+from bisect import bisect_left
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
 from typing import Annotated, NamedTuple
 
-from pydantic import Field
+import numpy as np
+from pydantic import ConfigDict, Field, TypeAdapter
 
 from recurra.api.decoding import Decoding
-from recurra.audio.codec import STEP_S, SpeechCodec
+from recurra.audio import ngram
+from recurra.audio.codec import BLANK, STEP_S, SpeechCodec
 from recurra.audio.ctc_search import START, Beam, PrefixBeamSearch, Units
+from recurra.audio.framing import Segment
 from recurra.audio.lexicon import Lexicon, Phrases
 from recurra.audio.ngram import NgramModel
 from recurra.audio.utterances import Clock, Step, build_utterance, is_too_long, text_of
 from recurra.core.limits import MAX_BEAM
 from recurra.kinds.utterances import Utterance
+from recurra.runtime.loader import Loader
+from recurra.tasks.transcribe.acoustic import AcousticOutput
 from recurra.tasks.transcribe.recipe import TranscribeRecipe
+from recurra.tasks.transcribe.search import Search, Searches
 from recurra.text.spacing import words_of
 
 DEFAULT_BOOST = 2.0
@@ -108,3 +117,64 @@ class UtteranceDecoder:
             return []
         step = min(step, current.voiced_step + self._pause)
         return [build_utterance(n_best, clock, step, self._alternatives, forced=forced)]
+
+
+_OPEN_UTTERANCE = TypeAdapter(OpenUtterance, config=ConfigDict(allow_inf_nan=False))
+
+
+class LexiconSearch(Search[UtteranceDecoder]):
+    """Searches the CTC posteriors of a model that was trained here, a stream at a time."""
+
+    def __init__(self, loader: Loader, recipe: TranscribeRecipe, units: SpeechCodec) -> None:
+        self._recipe, self._units, self._lookahead = recipe, units, recipe.lookahead
+        self._lexicon = Lexicon(units.words, units)
+        self._ngrams = NgramModel(loader.files[ngram.FILE], recipe.language_weight)
+
+    def decoder(self, decoding: Decoding) -> UtteranceDecoder:
+        return UtteranceDecoder(decoding, self._recipe, self._units, self._lexicon, self._ngrams)
+
+    def decode(
+        self, output: AcousticOutput, segments: list[Segment], searches: Searches[UtteranceDecoder]
+    ) -> None:
+        decoders, utterances, partials, finals = searches
+        floors = [decoders[segment.stream].min_probability for segment in segments]
+        for segment, (own, until) in zip(segments, self._split(output, floors), strict=True):
+            at, decoder = segment.stream, decoders[segment.stream]
+            if own or utterances[at]:
+                end = None if segment.flushed else until
+                current = decoder.decode(utterances[at], own, end, segment.clock, finals[at])
+                utterances[at] = current
+                if own or current is None:
+                    partials[at] = decoder.partial_results(current)
+
+    def parse(self, saved: object, decoder: UtteranceDecoder, steps: int) -> OpenUtterance:
+        if not decoder.can_resume(utterance := _OPEN_UTTERANCE.validate_python(saved)):
+            raise ValueError("the search cannot go on from this utterance")
+        return utterance
+
+    def _split(
+        self, output: AcousticOutput, floors: list[float]
+    ) -> Iterator[tuple[list[Posteriors], int]]:
+        """Yield each segment's posteriors, and the number of the step that follows them.
+
+        Only the units above the segment's floor are listed, and only the steps that have one.
+        Steps are numbered by the audio that they are about, which is `lookahead` earlier.
+        """
+        probabilities = output.values
+        if not math.isfinite(probabilities.sum()):
+            raise FloatingPointError("the model's output is not finite")
+        floor = np.array(floors, np.float32).repeat(output.counts)[:, None]
+        rows, units = (probabilities[:, 1:] > floor).nonzero()
+        units += 1
+        by_row: dict[int, Units] = defaultdict(list)
+        likely = zip(probabilities[rows, units].tolist(), map(chr, units.tolist()), strict=True)
+        for row, unit in zip(rows.tolist(), likely, strict=True):
+            by_row[row].append(unit)
+        voiced, at, end = list(by_row), 0, 0
+        blanks = probabilities[voiced, BLANK].tolist()
+        found = list(zip(voiced, blanks, by_row.values(), strict=True))
+        for first_step, count in zip(output.first_steps, output.counts, strict=True):
+            shift, start, end = first_step - self._lookahead - end, at, end + count
+            at = bisect_left(voiced, end, at)
+            own = found[start:at]
+            yield own and [(n + shift, b, u) for n, b, u in own if n + shift >= 0], end + shift

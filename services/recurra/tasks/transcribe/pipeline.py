@@ -1,17 +1,14 @@
 """Serving a recogniser, in four stages.
 
 `Framing` cuts each stream's bytes into segments. An `AcousticModel` turns a batch of segments into
-posteriors. An `UtteranceDecoder` searches each stream's posteriors and finds its endpoints, and
-`audio/utterances.py` builds the results.
+posteriors, or a transducer's encoder outputs. A `Search` finds each stream's words and endpoints,
+and `audio/utterances.py` builds the results.
 
 A flush ends the utterance and resets the network. So a stream may have several segments in a batch,
 and they run side by side.
 """
 
-import math
-from bisect import bisect_left
 from collections import defaultdict
-from collections.abc import Iterator
 from functools import lru_cache, partial
 from typing import Annotated, Any, NamedTuple
 
@@ -19,10 +16,8 @@ import numpy as np
 from pydantic import ConfigDict, Field, TypeAdapter
 
 from recurra.api.config import StreamConfig
-from recurra.audio import codec, ngram
-from recurra.audio.ctc_search import Units
+from recurra.audio import codec, fbank, imported
 from recurra.audio.framing import Framing, Position, Segment
-from recurra.audio.lexicon import Lexicon
 from recurra.audio.resample import taps_to_build
 from recurra.audio.utterances import Step
 from recurra.engine.pipeline import ALWAYS_ESTIMATE, Pipeline, StepOutput
@@ -33,11 +28,12 @@ from recurra.kinds.utterances import Utterance
 from recurra.runtime.arena import Arena
 from recurra.runtime.loader import Loader
 from recurra.tasks.transcribe import acoustic
-from recurra.tasks.transcribe.decoder import OpenUtterance, Posteriors, UtteranceDecoder
+from recurra.tasks.transcribe.decoder import LexiconSearch
 from recurra.tasks.transcribe.recipe import TranscribeRecipe
+from recurra.tasks.transcribe.search import Decoder, Search, Searches
+from recurra.tasks.transcribe.token_search import TokenSearch
+from recurra.tasks.transcribe.windowed import WindowedModel
 
-# A step's work is what it costs in 16-bit mono at 8 kHz, however few bytes have brought it.
-_STEP_WORK = 20
 _TAPS_A_WORK = 32  # of a resampling filter that must be built
 _WAITING_BYTES_A_WORK = 256  # they are copied at every engine step, and mixed down at some
 _MAX_SAVED_LEAD_BYTES = 16_384
@@ -47,10 +43,10 @@ class CodecState(NamedTuple):
     """A stream's state beside its arena row."""
 
     framing: Framing
-    decoder: UtteranceDecoder
+    decoder: Decoder
     position: Position = Position()
     held: bytes = b""  # the features that the acoustic model still needs
-    utterance: OpenUtterance | None = None
+    utterance: Any = None  # the state of the search
     partial: tuple[Utterance, ...] = ()  # the partial result of `utterance`, cached
 
 
@@ -61,7 +57,7 @@ class _Saved(NamedTuple):
     origin: Annotated[int, Field(ge=0, lt=2**62)]
     steps: Step
     held: bytes
-    utterance: OpenUtterance | None
+    utterance: Any
     has_lead: bool = True  # whether at step 0 `waiting` starts with the silence before the stream
 
 
@@ -70,7 +66,7 @@ _SAVED, _FIELDS = TypeAdapter(_Saved, config=_JSON), TypeAdapter(tuple[Any, ...]
 
 
 class Recogniser(Pipeline[CodecState]):
-    """Transcribes streams of audio with a CTC acoustic model and a prefix beam search."""
+    """Transcribes streams of audio with a model that was trained here or imported."""
 
     input_kind, sample = AUDIO, Audio(bytes(16_000), AudioFormat(16_000))
     gives_partials = partials_are_cheap = True
@@ -78,17 +74,21 @@ class Recogniser(Pipeline[CodecState]):
 
     def __init__(self, loader: Loader) -> None:
         recipe = TranscribeRecipe.model_validate(loader.recipe)
-        self._codec = units = codec.SpeechCodec.from_bytes(loader.files[codec.FILE])
-        kind = acoustic.BidirectionalModel if recipe.bidirectional else acoustic.StreamingModel
-        self._model: acoustic.AcousticModel = kind(loader, recipe)
-        self.state_size, self._lookahead = self._model.state_size, recipe.lookahead
-        self._flush_work = (2 + recipe.lookahead) * _STEP_WORK
-        self._framing = lru_cache(64)(partial(Framing, model_hop=units.hop))
-        lexicon = Lexicon(units.words, units)
-        ngrams = ngram.NgramModel(loader.files[ngram.FILE], recipe.language_weight)
-        self._decoder = lru_cache(16)(
-            lambda decoding: UtteranceDecoder(decoding, recipe, units, lexicon, ngrams)
-        )
+        self._model: acoustic.AcousticModel
+        self._search: Search[Any]
+        if imported.FILE in loader.files:
+            settings = imported.ImportedModel.model_validate_json(loader.files[imported.FILE])
+            self._model, self._hop = WindowedModel(loader, recipe, settings), fbank.HOP
+            self._search = TokenSearch(loader, recipe, settings)
+        else:
+            units = codec.SpeechCodec.from_bytes(loader.files[codec.FILE])
+            kind = acoustic.BidirectionalModel if recipe.bidirectional else acoustic.StreamingModel
+            self._model, self._hop = kind(loader, recipe), units.hop
+            self._search = LexiconSearch(loader, recipe, units)
+        self.state_size = self._model.state_size
+        self._flush_work = (2 + self._model.flush_steps) * self._model.step_work
+        self._framing = lru_cache(64)(partial(Framing, model_hop=self._hop))
+        self._decoder = lru_cache(16)(self._search.decoder)
 
     def begin(self, config: StreamConfig) -> CodecState:
         assert config.audio is not None
@@ -103,17 +103,16 @@ class Recogniser(Pipeline[CodecState]):
         """
         framing, position = codec_state.framing, codec_state.position
         model, work = self._model, cost
-        if framing.step_cost < _STEP_WORK:
-            work = cost * _STEP_WORK // framing.step_cost
+        if framing.step_cost < model.step_work:
+            work = cost * model.step_work // framing.step_cost
         for chunk in chunks:
             if chunk is FLUSH:
                 work += self._flush_work
         overhead = len(position.waiting) // _WAITING_BYTES_A_WORK
-        overhead += taps_to_build(framing.hop, self._codec.hop) // _TAPS_A_WORK
+        overhead += taps_to_build(framing.hop, self._hop) // _TAPS_A_WORK
         if codec_state.held:
-            at_most = position.steps + 1 + work // _STEP_WORK
-            if FLUSH in chunks or model.ready_steps(at_most) > model.ready_steps(position.steps):
-                overhead += model.held_steps(position.steps) * _STEP_WORK
+            new_steps, flushed = work // model.step_work, FLUSH in chunks
+            overhead += model.backlog_steps(position.steps, new_steps, flushed) * model.step_work
         return work, overhead
 
     def dump_codec_state(self, codec_state: CodecState) -> bytes:
@@ -133,9 +132,11 @@ class Recogniser(Pipeline[CodecState]):
         if not (
             framing.lead_bytes <= size < framing.context_bytes + framing.step_bytes
             and len(held) == self._model.held_steps(steps) * self._model.step_bytes
-            and (utterance is None or decoder.can_resume(utterance))
+            and np.isfinite(np.frombuffer(held, np.float32)).all()
         ):
             raise ValueError("the waiting audio does not fit the stream")
+        if utterance is not None:
+            utterance = self._search.parse(utterance, decoder, self._model.ready_steps(steps))
         if has_lead and not steps:
             waiting = waiting[framing.lead_bytes :]
         position, interim = Position(waiting, origin, steps), decoder.partial_results(utterance)
@@ -150,50 +151,15 @@ class Recogniser(Pipeline[CodecState]):
         )
         for stream, (framing, chunks) in enumerate(zip(framings, inputs, strict=True)):
             at, into = positions[stream], by_framing[framing]
-            positions[stream] = framing.cut(stream, at, chunks, self._lookahead, into)
+            positions[stream] = framing.cut(stream, at, chunks, self._model.flush_steps, into)
         finals: list[list[Utterance]] = [[] for _ in rows]
         output = None
         if segments := [segment for group in by_framing.values() for segment in group]:
             output = self._model.run(arena, rows, held, segments, self._model.features(by_framing))
-            floors = [decoders[segment.stream].min_probability for segment in segments]
-            for segment, (own, until) in zip(segments, self._split(output, floors), strict=True):
-                at, decoder = segment.stream, decoders[segment.stream]
-                if own or utterances[at]:
-                    end = None if segment.flushed else until
-                    current = decoder.decode(utterances[at], own, end, segment.clock, finals[at])
-                    utterances[at] = current
-                    if own or current is None:
-                        partials[at] = decoder.partial_results(current)
+            self._search.decode(output, segments, Searches(decoders, utterances, partials, finals))
         after = list(map(CodecState, framings, decoders, positions, held, utterances, partials))
         commit = (output.rows, output.state) if output else ((), None)
         return StepOutput(Columns.of(Utterance, finals), after, *commit)
 
     def partial_results(self, codec_states: list[CodecState]) -> Columns:
         return Columns.of(Utterance, [codec_state.partial for codec_state in codec_states])
-
-    def _split(
-        self, output: acoustic.AcousticOutput, floors: list[float]
-    ) -> Iterator[tuple[list[Posteriors], int]]:
-        """Yield each segment's posteriors, and the number of the step that follows them.
-
-        Only the units above the segment's floor are listed, and only the steps that have one.
-        Steps are numbered by the audio that they are about, which is `lookahead` earlier.
-        """
-        probabilities = output.probabilities
-        if not math.isfinite(probabilities.sum()):
-            raise FloatingPointError("the model's output is not finite")
-        floor = np.array(floors, np.float32).repeat(output.counts)[:, None]
-        rows, units = (probabilities[:, 1:] > floor).nonzero()
-        units += 1
-        by_row: dict[int, Units] = defaultdict(list)
-        likely = zip(probabilities[rows, units].tolist(), map(chr, units.tolist()), strict=True)
-        for row, unit in zip(rows.tolist(), likely, strict=True):
-            by_row[row].append(unit)
-        voiced, at, end = list(by_row), 0, 0
-        blanks = probabilities[voiced, codec.BLANK].tolist()
-        found = list(zip(voiced, blanks, by_row.values(), strict=True))
-        for first_step, count in zip(output.first_steps, output.counts, strict=True):
-            shift, start, end = first_step - self._lookahead - end, at, end + count
-            at = bisect_left(voiced, end, at)
-            own = found[start:at]
-            yield own and [(n + shift, b, u) for n, b, u in own if n + shift >= 0], end + shift
