@@ -171,7 +171,7 @@ def test_a_recogniser_serves_what_pytorch_computes_from_training_features(store,
     predict_alone(model, one)
     samples = torch.frombuffer(bytearray(one.data), dtype=torch.float32)
     logits = trainable.logits(samples[None], torch.tensor([26]))
-    served = np.concatenate([part.probabilities for part in heard])[lookahead:]
+    served = np.concatenate([part.values for part in heard])[lookahead:]
     assert served == pytest.approx(logits[:, 0].softmax(-1).detach().numpy(), abs=1e-3)
 
 

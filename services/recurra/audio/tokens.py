@@ -15,7 +15,6 @@ from itertools import accumulate, count
 from recurra.audio.utterances import WordHypothesis
 from recurra.text.spacing import WRITTEN_WORD, joined, words_of
 
-UNKNOWN = "<unk>"
 _SPACE_MARK = "▁"
 _UTF_8 = codecs.getincrementaldecoder("utf-8")
 _BYTE = re.compile(r"<0x([0-9A-Fa-f]{2})>")

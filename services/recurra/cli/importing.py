@@ -1,4 +1,4 @@
-"""`recurra import`: publishes an ONNX model that was trained elsewhere."""
+"""`recurra import`: publishes an ONNX model, or a sherpa-onnx recogniser, from elsewhere."""
 
 import json
 import sys
@@ -20,7 +20,13 @@ _MAX_SAMPLE_BYTES = 2**28
 
 
 def command(
-    file: Annotated[str, typer.Argument(metavar="MODEL.onnx", help="The ONNX file to import.")],
+    file: Annotated[
+        str,
+        typer.Argument(
+            metavar="MODEL",
+            help="An ONNX file; or a sherpa-onnx recogniser's folder, archive or hf://OWNER/REPO.",
+        ),
+    ],
     name: options.PublishAs,
     state: Annotated[
         list[str] | None,
@@ -53,17 +59,32 @@ def command(
     config: Annotated[
         str | None, option("FILE", "Take the state from Triton's config.pbtxt.")
     ] = None,
+    variant: Annotated[
+        str | None, option("TEXT", "Of several recognisers, take the one with this in its name.")
+    ] = None,
     sample: Annotated[
-        str | None, option("FILE.npz", "A real stream's chunks, to check int8 quantisation on.")
+        list[str] | None,
+        repeatable(
+            "--sample",
+            "FILE",
+            "What to check int8 on: a real stream's chunks in .npz, or a recogniser's audio.",
+        ),
     ] = None,
     int8_max_error: Annotated[
-        float, typer.Option(min=0, help="The largest error that int8 may make on the sample.")
-    ] = 0.01,
+        float | None,
+        typer.Option(
+            min=0,
+            help="The largest error that int8 may make on the sample: by default 0.01, or 0.02 of "
+            "a recogniser's tokens.",
+        ),
+    ] = None,
     promote: options.Promote = True,
     store: options.Models = options.DEFAULT_STORE,
 ) -> None:
-    """Check an ONNX model that was made elsewhere, and publish it to be served as tensors."""
+    """Check a model that was made elsewhere, and publish it as a recogniser or as tensors."""
     from recurra.export.outside import importing, reading
+    from recurra.export.sherpa import importing as sherpa
+    from recurra.export.sherpa.sources import listed
     from recurra.kinds.signature import Hints
     from recurra.store.store import Store, check_name
     from recurra.wire.triton_config import read_hints
@@ -76,15 +97,26 @@ def command(
     hints.batch_axes |= _pairs(
         "--batch-axis", batch_axes, lambda n: None if n == "none" else int(n)
     )
-    model = reading.read_model(file)
     if state == ["auto"]:
         hints.state, hints.auto_state = None, True
     elif state:
         hints.state = {} if state == ["none"] else _pairs("--state", state, str)
-    arrays = _arrays(sample) if sample else None
-    bundle = importing.import_model(
-        model, hints, partial(print, file=sys.stderr), arrays, int8_max_error
-    )
+    report = partial(print, file=sys.stderr)
+    with listed(file) as found:
+        if isinstance(found, str):
+            if variant or len(sample or ()) > 1:
+                raise BadInput("an ONNX file takes no --variant, and only one --sample")
+            model, arrays = reading.read_model(found), _arrays(sample[0]) if sample else None
+            limit = importing.INT8_MAX_ERROR if int8_max_error is None else int8_max_error
+            bundle = importing.import_model(model, hints, report, arrays, limit)
+        elif hints != Hints():
+            raise BadInput(
+                "a recogniser's folder says what its state and shapes are. To serve one of its "
+                "graphs as tensors with these options, name that .onnx file"
+            )
+        else:
+            limit = sherpa.INT8_MAX_ERROR if int8_max_error is None else int8_max_error
+            bundle = sherpa.import_recogniser(found, report, variant or "", sample or (), limit)
     print(f"{name}@{Store(store).publish(name, bundle, promote=promote)}")
 
 

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import BinaryIO
 
 from recurra.core.errors import BadInput, TooLarge
-from recurra.io.archives import DAMAGE, unpacked
+from recurra.io.archives import DAMAGE, extract, unpacked
 from recurra.io.downloads import Download, file_name, without_query, without_secrets
 
 UTF_8 = "utf-8"
@@ -72,10 +72,22 @@ def open_bytes(source: str) -> Iterator[BinaryIO]:
         with io.FileIO(sys.stdin.fileno(), closefd=False) as stdin:
             yield stdin
         return
+    with _reading(source), _open_raw(located) as raw, unpacked(raw, file_name(located)) as file:
+        yield file
+
+
+def unpack_into(source: str, folder: Path, max_files: int, max_bytes: int) -> None:
+    """Unpack the archive at `source` into an empty folder, or raise `BadInput`."""
+    with _reading(source), _open_raw(located := confined(source)) as raw:
+        extract(raw, file_name(located), folder, max_files, max_bytes)
+
+
+@contextmanager
+def _reading(source: str) -> Iterator[None]:
+    """Raise a failure to open or read `source` as `BadInput`."""
     name = without_secrets(source)
     try:
-        with _open_raw(located) as raw, unpacked(raw, file_name(located)) as file:
-            yield file
+        yield
     except FileNotFoundError as error:
         raise BadInput(f"cannot read {name}: no such file") from error
     except DAMAGE as error:

@@ -4,16 +4,18 @@ A hypothesis's *context* is all of its past that the scores depend on.
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
+from recurra.audio.imported import ImportedModel
 from recurra.runtime.session import Array, Graph
 
 Context = tuple[int, ...]
 
 _CACHE_BYTES = 32 * 2**20
 _NO_TOKEN = -1
+_UNKNOWN = "<unk>"
 
 
 class Scorer(ABC):
@@ -68,6 +70,14 @@ class Transducer(Scorer):
 
     def follow(self, context: Context, label: int) -> tuple[Context, bool]:
         return (context, False) if label in self.silent else ((*context[1:], label), True)
+
+
+def scorer_for(model: ImportedModel, load: Callable[[str], Graph]) -> Scorer:
+    """Build a model's scorer. `load` gives a transducer's graphs by name."""
+    unknown = model.symbols.index(_UNKNOWN) if _UNKNOWN in model.symbols else None
+    if not model.context_size:
+        return Ctc(model.blank, unknown)
+    return Transducer(load("decoder"), load("joiner"), model.context_size, model.blank, unknown)
 
 
 class DecoderCache:

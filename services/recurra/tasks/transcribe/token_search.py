@@ -1,6 +1,6 @@
 """Decoding an imported recogniser's output into utterances: token search, and endpointing.
 
-Streams are searched side by side, a *block* of steps at a time, and endpoints are looked for between
+Streams are searched side by side, a *block* of steps at a time, and endpoints are sought between
 blocks. Blocks lie at fixed steps, so the result does not depend on how the audio was chunked. An
 endpoint keeps the encoder's state and the search's context.
 """
@@ -18,7 +18,7 @@ from recurra.audio.codec import STEP_S
 from recurra.audio.framing import Segment
 from recurra.audio.imported import ImportedModel
 from recurra.audio.lexicon import Phrases
-from recurra.audio.tokens import UNKNOWN, Tokens
+from recurra.audio.tokens import Tokens
 from recurra.audio.utterances import Clock, Transcript, build_utterance, is_too_long, text_of
 from recurra.core.errors import BadInput
 from recurra.core.limits import MAX_BEAM
@@ -30,7 +30,7 @@ from recurra.engine.search.synchronous import (
     beam_search,
     greedy_search,
 )
-from recurra.engine.search.transducer import Ctc, Scorer, Transducer
+from recurra.engine.search.transducer import scorer_for
 from recurra.kinds.utterances import Utterance
 from recurra.runtime.loader import Loader
 from recurra.runtime.session import Array
@@ -109,13 +109,7 @@ class TokenSearch(Search[TokenDecoder]):
     """Searches a transducer's or a CTC model's tokens, with no lexicon."""
 
     def __init__(self, loader: Loader, recipe: TranscribeRecipe, model: ImportedModel) -> None:
-        unknown = model.symbols.index(UNKNOWN) if UNKNOWN in model.symbols else None
-        self._scorer: Scorer = Ctc(model.blank, unknown)
-        if model.context_size:
-            decoder, joiner = (
-                loader.graph(name, one_step=False, ours=False) for name in ("decoder", "joiner")
-            )
-            self._scorer = Transducer(decoder, joiner, model.context_size, model.blank, unknown)
+        self._scorer = scorer_for(model, lambda name: loader.graph(name, passes=model.passes[name]))
         self._tokens, self._labels = Tokens(model.symbols), range(len(model.symbols))
         self._width, self._pause = recipe.beam, round(recipe.pause_s / STEP_S)
         self._block = math.gcd(model.shift_steps, _MAX_BLOCK_STEPS)
@@ -186,7 +180,7 @@ class TokenSearch(Search[TokenDecoder]):
     def _endpoint(
         self, beam: Beam, step: int, decoder: TokenDecoder, clock: Clock, finals: list[Utterance]
     ) -> Beam:
-        """If the utterance ends before `step`, add it to `finals`. Return the beam to go on with."""
+        """If the utterance ends before `step`, add it to `finals`. Return the next beam."""
         best = beam[0]
         if not best.tokens:
             return self._in_silence(beam, step)

@@ -6,7 +6,7 @@ from recurra.audio import fbank
 from recurra.audio.codec import STEP_HOPS
 from recurra.audio.framing import Framing, Segment
 from recurra.audio.imported import ImportedModel
-from recurra.engine.runners.step import StepRunner
+from recurra.engine.runners.window import WindowRunner
 from recurra.runtime.arena import START_ROW, Arena
 from recurra.runtime.loader import Loader
 from recurra.runtime.session import Array
@@ -24,8 +24,7 @@ class WindowedModel(AcousticModel):
     def __init__(self, loader: Loader, recipe: TranscribeRecipe, model: ImportedModel) -> None:
         super().__init__(loader, recipe.mels, model.flush_steps)
         self._model, self._mels = model, recipe.mels
-        graph = loader.graph("encoder", one_step=False, ours=False)
-        self._runner = StepRunner(graph, ["y"])
+        self._runner = WindowRunner(loader.graph("encoder", passes=model.passes["encoder"]))
         self.state_size = self._runner.state_size
         work = min(model.encoder_weights // _WEIGHTS_A_WORK, _MAX_STEP_WORK)
         self.step_work = max(self.step_work, work)
@@ -74,7 +73,7 @@ class WindowedModel(AcousticModel):
         if not windows:
             return AcousticOutput(np.zeros((0, 1), np.float32), first_steps, counts)
         x = np.frombuffer(b"".join(windows), np.float32).reshape(len(windows), -1, self._mels)
-        (y,), state = self._runner.run(x, lengths, arena.gather(sources))
+        y, state = self._runner.run(arena, sources, x, lengths)
         unflushed = [at for at, one in enumerate(running) if not one.flushed]
         kept = state if len(unflushed) == len(running) else state[unflushed]
         kept_rows = [rows[running[at].stream] for at in unflushed]

@@ -1,0 +1,1 @@
+"""Importing a streaming recogniser in sherpa-onnx's format."""
