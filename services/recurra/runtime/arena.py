@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from recurra.core.errors import ServerFull
+from recurra.runtime.buffers import BufferPool
 from recurra.runtime.cuda.device_view import AnyArray, DeviceView, all_finite
 from recurra.runtime.cuda.gather_scatter import gather_scatter_for
 from recurra.runtime.device import Device
@@ -18,6 +19,7 @@ State = AnyArray  # float32 [rows, state_size]
 START_ROW = 0
 """The row that always holds the initial state, which is all zeros."""
 
+_FEWEST_POOLED_FLOATS = 2**20  # the C library itself reuses the memory of a smaller batch
 _FIRST_DEVICE_ROWS = 1024
 _WORKING_BYTES = 256 * 2**20  # left free on a device, for the batches of the streams that it has
 
@@ -35,6 +37,7 @@ class Arena:
         shape = 1 + capacity, state_size
         memory = mmap.mmap(-1, 4 * math.prod(shape) or 4, mmap.MAP_PRIVATE | no_reserve)
         self._rows: NDArray[np.float32] = np.ndarray(shape, np.float32, memory)
+        self._pool = BufferPool(state_size)
         self._free: list[int] = []
         self._used = 0  # the highest row ever allocated
 
@@ -58,11 +61,10 @@ class Arena:
 
     def gather(self, rows: Sequence[int] | NDArray[np.int64]) -> State:
         """Return the state in `rows`, as [rows, state_size]. Only `commit` changes the arena."""
-        return self._rows.take(rows, 0)
-
-    def gather_into(self, rows: Sequence[int], out: NDArray[np.float32]) -> None:
-        """Copy the state in `rows` to `out`, with no allocation. The arena must be on the host."""
-        self._rows.take(rows, 0, out, "clip")  # the default mode would copy through a buffer
+        if len(rows) * self.state_size < _FEWEST_POOLED_FLOATS:
+            return self._rows.take(rows, 0)
+        # The default mode would copy through a temporary array.
+        return self._rows.take(rows, 0, self._pool.take(len(rows)), "clip")
 
     def commit(self, rows: Sequence[int], state: State) -> None:
         """Write `state` to `rows`. If any of it is NaN or infinite, raise and write nothing."""

@@ -10,10 +10,11 @@ from collections.abc import Sequence
 import numpy as np
 
 from recurra.runtime.arena import Arena, State
+from recurra.runtime.buffers import BufferPool
 from recurra.runtime.cuda.device_view import concatenate
 from recurra.runtime.session import Array, Graph
 
-_PART_STATE_BYTES = 16 * 2**20
+_PART_STATE_BYTES = 48 * 2**20
 
 
 class WindowRunner:
@@ -23,7 +24,7 @@ class WindowRunner:
         self._graph, self._x, self._y = graph, x, y
         self.state_size: int = graph.input_shapes["state"][1]
         self._part_streams = max(1, _PART_STATE_BYTES // (4 * self.state_size))
-        self._before, self._after, self._last = (_Buffer(self.state_size) for _ in range(3))
+        self._pool = BufferPool(self.state_size)
 
     def run(
         self, arena: Arena, rows: Sequence[int], x: Array, counts: Sequence[int]
@@ -32,12 +33,12 @@ class WindowRunner:
 
         Sequence n starts from `rows[n]` of the arena, which may be `START_ROW`, and has `counts[n]`
         windows, at least one. `x` and the output hold the windows end to end: [sum(counts), ...].
-        The arena is only read. The state is valid until the next call, so commit it before that.
+        The arena is only read.
         """
         sizes = np.array(counts)
         starts, ys, order = np.cumsum(sizes) - sizes, [], []
         on_device = self._graph.device.io_binding
-        state = arena.gather(rows) if on_device else self._last.rows(len(rows))
+        state = arena.gather(rows) if on_device else self._pool.take(len(rows))
         for number in range(max(counts)):
             active = np.flatnonzero(sizes > number)
             order.append(starts[active] + number)
@@ -50,33 +51,20 @@ class WindowRunner:
                 ys.append(y)
                 continue
             for part in np.array_split(active, -(-len(active) // self._part_streams)):
-                before = self._before.rows(len(part))
                 if number:
-                    state.take(part, 0, before, "clip")
+                    before = state.take(part, 0, self._pool.take(len(part)), "clip")
                 else:
-                    arena.gather_into(rows[part[0] : part[-1] + 1], before)
+                    before = arena.gather(rows[part[0] : part[-1] + 1])
                 ys.append(self._run_part(x[starts[part] + number], before, state, part))
+                del before  # so that the next part has its memory
         return np.concatenate(ys)[np.argsort(np.concatenate(order))], state
 
     def _run_part(self, x: Array, before: Array, state: Array, part: Array) -> Array:
         """Run one window of some sequences, and write their next state to `state[part]`."""
         adjacent = part[-1] - part[0] < len(part)
-        after = state[part[0] : part[-1] + 1] if adjacent else self._after.rows(len(part))
+        after = state[part[0] : part[-1] + 1] if adjacent else self._pool.take(len(part))
         feed = {self._x: x, "state": before}
         (y,) = self._graph.run_into([self._y], feed, {"next_state": after})
         if not adjacent:
             state[part] = after
         return y
-
-
-class _Buffer:
-    """Rows of state that are reused. It grows to the largest batch, which the engine bounds."""
-
-    def __init__(self, state_size: int) -> None:
-        self._rows = np.empty((0, state_size), np.float32)
-
-    def rows(self, count: int) -> Array:
-        """Return `count` rows, whose contents are undefined."""
-        if count > len(self._rows):
-            self._rows = np.empty((count, self._rows.shape[1]), np.float32)
-        return self._rows[:count]

@@ -19,6 +19,8 @@ if TYPE_CHECKING:
 AnyArray = Any
 """A NumPy array or a `DeviceView`."""
 
+_CHECKED_AT_ONCE = 2**18  # elements, so that the mask stays in cache
+
 
 @dataclass(slots=True, eq=False)
 class DeviceView:
@@ -46,7 +48,12 @@ def concatenate(parts: Sequence[AnyArray]) -> AnyArray:
 
 def all_finite(values: AnyArray) -> bool:
     """Return whether there is no NaN or infinity, without reading from the device."""
-    return bool((values.finite if isinstance(values, DeviceView) else np.isfinite(values)).all())
+    if isinstance(values, DeviceView):
+        return bool(values.finite.all())
+    if values.size <= _CHECKED_AT_ONCE:
+        return bool(np.isfinite(values).all())
+    flat, starts = values.reshape(-1), range(0, values.size, _CHECKED_AT_ONCE)
+    return all(np.isfinite(flat[at : at + _CHECKED_AT_ONCE]).all() for at in starts)
 
 
 def on_host(values: AnyArray) -> NDArray[Any]:
