@@ -16,7 +16,7 @@ ewt = $(or $(firstword $(wildcard $(EWT)/en_ewt-ud-$(1).conllu*)),$(error set EW
 COMPOSE := docker compose -f deploy/compose.yaml
 
 .PHONY: install demo test lint test-wheel client-tools test-clients up down deploy-tools test-deploy soak-proxy format proto docs
-.PHONY: soak fuzz deploy-images up-gpu test-gpu bench-gpu test-gpu-image taggers translator recogniser left-out-speaker bench
+.PHONY: test-sherpa soak fuzz deploy-images up-gpu test-gpu bench-gpu test-gpu-image taggers translator recogniser left-out-speaker bench
 
 install: $(VENV)/installed
 
@@ -72,6 +72,16 @@ build/grpcurl/installed:
 # The console in Chromium, the grpcurl and Node examples, and Silero VAD.
 test-clients: client-tools
 	$(BIN)/pytest -q tests/clients/browser.py tests/clients/examples.py tests/clients/silero.py
+
+# Imported recognisers against sherpa-onnx: 128 streams, the 22M Zipformer2, and real words.
+test-sherpa: build/sherpa/zipformer2-22m/done build/sherpa/lstm-an4/done
+	SHERPA_MODELS=build/sherpa $(BIN)/pytest -q -rP --show-capture=stdout tests/sherpa_full.py
+
+build/sherpa/zipformer2-22m/done: build/zipformer/installed
+	PYTHONPATH=tests $(BIN)/python -m fixtures.sherpa_writer build/sherpa zipformer2-22m
+
+build/sherpa/lstm-an4/done: build/speech/train.csv
+	PYTHONPATH=tests $(BIN)/python -m fixtures.sherpa_an4 $(AN4) build/speech $(@D)
 
 up: deploy/.env
 	$(COMPOSE) build
@@ -180,7 +190,8 @@ $(VENV)/bench-installed: $(VENV)/installed
 	touch $@
 
 # For options, such as a Triton that is already running: make bench BENCH=--help
-bench: $(VENV)/bench-installed $(PEERS)/installed build/speech/train.csv build/silero/installed
+bench: $(VENV)/bench-installed $(PEERS)/installed build/speech/train.csv build/silero/installed \
+		build/sherpa/zipformer2-22m/done
 	$(BIN)/python -m benchmarks --peers $(PEERS) --ewt $(call ewt,test) --an4 $(AN4) \
 		--corpora $(CORPORA) $(BENCH)
 

@@ -3,6 +3,9 @@
 The weights are random, and tuned to emit a token on about one frame in six. Every side gets the
 same audio in chunks of the model's own length, and computes features, searches, looks for
 endpoints and gives interim text. The search is greedy unless a row says otherwise.
+
+Random weights leave many tokens nearly tied, so anyone's int8 changes far more of them than import
+allows by default. The model is therefore imported with that limit lifted.
 """
 
 import asyncio
@@ -122,7 +125,7 @@ def run(options):
         for precision in ("float", "int8")
     }
     with tempfile.TemporaryDirectory() as store, ExitStack() as stack:
-        import_file(folder, NAME, store)
+        import_file(folder, NAME, store, "--int8-max-error", "1")
         server = stack.enter_context(recurra_server(store))
         served, in_float = load_model(store, NAME), load_model(store, NAME, int8=False)
         for count in options.streams:
@@ -133,10 +136,8 @@ def run(options):
                 sides[title] = partial(time_sherpa, model, batch, work)
             peers = list(sides)
             sides |= {
-                "Recurra, --float": partial(time_engine, in_float, GREEDY, work),
-                f"Recurra, as imported ({served.info.precision})": partial(
-                    time_engine, served, GREEDY, work
-                ),
+                "Recurra, float": partial(time_engine, in_float, GREEDY, work),
+                f"Recurra, {served.info.precision}": partial(time_engine, served, GREEDY, work),
                 "Recurra, beam of 4": partial(time_engine, served, Decoding(beam=4), work),
                 _THROUGH_GRPC: lambda work=work: run_async(time_server(*server, work)),
             }
