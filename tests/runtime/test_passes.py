@@ -136,6 +136,33 @@ def test_attention_reads_its_cache_by_strides(leading):
     assert operators(faster).count("FusedMatMul") == 2
 
 
+@pytest.mark.parametrize("kept_from, rolls", [(-5, True), (1, False)])
+def test_the_frames_that_stay_in_a_cache_go_straight_to_the_next_state(kept_from, rolls):
+    model = onnx.parser.parse_model(
+        f"""<ir_version: 8, opset_import: ["": 13]>
+        g (float[n, 2, 3] x, float[n, 16] state) => (float[] y, float[] next_state)
+        <int64[1] zero = {{0}}, int64[1] one = {{1}}, int64[1] end = {{16}},
+         int64[1] from = {{{kept_from}}}, int64[1] to = {{{kept_from % 7 + 5}}},
+         int64[3] shape = {{-1, 5, 3}}> {{
+            other = Slice(state, zero, one, one) flat = Slice(state, one, end, one)
+            stored = Reshape(flat, shape) cache = Transpose<perm = [1, 0, 2]>(stored)
+            new = Transpose<perm = [1, 0, 2]>(x) y = Concat<axis = 0>(cache, new)
+            latest = Slice(y, from, to, zero) back = Transpose<perm = [1, 0, 2]>(latest)
+            part = Flatten(back) next_state = Concat<axis = 1>(other, part) }}"""
+    )
+    faster = apply(model, ["rolling_caches"])
+    assert (faster is not model) == rolls
+    feed = {"x": random_input(model), "state": np.arange(80, dtype=np.float32).reshape(5, 16)}
+    got, wanted = (Graph(one, Device()).run(["y", "next_state"], feed) for one in (faster, model))
+    np.testing.assert_equal(got, wanted)
+
+
+@pytest.mark.parametrize("order, copies", [("1, 0, 2", 0), ("2, 1, 0", 1)])
+def test_a_transpose_of_unit_axes_copies_nothing(order, copies):
+    model = model_of([1, 4], f"t = Transpose<perm = [{order}]>(x) y = Flatten<axis = 2>(t)")
+    assert operators(checked(model, "unit_transposes")).count("Transpose") == copies
+
+
 def test_a_front_end_runs_a_stream_at_a_time():
     body = """c = Conv(x, w) r = Relu(c) d = Conv(r, v) s = Add(d, r)
         mean = ReduceMean<axes = [0]>(s) y = Sub(r, mean)"""
@@ -215,10 +242,10 @@ def test_passes_are_chosen_only_if_they_change_the_graph_and_the_check_accepts_t
 
     assert choose_passes(model, refuses_fixed_scales, int8=True) == [*floats, "int8_by_row"]
     keeps_softplus = choose_passes(model, lambda one: "Softplus" in operators(one), int8=True)
-    assert keeps_softplus == ["int8_calibrated"]
+    assert keeps_softplus == ["int8_by_row"]  # the ranges are those of the folded graph
     assert choose_passes(model, lambda _: 1 / 0, int8=True) == []
 
 
 def test_an_unknown_pass_is_refused():
-    with pytest.raises(DamagedModel, match="'from_the_future'.*upgrade Recurra"):
+    with pytest.raises(DamagedModel, match=r"'from_the_future'.*upgrade Recurra"):
         usable(["from_the_future"])

@@ -60,7 +60,8 @@ def _large_product(graph: EditableGraph, node: onnx.NodeProto) -> Product | None
 
 def _key(product: Product) -> str:
     """Identify a product by its weights, since passes rename values."""
-    return f"{zlib.crc32(product.weights.tobytes()):08x}"
+    bias = b"" if product.bias is None else product.bias.tobytes()
+    return f"{zlib.crc32(product.weights.tobytes(), zlib.crc32(bias)):08x}"
 
 
 def _quantize(

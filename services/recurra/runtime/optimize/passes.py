@@ -32,12 +32,14 @@ from recurra.core.errors import DamagedModel
 from recurra.runtime.optimize import (
     affine,
     attention,
+    caches,
     constants,
     convolutions,
     depthwise,
     dequantize,
     front_end,
     softplus,
+    transposes,
     unroll,
 )
 from recurra.runtime.optimize import int8 as int8_products
@@ -60,6 +62,7 @@ PASSES = {
     "fold_constants": Pass(constants.run, cuda=True),
     "convolutions_as_products": Pass(convolutions.run),
     "unroll_recurrent": Pass(unroll.run),
+    "rolling_caches": Pass(caches.run),
     "strided_attention": Pass(attention.run),
     "coarse_softplus": Pass(partial(softplus.run, coarse=True), int8=True),
     "softplus": Pass(softplus.run),
@@ -67,6 +70,7 @@ PASSES = {
     "depthwise_as_2d": Pass(depthwise.run),
     "int8_calibrated": Pass(int8_products.calibrated, int8=True),
     "int8_by_row": Pass(int8_products.by_row, int8=True),
+    "unit_transposes": Pass(transposes.run),
     "front_end_by_stream": Pass(front_end.run),
 }
 """Every pass by name, in the order in which they run."""
