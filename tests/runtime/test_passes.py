@@ -246,6 +246,11 @@ def test_passes_are_chosen_only_if_they_change_the_graph_and_the_check_accepts_t
     assert choose_passes(model, lambda _: 1 / 0, int8=True) == []
 
 
+def test_no_int8_pass_is_chosen_for_a_graph_with_no_large_product():
+    model = model_of([8], "s = Softplus(x) y = MatMul(s, w)", w=(8, 8))
+    assert choose_passes(model, lambda _: True, int8=True) == ["softplus", "fold_affine"]
+
+
 def test_an_unknown_pass_is_refused():
     with pytest.raises(DamagedModel, match=r"'from_the_future'.*upgrade Recurra"):
         usable(["from_the_future"])

@@ -31,7 +31,9 @@ def run(graph: EditableGraph) -> bool:
 
 
 def _may_suit(node: onnx.NodeProto) -> bool:
-    given = attributes_of(node) if node.op_type == "Conv" else {"group": 0}
+    if node.op_type != "Conv":
+        return False
+    given = attributes_of(node)
     return given.get("group", 1) == 1 and len(given.get("kernel_shape", ())) <= 1
 
 

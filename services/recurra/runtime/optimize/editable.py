@@ -77,7 +77,8 @@ class EditableGraph(Builder):
             else:
                 self.nodes.append(copied(node))
         taken = {name for g in graphs(graph) for node in g.node for name in node.output}
-        taken.update(one.name for g in graphs(graph) for one in (*g.initializer, *g.input))
+        taken.update(one.name for g in graphs(graph) for one in g.initializer)
+        taken.update(one.name for g in graphs(graph) for one in g.input)
         self.names = (name for number in count() if (name := f"pass_{number}") not in taken)
         self._tensors: dict[str, Tensor | None] = {}
         self.tidy()

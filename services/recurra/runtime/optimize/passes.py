@@ -53,7 +53,7 @@ class Pass(NamedTuple):
     """A rewrite of a whole graph."""
 
     run: Callable[[EditableGraph], bool]  # edits the graph, and returns whether it changed
-    int8: bool = False  # whether it quantises
+    int8: bool = False  # whether it quantises, or pays only together with a pass that does
     cuda: bool = False  # whether it suits a GPU too
 
 
@@ -61,7 +61,7 @@ PASSES = {
     "dequantize": Pass(dequantize.run, cuda=True),
     "fold_constants": Pass(constants.run, cuda=True),
     "convolutions_as_products": Pass(convolutions.run),
-    "unroll_recurrent": Pass(unroll.run),
+    "unroll_recurrent": Pass(unroll.run, int8=True),
     "rolling_caches": Pass(caches.run),
     "strided_attention": Pass(attention.run),
     "coarse_softplus": Pass(partial(softplus.run, coarse=True), int8=True),
@@ -74,6 +74,10 @@ PASSES = {
     "front_end_by_stream": Pass(front_end.run),
 }
 """Every pass by name, in the order in which they run."""
+
+_QUANTIZING = {"int8_calibrated", "int8_by_row"}
+# The int8 passes to go without at each try, from the fastest form to the most exact.
+_INT8_TRIES = set[str](), {"coarse_softplus"}, {"coarse_softplus", "int8_calibrated"}
 
 
 def apply(model: onnx.ModelProto, names: Iterable[str]) -> onnx.ModelProto:
@@ -102,7 +106,7 @@ def calibrate(model: onnx.ModelProto, feeds: Iterable[Mapping[str, Array]]) -> o
     """
     if (graph := EditableGraph(model)).opset < _OLDEST_OPSET:
         return model
-    for name in usable(takewhile("int8_calibrated".__ne__, PASSES), int8=False):
+    for name in takewhile("int8_calibrated".__ne__, PASSES):
         PASSES[name].run(graph)
     ranges = int8_products.measure_ranges(graph, feeds)
     calibrated = onnx.ModelProto()
@@ -120,23 +124,25 @@ def choose_passes(
     The float passes are checked first, by themselves. `loader.has_int8(candidate.graph)` tells the
     check when to allow for int8. A candidate on which the check raises is refused.
     """
+    verdicts: dict[tuple[str, ...], bool] = {}
 
-    def accepted(names: Sequence[str], known: Sequence[str]) -> list[str] | None:
-        """Return those of `names` that change the graph, or None if the result is refused."""
+    def accepted(names: Iterable[str], one_of: Iterable[str] = PASSES) -> list[str]:
+        """Return those of `names` that change the graph, if `one_of` does and the check agrees."""
         with suppress(Exception):
             candidate, changed = _apply(model, usable(names))
-            if changed == known or holds(candidate):
-                return changed
-        return None
+            if set(one_of).isdisjoint(changed):
+                return []
+            if (key := tuple(changed)) not in verdicts:
+                verdicts[key] = holds(candidate)
+            return changed if verdicts[key] else []
+        return []
 
     floats = usable(PASSES, int8=False)
-    if (chosen := accepted(floats, [])) is None:
-        chosen = []
+    if not (chosen := accepted(floats)):
         for name in floats:
-            chosen = accepted([*chosen, name], chosen) or chosen
-    quantising = [name for name, one in PASSES.items() if one.int8 and int8]
-    for first in range(len(quantising)):  # the earlier are faster, and the later more exact
-        if (found := accepted([*chosen, *quantising[first:]], chosen)) is not None:
+            chosen = accepted([*chosen, name]) or chosen
+    for without in _INT8_TRIES if int8 else ():
+        if found := accepted({*chosen, *PASSES.keys() - floats} - without, _QUANTIZING):
             # A float pass may find nothing to do after an int8 one, yet is needed without it.
             return usable([*chosen, *found])
     return chosen

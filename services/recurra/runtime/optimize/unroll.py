@@ -1,6 +1,7 @@
 """Writes a recurrent node out as matrix products, if it runs for a few steps that are known.
 
-The products may then be int8, and the input's are computed for all steps at once.
+The products may then be int8, and the input's are computed for all steps at once. In float, ONNX
+Runtime's fused node is as fast.
 """
 
 from collections.abc import Sequence
@@ -13,7 +14,7 @@ from recurra.runtime.builder import Term, Weights
 from recurra.runtime.optimize.cells import Gates, cell_of
 from recurra.runtime.optimize.editable import EditableGraph
 
-_MAX_STEPS = 16
+_MAX_STEPS = 32
 
 
 def run(graph: EditableGraph) -> bool:
