@@ -77,10 +77,10 @@ test-clients: client-tools
 test-sherpa: build/sherpa/zipformer2-22m/done build/sherpa/lstm-an4/done
 	SHERPA_MODELS=build/sherpa $(BIN)/pytest -q -rP --show-capture=stdout tests/sherpa_full.py
 
-build/sherpa/zipformer2-22m/done: build/zipformer/installed
+build/sherpa/zipformer2-22m/done: build/zipformer/installed tests/fixtures/sherpa_writer.py
 	PYTHONPATH=tests $(BIN)/python -m fixtures.sherpa_writer build/sherpa zipformer2-22m
 
-build/sherpa/lstm-an4/done: build/speech/train.csv
+build/sherpa/lstm-an4/done: build/speech/train.csv $(addprefix tests/fixtures/sherpa_,an4.py networks.py)
 	PYTHONPATH=tests $(BIN)/python -m fixtures.sherpa_an4 $(AN4) build/speech $(@D)
 
 up: deploy/.env

@@ -138,12 +138,14 @@ def run(options):
             sides |= {
                 "Recurra, float": partial(time_engine, in_float, GREEDY, work),
                 f"Recurra, {served.info.precision}": partial(time_engine, served, GREEDY, work),
-                "Recurra, beam of 4": partial(time_engine, served, Decoding(beam=4), work),
+                f"Recurra, {served.info.precision}, beam of 4": partial(
+                    time_engine, served, Decoding(beam=4), work
+                ),
                 _THROUGH_GRPC: lambda work=work: run_async(time_server(*server, work)),
             }
             rows = medians(options.rounds, sides)
             best = min(rows[peer][COST] for peer in peers)
-            tables[f"22M Zipformer2, {count} streams"] = {
+            tables[f"22M Zipformer2, {count} at once"] = {
                 side: row | {"times sherpa-onnx's best speed": best / row[COST]}
                 for side, row in rows.items()
             }

@@ -66,6 +66,7 @@ SLOWEST_FILES = [
     "test_search.py",
     "test_resume.py",
     "test_speech.py",
+    "test_sherpa_equality.py",
     "test_captions.py",
     "test_service.py",
     "test_metric_direction.py",
