@@ -30,6 +30,7 @@ class Signature(BaseModel):
     batched: bool  # whether several streams can share one run
     sample_shapes: list[tuple[int, ...]]  # of inputs that it is known to run on
     one_step: bool = False  # whether its recurrent nodes only ever take one step
+    passes: list[str] | None = None  # the graph passes that import verified, if it chose any
 
     @property
     def input_dtypes(self) -> dict[str, str]:
@@ -45,7 +46,10 @@ class Hints:
     auto_state: bool = False  # whether to take the state from the graph's structure instead
     exposed: list[str] = field(default_factory=list)  # the state inputs that import itself added
     constants: dict[str, object] = field(default_factory=dict)
+    # What a state input starts from, if not zeros: a number, nested lists, an array or bytes.
+    initial_state: dict[str, object] = field(default_factory=dict)
     context: dict[str, int] = field(default_factory=dict)
+    context_axes: dict[str, int] = field(default_factory=dict)  # the model's; the last if not given
     shapes: dict[str, tuple[int, ...]] = field(default_factory=dict)
     batch_axes: dict[str, int | None] = field(default_factory=dict)
     # Inputs that the server fills in: their value in a stream's first chunk, and in the others.

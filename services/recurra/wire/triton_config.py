@@ -1,11 +1,13 @@
 """Reading a Triton `config.pbtxt` for `recurra import`."""
 
 import re
+from pathlib import Path
 
 from google.protobuf import text_format
 
 from recurra.core.errors import BadInput
-from recurra.io.files import read_lines
+from recurra.io.files import read_bytes, read_lines
+from recurra.io.model_folder import file_beside
 from recurra.kinds.signature import Hints
 from recurra.v1.open_inference_pb2 import ModelConfig
 
@@ -13,6 +15,7 @@ _START, _READY = (
     ModelConfig.Control.CONTROL_SEQUENCE_START,
     ModelConfig.Control.CONTROL_SEQUENCE_READY,
 )
+_MAX_DATA_FILE_BYTES = 2**28
 _LIST_OR_STRING = re.compile(r"""("[^"\n]*"|'[^'\n]*'|#.*)|(?<=\w)\s*\[""")
 
 
@@ -34,10 +37,9 @@ def read_hints(source: str) -> Hints:
         hints.state = {}
     shapes = {one.name: tuple(one.dims) for one in config.input}
     for state in sequences.state:
-        if any(initial.data_file for initial in state.initial_state):
-            raise BadInput(
-                f"{source}: {state.input_name} has a data_file, and state starts at zero"
-            )
+        for initial in state.initial_state:
+            if initial.data_file:
+                hints.initial_state[state.input_name] = _initial_state(source, initial.data_file)
         hints.state = {**(hints.state or {}), state.input_name: state.output_name}
         shapes[state.input_name] = tuple(
             (state.initial_state[0] if state.initial_state else state).dims
@@ -55,3 +57,13 @@ def read_hints(source: str) -> Hints:
         hints.shapes = {name: shape for name, shape in shapes.items() if shape}
         hints.batch_axes = dict.fromkeys([*shapes, *hints.controls], 0)
     return hints
+
+
+def _initial_state(source: str, data_file: str) -> bytes:
+    """Read a `data_file`, which holds raw values in the folder `initial_state` beside `source`."""
+    path = file_beside(Path(source), f"initial_state/{data_file}")
+    if path is None or not path.is_file():
+        raise BadInput(
+            f"{source}: the data_file {data_file!r:.200} is not in initial_state/ beside it"
+        )
+    return read_bytes(str(path), _MAX_DATA_FILE_BYTES)

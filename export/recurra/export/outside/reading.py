@@ -11,6 +11,7 @@ from onnx import external_data_helper, helper, version_converter
 
 from recurra.core.errors import BadInput, TooLarge
 from recurra.io.files import read_bytes
+from recurra.io.model_folder import file_beside
 from recurra.kinds.signature import FREE
 from recurra.kinds.tensors import DTYPES
 from recurra.runtime.optimize.editable import graphs
@@ -60,10 +61,10 @@ def _tensors(message: object) -> Iterator[onnx.TensorProto]:
 def _embed_external_data(tensor: onnx.TensorProto, source: str, room: int) -> int:
     """Load a tensor's data from a file in the model's folder, and return its size in bytes."""
     where = {entry.key: entry.value for entry in tensor.external_data}
-    folder, location = Path(source).parent.resolve(), where.get("location", "")
+    location = where.get("location", "")
     try:
-        path = (folder / location).resolve()
-        if not Path(source).is_file() or not path.is_relative_to(folder):
+        path = file_beside(Path(source), location) if Path(source).is_file() else None
+        if path is None:
             raise BadInput(f"{source} has external data outside its folder: {location!r:.200}")
         offset = int(where.get("offset", 0))
         length = int(where.get("length", path.stat().st_size - offset))

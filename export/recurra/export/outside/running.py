@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Mapping
 from itertools import islice, product
+from typing import NamedTuple
 
 import numpy as np
 
@@ -59,38 +60,51 @@ def run_original(graph: Graph, roles: Roles, chunks: Chunks) -> list[dict[str, A
 
     Return every output of each step, the state's too, in the model's own shapes.
     """
+    return [step.outputs for step in original_steps(graph, roles, chunks)]
+
+
+class Step(NamedTuple):
+    """What the unwrapped model took and gave in one run."""
+
+    inputs: dict[str, Array]
+    outputs: dict[str, Array]
+
+
+def original_steps(graph: Graph, roles: Roles, chunks: Chunks) -> list[Step]:
+    """Do as `run_original`, and return each step's inputs too."""
     streams, hints = chunks[0].shape[1], roles.hints
 
     def placed(value: Array, port: Port) -> Array:
         return value[0, ...] if port.batch_axis is None else np.moveaxis(value, 0, port.batch_axis)
 
-    def filled(port: Port, value: float) -> Array:
+    def filled(port: Port, value: float | Array) -> Array:
         return placed(np.full((streams, *port.shape), value, port.dtype), port)
 
-    state = {port.name: filled(port, 0) for port in roles.state}
+    state = {port.name: filled(port, roles.initial_state.get(port.name, 0)) for port in roles.state}
     tails = {
-        port.name: np.zeros((streams, *port.shape[:-1], hints.context[port.name]), port.dtype)
+        port.name: np.zeros((streams, *context.shape), port.dtype)
         for port in roles.sent
-        if port.name in hints.context
+        if (context := roles.context_of(port))
     }
     names = list(dict.fromkeys([*(one.name for one in roles.outputs), *roles.pairs.values()]))
-    steps: list[dict[str, Array]] = []
+    steps: list[Step] = []
     for values in zip(*chunks, strict=True):
         feed = roles.constants | state
         feed |= {p.name: filled(p, hints.controls[p.name][bool(steps)]) for p in roles.controls}
         for port, value in zip(roles.sent, values, strict=True):
-            if port.name in tails:
-                value = np.concatenate([tails[port.name], value], -1)
-                tails[port.name] = value[..., -hints.context[port.name] :]
+            if context := roles.context_of(port):
+                value = np.concatenate([tails[port.name], value], 1 + context.axis)
+                tails[port.name] = value.take(range(-context.length, 0), 1 + context.axis)
             feed[port.name] = placed(value, port)
-        steps.append(dict(zip(names, graph.run(names, feed), strict=True)))
+        outputs = dict(zip(names, graph.run(names, feed), strict=True))
+        steps.append(Step(feed, outputs))
         for given, made in roles.pairs.items():
-            if steps[-1][made].shape != state[given].shape:
+            if outputs[made].shape != state[given].shape:
                 raise BadInput(
                     f"the state goes in as {given} {list(state[given].shape)}, and comes out as "
-                    f"{made} {list(steps[-1][made].shape)}"
+                    f"{made} {list(outputs[made].shape)}"
                 )
-            state[given] = steps[-1][made]
+            state[given] = outputs[made]
     return steps
 
 

@@ -12,10 +12,11 @@ import numpy as np
 import onnx
 from onnx import TensorProto, helper
 
-from recurra.export.outside.roles import Roles
+from recurra.export.outside.roles import Context, Roles
 from recurra.kinds.signature import FREE, Port
 from recurra.runtime.builder import Builder
 from recurra.runtime.optimize.editable import graphs
+from recurra.runtime.session import Array
 
 _PREFIX = "model/"
 _LAST = np.iinfo(np.int64).max
@@ -30,11 +31,13 @@ def wrap(inner: onnx.ModelProto, roles: Roles, outputs: list[Port]) -> onnx.Mode
     for name, value in roles.constants.items():
         b.rename(b.constant(value), _PREFIX + name)
     for number, port in enumerate(roles.sent):
-        context = roles.hints.context.get(port.name)
+        context = roles.context_of(port)
         b.feed_input(b.with_context(f"x{number}", port, context) if context else f"x{number}", port)
     kept = {port.name: b.reserve(port.shape, port.dtype) for port in roles.state}
     for port in roles.state:
-        b.feed_input(b.load_state(kept[port.name], port.shape, port.dtype), port)
+        value = b.load_state(kept[port.name], port.shape, port.dtype)
+        initial = roles.initial_state.get(port.name)
+        b.feed_input(value if initial is None else b.starting_from(initial, value), port)
     for port in roles.controls:
         b.feed_input(b.control(port, *roles.hints.controls[port.name]), port)
     b.nodes += model.graph.node
@@ -69,6 +72,7 @@ class _Wrapper(Builder):
     def __init__(self) -> None:
         super().__init__((f"import_{number}" for number in count()), int8=False)
         self.size, self.next = 0, dict[_Span, str]()
+        self._begun: _Span | None = None  # a column that is 0 until a stream's first chunk has run
 
     def feed_input(self, value: str, port: Port) -> None:
         """Feed a batch-first value to an input of the model, moving its batch axis as needed."""
@@ -110,19 +114,35 @@ class _Wrapper(Builder):
             rest = self._cast(self.op("Sub", value, self._cast(rounded, dtype)), "float32")
             self.next[part] = self.op("Concat", rounded, rest, axis=1)
 
-    def with_context(self, value: str, port: Port, context: int) -> str:
-        """Prepend the stream's last `context` elements to a chunk, and keep its new last ones."""
-        shape = (*port.shape[:-1], context)
-        part = self.reserve(shape, port.dtype)
-        value = self.op("Concat", self.load_state(part, shape, port.dtype), value, axis=-1)
-        self.store_state(part, self._slice(value, -context, _LAST, -1), port.dtype)
+    def with_context(self, value: str, port: Port, context: Context) -> str:
+        """Prepend the stream's last values to a chunk, and keep its new last ones."""
+        part, axis = self.reserve(context.shape, port.dtype), 1 + context.axis
+        value = self.op(
+            "Concat", self.load_state(part, context.shape, port.dtype), value, axis=axis
+        )
+        self.store_state(part, self._slice(value, -context.length, _LAST, axis), port.dtype)
         return value
+
+    def starting_from(self, initial: Array, value: str) -> str:
+        """Return `initial` at a stream's first chunk, and the stored `value` after it."""
+        if self._begun is None:
+            self._begun = self.reserve((), "float32")
+            self._mark_begun(self._begun, self.load_state(self._begun, (), "float32"))
+        begun = self._cast(self.load_state(self._begun, (1,) * initial.ndim, "float32"), "bool")
+        # ONNX Runtime's Where lacks the narrow types, which float32 holds exactly.
+        dtype = initial.dtype.name
+        common = dtype if dtype in ("int32", "int64", "float64") else "float32"
+        choices = self._cast(value, common), self.constant(initial.astype(common))
+        return self._cast(self.op("Where", begun, *choices), dtype)
+
+    def _mark_begun(self, part: _Span, begun: str) -> None:
+        self.store_state(part, self.op("Max", begun, self.constant(np.float32(1))), "float32")
 
     def control(self, port: Port, first: float, later: float) -> str:
         """Return a value that is `first` at a stream's first chunk, and `later` after it."""
         part = self.reserve(port.shape, "float32")
         begun = self.load_state(part, port.shape, "float32")
-        self.store_state(part, self.op("Max", begun, self.constant(np.float32(1))), "float32")
+        self._mark_begun(part, begun)
         change = self.op("Mul", begun, self.constant(np.float32(later - first)))
         return self._cast(self.op("Add", change, self.constant(np.float32(first))), port.dtype)
 

@@ -45,7 +45,9 @@ class ImportedPipeline(Pipeline[bool]):
 
     def __init__(self, loader: Loader) -> None:
         self.signature = signature = Signature.model_validate(loader.recipe)
-        self._graph = loader.graph("step", one_step=signature.one_step, ours=False)
+        self._graph = loader.graph(
+            "step", one_step=signature.one_step, ours=False, passes=signature.passes
+        )
         self.state_size = self._graph.input_shapes["state"][1] if signature.stateful else 0
         self._outputs = [f"y{number}" for number in range(len(signature.outputs))]
         self._outputs += ["next_state"] * signature.stateful
