@@ -44,6 +44,16 @@ def command(
         list[str] | None,
         repeatable("--context", "INPUT=N", "Prefix each chunk with this input's last N values."),
     ] = None,
+    context_axes: Annotated[
+        list[str] | None,
+        repeatable("--context-axis", "INPUT=N", "The axis of --context, if it is not the last."),
+    ] = None,
+    initial_state: Annotated[
+        list[str] | None,
+        repeatable(
+            "--initial-state", "INPUT=JSON|FILE.npz", "Start this state from a value, not zeros."
+        ),
+    ] = None,
     shapes: Annotated[
         list[str] | None,
         repeatable("--shape", "INPUT=N,M", "This input's shape for one stream; -1 is any size."),
@@ -93,6 +103,12 @@ def command(
     hints = read_hints(config) if config else Hints()
     hints.constants |= _pairs("--constant", constants, json.loads)
     hints.context |= _pairs("--context", context, _positive)
+    hints.context_axes |= _pairs("--context-axis", context_axes, int)
+    for given in initial_state or ():
+        from_file = given.endswith(".npz")
+        hints.initial_state |= (
+            _arrays(given) if from_file else _pairs("--initial-state", [given], json.loads)
+        )
     hints.shapes |= _pairs("--shape", shapes, _shape)
     hints.batch_axes |= _pairs(
         "--batch-axis", batch_axes, lambda n: None if n == "none" else int(n)
