@@ -152,8 +152,8 @@ def test_arrays_and_lists_survive_packing(array):
     [
         ("(float[?, ?, 2] x, float[?, 2] h) => (float[?, 2] y, float[?, 2] hn) { z = Constant<value_ints = [0]>() s = ReduceSum<keepdims = 0>(x, z) hn = Add(h, s) y = Identity(hn) }", True, [1, 0], [8, 12]),
         ("(float[1, 2, 2] x, float[1, 2] h) => (float[1, 2] y, float[1, 2] hn) { z = Constant<value_ints = [1]>() s = ReduceSum<keepdims = 0>(x, z) hn = Add(h, s) y = Identity(hn) }", True, [0, 0], [8, 12]),
-        # It mixes its batch, so alone is the only right way to run it.
-        ("(float[batch, 2, 2] x, float[batch, 2] h) => (float[batch, 2] y, float[batch, 2] hn) { z = Constant<value_ints = [0, 1]>() s = ReduceSum<keepdims = 0>(x, z) hn = Add(h, s) y = Identity(hn) }", False, [0, 0], [8, 12]),
+        # It sums over its batch axis, so the batch is moved to another.
+        ("(float[batch, 2, 2] x, float[batch, 2] h) => (float[batch, 2] y, float[batch, 2] hn) { z = Constant<value_ints = [0, 1]>() s = ReduceSum<keepdims = 0>(x, z) hn = Add(h, s) y = Identity(hn) }", True, [0, 0], [8, 12]),
         ("(float[2, 2] x, float[2] h) => (float[2] y, float[2] hn) { z = Constant<value_ints = [0]>() s = ReduceSum<keepdims = 0>(x, z) hn = Add(h, s) y = Identity(hn) }", False, [None, None], [8, 12]),
     ],
 )  # fmt: skip
@@ -255,9 +255,14 @@ def test_tritons_configuration_supplies_the_state_and_its_start_control(tmp_path
         [4],
         [52],
     ]
+    (tmp_path / "initial_state").mkdir()
+    (tmp_path / "initial_state/five").write_bytes(np.float32(5).tobytes())
+    path.write_text(CONFIG.replace("zero_data: true", 'data_file: "five"'), "utf-8")
+    local = served(tmp_path / "five", import_onnx_text(HEAD + text, **vars(read_hints(str(path)))))
+    assert local.predict("m", x).arrays()["y"] == 57
     for old, new, message in [
         ("SEQUENCE_START", "SEQUENCE_CORRID", "only START and READY"),
-        ("zero_data: true", 'data_file: "f"', "has a data_file"),
+        ("zero_data: true", 'data_file: "f"', "is not in initial_state/"),
         ("}]\ninstance", "\ninstance", "not a Triton configuration"),
     ]:
         path.write_text(CONFIG.replace(old, new), "utf-8")

@@ -40,7 +40,7 @@ def export_graph(spec: GraphSpec) -> bytes:
             spec.sample(_TRACED_TIME, _TRACED_BATCH),
             input_names=list(spec.inputs),
             output_names=list(spec.outputs),
-            dynamic_shapes=[tuple(shapes)] if starred else shapes,
+            dynamic_shapes=([tuple(shapes)] if starred else shapes) if free else None,
             opset_version=OPSET,
             optimize=False,
             verbose=False,

@@ -3,7 +3,8 @@
 import copy
 import inspect
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -11,15 +12,28 @@ import onnx
 import torch
 from torch import Tensor, nn
 from torch.nn.utils.rnn import PackedSequence
-from torch.utils._pytree import TreeSpec, tree_flatten, tree_leaves, tree_unflatten
+from torch.utils._pytree import (
+    TreeSpec,
+    keystr,
+    tree_flatten,
+    tree_leaves,
+    tree_leaves_with_path,
+    tree_unflatten,
+)
 
 from recurra.core.errors import BadInput, RecurraError, TrainingFailed
+from recurra.export.example import Axes, as_time_loop, find_axes, loops_over_time, resized
 from recurra.export.from_torch import export_graph
-from recurra.export.outside.importing import import_model
+from recurra.export.outside.importing import INT8_MAX_ERROR, import_model
 from recurra.export.spec import GraphSpec
+from recurra.export.time_loop import scanned
+from recurra.export.verify import verify
 from recurra.kinds.signature import Hints
 from recurra.nn.stack import recurrent_node
+from recurra.runtime.session import Array
 from recurra.store.store import Store, check_name
+
+_LOOP_SHAPES = (1, 5), (3, 1), (40, 5)  # (time, batch); a loop in Python is slow on long inputs
 
 
 def publish(
@@ -29,23 +43,32 @@ def publish(
     *,
     models: str | Path = "models",
     outputs: Sequence[str] = (),
+    initial_state: Any = None,
+    context: Mapping[str, int] | None = None,
+    sample: Mapping[str, Array] | None = None,
+    int8_max_error: float = INT8_MAX_ERROR,
     promote: bool = True,
 ) -> str:
     """Export `module`, verify it against PyTorch, publish it, and return NAME@VERSION.
 
-    `example` is what `forward` takes, with a batch and a length that differ and are above 1. If
-    the last thing that `forward` returns is shaped like its last argument, that is the state.
+    `example` is what `forward` takes, with a batch above 1. If the last thing that `forward`
+    returns is shaped like its last argument, that is the state. It starts from zeros, or from
+    `initial_state`, which is nested like it. `context` gives the time steps by which an input's
+    windows overlap. `sample` and `int8_max_error` are as in `recurra import`.
     """
     check_name(name)
     module = copy.deepcopy(module).cpu().eval()
     given = [example] if isinstance(example, Tensor) else list(example)
     leaves, structure = tree_flatten(given)
-    if not all(isinstance(leaf, Tensor) for leaf in leaves):
-        raise BadInput("the example holds tensors only; give the state too, as zeros")
+    if not leaves or not all(isinstance(leaf, Tensor) for leaf in leaves):
+        raise BadInput(
+            "the example holds only tensors, in any tuples, lists and dicts; give the state too"
+        )
     leaves = [leaf.detach().cpu() for leaf in leaves]
-    result, time, batch = _run_example(module, tree_unflatten(leaves, structure))
+    copies = tree_unflatten([leaf.clone() for leaf in leaves], structure)
+    result, layer_sizes = _run_example(module, copies)
     state_count = len(tree_leaves(given[-1])) if _returns_state(given, result) else 0
-    _check_no_state_is_lost(module, len(given), state_count)
+    _check_no_state_is_lost(module, len(given), state_count, bool(layer_sizes))
 
     arguments = list(inspect.signature(module.forward).parameters)
     arguments += [f"input{number}" for number in range(len(arguments), len(given))]
@@ -61,32 +84,127 @@ def publish(
     ]
     if len(output_names) != count:
         raise BadInput(f"the module has {count} outputs beside its state, not {len(output_names)}")
-    axes = {n: _axes(leaf, time, batch, n in state) for n, leaf in zip(names, leaves, strict=True)}
+    flat = _Flat(module, structure, bool(state)).eval()
+    with torch.random.fork_rng(devices=[]):
+        torch.manual_seed(0)
+        with torch.no_grad():
+            found = _known_axes(leaves, state_count, layer_sizes)
+            found = found or find_axes(flat, leaves, state_count)
+        axes = dict(zip(names, found, strict=True))
+        hints = Hints(state=state, context=dict(context or {}))
+        hints.batch_axes = {one: _axis(free, "batch") for one, free in axes.items()}
+        for one in hints.context.keys() & axes.keys():
+            hints.context_axes[one] = _context_axis(one, axes[one], hints.context[one])
+        states = dict(zip(state, leaves[len(leaves) - state_count :], strict=True))
+        hints.initial_state = _initial_state(initial_state, given[-1], states, hints.batch_axes)
+        model = _export(flat, leaves, axes, [*output_names, *state.values()], state_count)
+    bundle = import_model(model, hints, _report, sample, int8_max_error)
+    return f"{name}@{Store(models).publish(name, bundle, promote=promote)}"
 
-    def sample(time: int, batch: int) -> tuple[Tensor, ...]:
-        """Resample the example's own values into another shape, so that its ids stay valid."""
-        sizes, made = {"time": time, "batch": batch}, []
-        for leaf, free in zip(leaves, axes.values(), strict=True):
-            for axis, kind in free.items():
-                leaf = leaf.index_select(axis, torch.randint(leaf.shape[axis], (sizes[kind],)))
-            made.append(leaf + torch.rand_like(leaf) / 4 if leaf.is_floating_point() else leaf)
-        return tuple(made)
 
-    spec = GraphSpec(_Flat(module, structure), axes, [*output_names, *state.values()], sample)
+def _report(line: str) -> None:
+    print(line, file=sys.stderr)
+
+
+def _export(
+    flat: nn.Module,
+    leaves: list[Tensor],
+    axes: dict[str, dict[int, str]],
+    outputs: list[str],
+    state_count: int,
+) -> onnx.ModelProto:
+    """Export the module with as many of its axes free as it allows, and say if time is not."""
+    found = list(axes.values())
+    time_axes = {name: at for name, free in axes.items() if (at := _axis(free, "time")) is not None}
+
+    def spec(**fixed: int) -> GraphSpec:
+        free = {n: {at: k for at, k in one.items() if k not in fixed} for n, one in axes.items()}
+
+        def sample(time: int, batch: int) -> tuple[Tensor, ...]:
+            return resized(leaves, found, **{"time": time, "batch": batch} | fixed)
+
+        return GraphSpec(flat, free, outputs, sample)
+
+    def exported(**fixed: int) -> onnx.ModelProto:
+        return onnx.load_from_string(export_graph(spec(**fixed)))
+
+    # With a batch of 1, import frees the axis itself or else serves the model unbatched.
+    sizes: dict[str, int] = {} if all("batch" in one.values() for one in found) else {"batch": 1}
+    if time_axes:
+        name, axis = next(iter(time_axes.items()))
+        time = leaves[list(axes).index(name)].shape[axis]
+        with torch.no_grad():
+            loops = loops_over_time(flat, leaves, found, time)
+        if not loops:
+            with suppress(Exception):  # the forms below are verified too
+                return exported(**sizes)
+        with torch.no_grad():
+            loop = as_time_loop(flat, leaves, found, state_count, time)
+        if loop:
+            with suppress(Exception):
+                model = scanned(exported(time=1, **sizes), time_axes, state_count, loop.output_axes)
+                verify(spec(**sizes), model, _LOOP_SHAPES)
+                return model
+        _report(
+            f"every chunk must have the example's length of {time}: the module cannot be exported "
+            "with a free length, whole or as a loop of single steps"
+        )
+        sizes["time"] = time
+    with suppress(Exception):
+        return exported(**sizes)
     try:
-        with torch.random.fork_rng(devices=[]):
-            model = onnx.load_from_string(export_graph(spec))
+        return exported(**sizes | {"batch": 1})
     except RecurraError:
         raise
     except Exception as error:
         cause = str(error.__cause__ or error).strip().partition("\n")[0]
-        raise TrainingFailed(f"the module cannot be exported with free axes: {cause}") from error
-    bundle = import_model(model, Hints(state=state), lambda line: print(line, file=sys.stderr))
-    return f"{name}@{Store(models).publish(name, bundle, promote=promote)}"
+        raise TrainingFailed(f"the module cannot be exported: {cause}") from error
 
 
-def _run_example(module: nn.Module, given: Sequence[Any]) -> tuple[Any, int, int]:
-    """Run the module. Return its result, and the length and batch at its first recurrent layer.
+def _axis(free: Mapping[int, str], kind: str) -> int | None:
+    return next((axis for axis in free if free[axis] == kind), None)
+
+
+def _context_axis(name: str, free: Mapping[int, str], length: int) -> int:
+    """Return an input's time axis, or if its length is fixed, the first beside the batch."""
+    if length < 1:
+        raise BadInput(f"the context of {name} must be at least 1")
+    return int(0 in free) if (axis := _axis(free, "time")) is None else axis
+
+
+def _initial_state(
+    initial: Any, example: Any, states: Mapping[str, Tensor], batch_axes: Mapping[str, int | None]
+) -> dict[str, object]:
+    """Return one stream's initial state by input name, from the first row of each tensor."""
+    if initial is None:
+        if any(leaf.any() for leaf in states.values()):
+            _report("streams start from zeros, not from the example's state; see initial_state=")
+        return {}
+    values = _leaves_like(initial, example)
+    if [getattr(one, "ndim", None) for one in values] != [one.ndim for one in states.values()]:
+        raise BadInput("initial_state must be tensors that are nested and shaped like the state")
+    rows: dict[str, object] = {}
+    for name, value in zip(states, values, strict=True):
+        axis = batch_axes[name]
+        row = value if axis is None else value.narrow(axis, 0, 1)
+        if not (row == value).all():
+            raise BadInput(
+                f"the initial state of {name} must be the same in every row, and not NaN"
+            )
+        rows[name] = row.detach().cpu().numpy()
+    return rows
+
+
+def _leaves_like(tree: Any, like: Any) -> list[Any]:
+    """Flatten `tree` in the order of `like`, whose dicts may list the same keys differently."""
+    found, order = (
+        {keystr(path): leaf for path, leaf in tree_leaves_with_path(one)} for one in (tree, like)
+    )
+    return [found[key] for key in (order if found.keys() == order.keys() else found)]
+
+
+def _run_example(module: nn.Module, given: Sequence[Any]) -> tuple[Any, Sequence[int]]:
+    """Run the module. Return its result, and the length and batch at any first recurrent layer.
 
     Each recurrent layer's class is also swapped for one that exports as ONNX's recurrent nodes.
     """
@@ -101,28 +219,34 @@ def _run_example(module: nn.Module, given: Sequence[Any]) -> tuple[Any, int, int
     hooks = [layer.register_forward_pre_hook(note) for layer in layers]
     with torch.no_grad():
         result = module.__call__(*given)
-    if not shapes:
-        raise BadInput("the module runs no nn.LSTM, nn.GRU or nn.RNN")
-    if len({1, *shapes[0]}) < 3:
-        raise BadInput("the example needs a batch and a length that differ and are above 1")
+    if shapes and shapes[0][1] in (1, shapes[0][0]):
+        raise BadInput("the example needs a batch that is above 1, and differs from its length")
     for layer, hook in zip(layers, hooks, strict=True):
         hook.remove()
         plain = type(layer) in (nn.LSTM, nn.GRU, nn.RNN)
         kind = next(one for one in _NATIVE if isinstance(layer, one))
         layer.__class__ = _NATIVE[kind] if plain else type("Own", (type(layer), _NATIVE[kind]), {})
-    return result, shapes[0][0], shapes[0][1]
+    return result, shapes[0] if shapes else ()
 
 
 def _returns_state(given: Sequence[Any], result: Any) -> bool:
     """Return whether the last result has the shapes of the last argument, and so is the state."""
     if len(given) < 2 or not isinstance(result, tuple | list) or len(result) < 2:
         return False
-    before, after = ([leaf.shape for leaf in tree_leaves(side[-1])] for side in (given, result))
+    sides = tree_leaves(given[-1]), _leaves_like(result[-1], given[-1])
+    before, after = ([getattr(leaf, "shape", None) for leaf in side] for side in sides)
     return before == after
 
 
-def _check_no_state_is_lost(module: nn.Module, given: int, state_count: int) -> None:
-    """Refuse an example that omits an optional argument which is named like a state."""
+def _check_no_state_is_lost(
+    module: nn.Module, given: int, state_count: int, has_layers: bool
+) -> None:
+    """Refuse an example that omits the state, or a module that does not return it."""
+    if not state_count and not has_layers:
+        raise BadInput(
+            "the module shows no state: forward(x, state) must return (y, state), with the state "
+            "in the example and of the same shapes going out as coming in"
+        )
     rest = list(inspect.signature(module.forward).parameters)[given:]
     if not state_count and (
         unused := {"state", "hidden", "h", "hx", "h0", "hc"}.intersection(rest)
@@ -133,13 +257,20 @@ def _check_no_state_is_lost(module: nn.Module, given: int, state_count: int) -> 
         )
 
 
+def _known_axes(leaves: list[Tensor], state_count: int, layer_sizes: Sequence[int]) -> Axes | None:
+    """Find every tensor's axes by the length and batch at a recurrent layer, if they show them."""
+    if not layer_sizes:
+        return None
+    time, batch = layer_sizes
+    if time == 1 or any(batch not in leaf.shape[:2] for leaf in leaves):
+        return None
+    sent = len(leaves) - state_count
+    return [_axes(leaf, time, batch, number >= sent) for number, leaf in enumerate(leaves)]
+
+
 def _axes(leaf: Tensor, time: int, batch: int, is_state: bool) -> dict[int, str]:
     """Find a tensor's batch and time axes by their sizes in the example."""
     first = list(leaf.shape[:2])
-    if batch not in first:
-        raise BadInput(
-            f"a tensor of shape {list(leaf.shape)} has no batch of {batch} in its first two axes"
-        )
     if is_state:  # PyTorch's is [layers, batch, hidden]
         return {1 if leaf.ndim == 3 and first[1] == batch else first.index(batch): "batch"}
     timed = [axis for axis, size in enumerate(leaf.shape) if size == time]
@@ -149,13 +280,19 @@ def _axes(leaf: Tensor, time: int, batch: int, is_state: bool) -> dict[int, str]
 class _Flat(nn.Module):
     """Wraps a module so that its nested arguments and results are flat tuples of tensors."""
 
-    def __init__(self, inner: nn.Module, structure: TreeSpec) -> None:
+    def __init__(self, inner: nn.Module, structure: TreeSpec, stateful: bool) -> None:
         super().__init__()
-        self.inner = inner
+        self.inner, self.stateful = inner, stateful
         self.nest: Callable[[list[Tensor]], Any] = lambda leaves: tree_unflatten(leaves, structure)
 
     def forward(self, *leaves: Tensor) -> tuple[Tensor, ...]:
-        return tuple(tree_leaves(self.inner(*self.nest(list(leaves)))))
+        given = self.nest([leaf.clone() for leaf in leaves])  # the module may write to its state
+        result = self.inner(*given)
+        if not self.stateful:
+            return tuple(tree_leaves(result))
+        state = _leaves_like(result[-1], self.nest(list(leaves))[-1])
+        # With copies, an output that is also the state has a name of its own in the graph.
+        return *(one.clone() for one in tree_leaves(result[:-1])), *state
 
 
 def _native(kind: type[nn.RNNBase], cell: str) -> type[nn.RNNBase]:

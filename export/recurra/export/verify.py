@@ -1,6 +1,8 @@
 """Check an exported graph against PyTorch, at other shapes than it was traced at."""
 
 import copy
+from collections.abc import Sequence
+from contextlib import suppress
 
 import onnx
 import torch
@@ -18,16 +20,20 @@ _TIES = 0.002  # the fraction of integer outputs, such as an argmax, that may di
 _NOISE_MULTIPLE = 20
 
 
-def verify(spec: GraphSpec, model: onnx.ModelProto) -> None:
-    """Raise `TrainingFailed` unless the graph agrees with its module at each of `SHAPES`."""
+def verify(
+    spec: GraphSpec, model: onnx.ModelProto, shapes: Sequence[tuple[int, int]] = SHAPES
+) -> None:
+    """Raise `TrainingFailed` unless the graph agrees with its module at each (time, batch)."""
     graph = Graph(model, Device())
     precise = copy.deepcopy(spec.module).double()
-    for time, batch in SHAPES:
+    for time, batch in shapes:
         torch.manual_seed(time * batch)
         inputs = spec.sample(time, batch)
         with torch.no_grad():
             single = spec.module(*inputs)
-            double = precise(*(x.double() if x.is_floating_point() else x for x in inputs))
+            double = single
+            with suppress(RuntimeError):  # a user's module may compute a part in float32 by name
+                double = precise(*(x.double() if x.is_floating_point() else x for x in inputs))
         feed = {name: value.numpy() for name, value in zip(spec.inputs, inputs, strict=True)}
         exported = graph.run(spec.outputs, feed)
         for name, got, want, exact in zip(spec.outputs, exported, single, double, strict=True):

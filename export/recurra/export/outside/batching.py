@@ -120,6 +120,12 @@ class _Tracer:
             name: list(values) * (1 if per_stream else self._streams)
             for name, values in zip(outputs, zip(*alone, strict=True), strict=True)
         }
+        if per_stream and node.op_type == "Reshape" and not self._fixed_shapes:
+            # A batch that a size of -1 merged into a free axis could not be taken out again.
+            shape = wanted[outputs[0]][0].shape
+            for nodes in unchanged, *self._resized(node, shape):
+                if self._accept(nodes, wanted, per_stream, own_axis=True):
+                    return
         if self._accept(unchanged, wanted, per_stream, graph):
             return
         for repair in self._repairs(node, wanted):
@@ -147,9 +153,17 @@ class _Tracer:
         return self._built.replace_graph(self._model)
 
     def _accept(
-        self, b: Builder, wanted: dict[str, list[Any]], per_stream: bool, graph: Graph | None = None
+        self,
+        b: Builder,
+        wanted: dict[str, list[Any]],
+        per_stream: bool,
+        graph: Graph | None = None,
+        own_axis: bool = False,
     ) -> bool:
-        """Run some nodes on the batch, and keep them if they give each stream what is `wanted`."""
+        """Run some nodes on the batch, and keep them if they give each stream what is `wanted`.
+
+        With `own_axis`, the batch must also have an axis to itself.
+        """
         results = None
         with suppress(Exception):
             feed = {name: self._values[name].batched for name in self._reads(b)}
@@ -161,6 +175,8 @@ class _Tracer:
             is_tensor = isinstance(batched, np.ndarray) and batched.size > 0
             layout = find_layout(alone, batched) if is_tensor else None
             if per_stream and is_tensor and layout is None:
+                return False
+            if own_axis and layout and alone[0].shape[layout.axis] != 1:
                 return False
             made[name] = Traced(alone, batched, per_stream, layout)
         self._values |= made

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import islice, product
 from typing import NamedTuple
 
@@ -27,9 +27,10 @@ class Roles:
     state: list[Port]
     controls: list[Port]  # inputs with one value at a stream's first chunk, and another after it
     constants: dict[str, Array]
-    initial_state: dict[str, Array]  # one stream's, for the state that does not start from zeros
     outputs: list[Declared]  # those that clients get: not the state's, unless there are no others
     hints: Hints
+    # One stream's, for the state that does not start from zeros.
+    initial_state: dict[str, Array] = field(default_factory=dict)
 
     @property
     def pairs(self) -> dict[str, str]:
@@ -81,7 +82,7 @@ def candidate_roles(
             for port in state
             if port.name in hints.initial_state
         }
-        yield Roles(sent, state, controls, constants, initial, shown, hints)
+        yield Roles(sent, state, controls, constants, shown, hints, initial)
 
 
 def check_hints(inputs: dict[str, Declared], outputs: dict[str, Declared], hints: Hints) -> None:

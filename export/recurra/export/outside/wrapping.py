@@ -26,7 +26,7 @@ def wrap(inner: onnx.ModelProto, roles: Roles, outputs: list[Port]) -> onnx.Mode
     """Return the model in the served form. `outputs` describes every output, the state's too."""
     model = onnx.ModelProto()
     model.CopyFrom(inner)
-    _add_prefix(model.graph)
+    add_prefix(model.graph, _PREFIX)
     b = _Wrapper()
     for name, value in roles.constants.items():
         b.rename(b.constant(value), _PREFIX + name)
@@ -35,9 +35,9 @@ def wrap(inner: onnx.ModelProto, roles: Roles, outputs: list[Port]) -> onnx.Mode
         b.feed_input(b.with_context(f"x{number}", port, context) if context else f"x{number}", port)
     kept = {port.name: b.reserve(port.shape, port.dtype) for port in roles.state}
     for port in roles.state:
-        value = b.load_state(kept[port.name], port.shape, port.dtype)
+        stored = b.load_state(kept[port.name], port.shape, port.dtype)
         initial = roles.initial_state.get(port.name)
-        b.feed_input(value if initial is None else b.starting_from(initial, value), port)
+        b.feed_input(stored if initial is None else b.starting_from(initial, stored), port)
     for port in roles.controls:
         b.feed_input(b.control(port, *roles.hints.controls[port.name]), port)
     b.nodes += model.graph.node
@@ -167,13 +167,13 @@ def _value(name: str, dtype: str, shape: tuple[int, ...]) -> onnx.ValueInfoProto
     return helper.make_tensor_value_info(name, _onnx_type(dtype), sizes)
 
 
-def _add_prefix(outer: onnx.GraphProto) -> None:
-    """Prefix every name in the graph, so that none clashes with the wrapper's."""
+def add_prefix(outer: onnx.GraphProto, prefix: str) -> None:
+    """Prefix every name in the graph, so that none clashes with those around it."""
     for graph in graphs(outer):
         sparse = [one.values for one in graph.sparse_initializer]
         named: Any
         for named in (*graph.input, *graph.output, *graph.initializer, *sparse):
-            named.name = _PREFIX + named.name
+            named.name = prefix + named.name
         for node in graph.node:
             for names in node.input, node.output:
-                names[:] = [name and _PREFIX + name for name in names]
+                names[:] = [name and prefix + name for name in names]
