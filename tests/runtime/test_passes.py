@@ -163,6 +163,15 @@ def test_a_transpose_of_unit_axes_copies_nothing(order, copies):
     assert operators(checked(model, "unit_transposes")).count("Transpose") == copies
 
 
+def test_no_pass_assumes_a_length_for_a_free_axis():
+    body = """t = Transpose<perm = [1, 0, 2]>(x) f = Flatten<axis = 2>(t)
+        s = Shape(x) n = Gather(s, one) scale = Cast<to = 1>(n) y = Mul(f, scale)"""
+    model = model_of([3, 4], body, one=1)
+    x = random_input(model)
+    model.graph.input[0].type.tensor_type.shape.dim[1].dim_param = "time"
+    checked(model, *PASSES, x=x)
+
+
 def test_a_front_end_runs_a_stream_at_a_time():
     body = """c = Conv(x, w) r = Relu(c) d = Conv(r, v) s = Add(d, r)
         mean = ReduceMean<axes = [0]>(s) y = Sub(r, mean)"""

@@ -173,7 +173,8 @@ class EditableGraph(Builder):
 
         Returns nothing if the graph does not run so.
         """
-        sized = sorted(self._analyse()[1] & self._producers.keys())
+        known = self._analyse()[1]
+        sized = sorted(known & self._producers.keys())
         self._tensors = dict.fromkeys([*self._producers, *(value.name for value in self.inputs)])
         nodes = list(self._settled)
         for name in sized:
@@ -186,7 +187,7 @@ class EditableGraph(Builder):
             return []
         types = self._element_types()
         shapes = {name: [run[f"{name}/shape"].tolist() for run in runs] for name in sized}
-        shapes |= {name: [feed[name].shape for feed in feeds] for name in feeds[0]}
+        shapes |= {name: [feed[name].shape for feed in feeds] for name in known & feeds[0].keys()}
         for name, seen in shapes.items():
             if (shape := symbolic(*seen)) is not None:
                 self._tensors[name] = Tensor(types.get(name, np.dtype(np.void)), shape)
@@ -219,7 +220,7 @@ class EditableGraph(Builder):
         """Infer the element types. Those that follow an unknown operator are left out."""
         model = self._without_weights(self._settled, ())[0]
         for node in model.graph.node:
-            if node.op_type in (INT8_PRODUCT, "FusedMatMul"):  # passes make these, in float32
+            if node.op_type in _CONTRIBUTED:
                 model.graph.value_info.append(value_info(node.output[0], np.float32))
         graph = onnx.shape_inference.infer_shapes(model).graph
         kinds = {v.name: v.type.tensor_type.elem_type for v in (*graph.input, *graph.value_info)}
@@ -265,7 +266,8 @@ class EditableGraph(Builder):
                 sized.add(value.name)
         for node in self._settled:
             operator, given = node.op_type, node.input
-            if operator.startswith(_OPAQUE) or not sized.issuperset(filter(None, given)):
+            foreign = node.domain not in ("", "ai.onnx") and operator not in _CONTRIBUTED
+            if foreign or operator.startswith(_OPAQUE) or not sized.issuperset(filter(None, given)):
                 continue
             if static.issuperset(filter(None, given[_SIZING_INPUTS.get(operator, len(given)) :])):
                 sized.update(filter(None, node.output))
@@ -274,19 +276,11 @@ class EditableGraph(Builder):
         return static - self.arrays.keys(), sized
 
 
-# Operators whose outputs are random, are not tensors, or may have any shape.
+_CONTRIBUTED = INT8_PRODUCT, "FusedMatMul"  # the operators that passes add, which give float32
+# The prefixes of operators whose outputs are random, are not tensors, or may have any shape.
 _OPAQUE = (
-    "If",
-    "Loop",
-    "Sequence",
-    "SplitToSequence",
-    "Optional",
-    "Random",
-    "Bernoulli",
-    "Multinomial",
-    "Dropout",
-    "NonMaxSuppression",
-    "String",
+    *("If", "Loop", "Scan", "Sequence", "SplitToSequence", "Optional", "String"),
+    *("Random", "Bernoulli", "Multinomial", "Dropout", "NonMaxSuppression", "ImageDecoder"),
 )
 # For an operator whose outputs' shapes depend on some inputs' values, the first such input.
 _SIZING_INPUTS = {

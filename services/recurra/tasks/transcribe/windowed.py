@@ -15,7 +15,7 @@ from recurra.tasks.transcribe.recipe import TranscribeRecipe
 
 # A step's work grows with the encoder, but only while a batch still holds 32 windows of 8 steps.
 # In a smaller one, reading the weights would take most of the time.
-_WEIGHTS_A_WORK, _MAX_STEP_WORK = 275_000, 112
+_WEIGHTS_A_WORK, _MAX_STEP_WORK = 200_000, 112
 
 
 class WindowedModel(AcousticModel):
