@@ -23,6 +23,7 @@ from recurra.metrics.wer import transcript_scores
 
 SPEECH = ROOT / "build/speech"
 AN4_MODEL = "lstm-an4"
+pytestmark = pytest.mark.timeout(900)
 
 
 @pytest.mark.parametrize("name", [*TINY_MODELS, "zipformer2-22m"])
