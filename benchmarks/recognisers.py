@@ -1,6 +1,6 @@
 """An imported 22M Zipformer2 against sherpa-onnx, each on one core.
 
-The weights are random, and tuned to emit a token on about one frame in six. Every side gets the
+The weights are random, and tuned to emit a token on about one frame in five. Every side gets the
 same audio in chunks of the model's own length, and computes features, searches, looks for
 endpoints and gives interim text. The search is greedy unless a row says otherwise.
 
