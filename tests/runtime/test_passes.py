@@ -91,7 +91,7 @@ NUMBERS = {"zero": 0.0, "one": 1.0, "four": 4.0, "inf": np.inf, "slope": 0.08, "
 
 
 @pytest.mark.parametrize("form", SOFTPLUS)
-@pytest.mark.parametrize("name, atol", [("softplus", 6e-6), ("coarse_softplus", 1.3e-3)])
+@pytest.mark.parametrize("name, atol", [("softplus", 1e-6), ("coarse_softplus", 1.3e-3)])
 def test_swoosh_is_matched_however_it_is_written(form, name, atol):
     body = f"z = Sub(x, four) {SOFTPLUS[form]} t = Mul(x, slope) u = Sub(s, t) y = Sub(u, offset)"
     x = np.float32([np.linspace(-20, 20, 999), np.linspace(-300, 300, 999)])

@@ -21,7 +21,8 @@ from recurra.runtime.builder import attributes_of
 from recurra.runtime.optimize.editable import EditableGraph
 from recurra.runtime.session import Array
 
-_FINE = ((0.40789827, 0.16125486), (0.59205047, 0.73171573))  # within 4e-6
+# Minimax fits of (a, b). The fine one is as exact as float32.
+_FINE = ((0.213747073, 0.083790011), (0.435886196, 0.420835621), (0.350366467, 0.85238266))
 _COARSE = ((0.98401231, 0.42148278),)  # within 1.3e-3, which is less than a step of int8
 _GRID = np.concatenate([[-500, -100], np.linspace(-40, 40, 321), [100, 500]])
 _OPERATORS: dict[str, Callable[..., Any]] = {
