@@ -10,13 +10,14 @@ middle 25 ms of our frame n + 1, and our frame 0 is not used.
 from itertools import count
 
 import numpy as np
-import onnx
 from numpy.typing import NDArray
 from onnx import TensorProto, helper
 
 from recurra.audio.codec import FRAME_HOPS
 from recurra.audio.resample import HOPS_PER_S, Samples
 from recurra.runtime.builder import Builder
+from recurra.runtime.device import Device
+from recurra.runtime.session import Graph
 
 SAMPLE_RATE = 16_000
 HOP = SAMPLE_RATE // HOPS_PER_S
@@ -27,8 +28,11 @@ _PRE_EMPHASIS, _POVEY_POWER = 0.97, 0.85
 _LOWEST_HZ, _HIGHEST_HZ = 20, SAMPLE_RATE / 2 - 400
 
 
-def fbank_graph(mels: int) -> onnx.ModelProto:
-    """Build the graph from `frames` [frames, FRAME_HOPS * HOP] to `features` [frames, mels]."""
+def fbank_graph(mels: int) -> Graph:
+    """Build the graph from `frames` [frames, FRAME_HOPS * HOP] to `features` [frames, mels].
+
+    Like resampling, it runs on the CPU whatever the model's device.
+    """
     filters = _mel_filters(mels)
     bins = np.flatnonzero(filters.any(1))
     b, edge = (
@@ -43,7 +47,8 @@ def fbank_graph(mels: int) -> onnx.ModelProto:
     given = helper.make_tensor_value_info("frames", TensorProto.FLOAT, [None, FRAME_HOPS * HOP])
     made = helper.make_tensor_value_info("features", TensorProto.FLOAT, [None, mels])
     graph = helper.make_graph(b.nodes, "fbank", [given], [made], b.constants)
-    return helper.make_model_gen_version(graph, opset_imports=[helper.make_opsetid("", 18)])
+    opsets = [helper.make_opsetid("", 18)]
+    return Graph(helper.make_model_gen_version(graph, opset_imports=opsets), Device())
 
 
 def mirror_start(frames: Samples) -> None:

@@ -72,7 +72,7 @@ def import_recogniser(
         blank=0,
         encoder_weights=sum(math.prod(tensor.dims) for tensor in original.graph.initializer),
     )
-    features = Graph(features_model := fbank.fbank_graph(mels), Device())
+    features = fbank.fbank_graph(mels)
     noise = [samples.windows_of(clip, features, model) for clip in samples.noise()]
     parts = {"encoder": _encoder(original, declared, chosen.path, noise)}
     context_size = 0
@@ -100,8 +100,7 @@ def import_recogniser(
     encoder, names["encoder"], int8 = _optimised_encoder(
         parts["encoder"], scorer, speech, int8_max_error, report
     )
-    served = {role: part.served for role, part in parts.items()}
-    served |= {"encoder": encoder, "features": features_model}
+    served = {role: part.served for role, part in parts.items()} | {"encoder": encoder}
     stored = {f"{name}.onnx": graph.SerializeToString() for name, graph in served.items()}
     stored[imported.FILE] = model.model_copy(update={"passes": names}).model_dump_json().encode()
     recipe = {"sample_rate": fbank.SAMPLE_RATE, "mels": mels, "beam": 1, "pause_s": _PAUSE_S}

@@ -12,7 +12,7 @@ from recurra.engine.runners.step import StepRunner
 from recurra.engine.runners.whole import WholeRunner
 from recurra.runtime.arena import START_ROW, Arena, State
 from recurra.runtime.loader import Loader
-from recurra.runtime.session import Array
+from recurra.runtime.session import Array, Graph
 from recurra.tasks.transcribe.recipe import TranscribeRecipe
 
 # A bidirectional network runs on windows of this many steps, with context on each side.
@@ -42,9 +42,8 @@ class AcousticModel(ABC):
     # A step's work is what it costs in 16-bit mono at 8 kHz, however few bytes have brought it.
     step_work = 20
 
-    def __init__(self, loader: Loader, frame_features: int, flush_steps: int) -> None:
-        self._features = loader.graph("features", one_step=True)
-        self._width = STEP_HOPS * frame_features
+    def __init__(self, features: Graph, frame_features: int, flush_steps: int) -> None:
+        self._features, self._width = features, STEP_HOPS * frame_features
         self.flush_steps = flush_steps  # of silence, which bring out the last of the output
         self.step_bytes = 4 * self._width  # of one step's features
 
@@ -90,7 +89,7 @@ class StreamingModel(AcousticModel):
     """A unidirectional network, run a step at a time with its recurrent state in the arena."""
 
     def __init__(self, loader: Loader, recipe: TranscribeRecipe) -> None:
-        super().__init__(loader, recipe.mels + 1, recipe.lookahead)
+        super().__init__(loader.graph("features", one_step=True), recipe.mels + 1, recipe.lookahead)
         self._runner = StepRunner(loader.graph("step", one_step=True), ["probabilities"])
         self.state_size = self._runner.state_size
 
@@ -113,7 +112,7 @@ class BidirectionalModel(AcousticModel):
     """
 
     def __init__(self, loader: Loader, recipe: TranscribeRecipe) -> None:
-        super().__init__(loader, recipe.mels + 1, recipe.lookahead)
+        super().__init__(loader.graph("features", one_step=True), recipe.mels + 1, recipe.lookahead)
         self._runner = WholeRunner(loader.graph("whole", one_step=False), ["probabilities"])
 
     def held_steps(self, steps: int) -> int:

@@ -22,7 +22,7 @@ class WindowedModel(AcousticModel):
     """Holds features until they fill a window, and keeps the encoder's state in the arena."""
 
     def __init__(self, loader: Loader, recipe: TranscribeRecipe, model: ImportedModel) -> None:
-        super().__init__(loader, recipe.mels, model.flush_steps)
+        super().__init__(fbank.fbank_graph(recipe.mels), recipe.mels, model.flush_steps)
         self._model, self._mels = model, recipe.mels
         self._runner = WindowRunner(loader.graph("encoder", passes=model.passes["encoder"]))
         self.state_size = self._runner.state_size
