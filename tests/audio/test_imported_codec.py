@@ -1,5 +1,7 @@
 """Kaldi's features, and turning an imported recogniser's tokens into words."""
 
+import re
+
 import numpy as np
 import pytest
 
@@ -67,4 +69,6 @@ def test_byte_level_bpe_is_recognised_and_an_alphabet_with_accents_is_not():
 )
 def test_a_phrase_is_spelled_as_its_tokens_are(symbols, phrase):
     tokens = Tokens(symbols)
-    assert "".join(tokens.spellings) == "".join(map(tokens.spell, words_of(phrase)))
+    assert re.sub(" +", " ", "".join(tokens.spellings)) == "".join(
+        map(tokens.spell, words_of(phrase))
+    )

@@ -21,6 +21,7 @@ from fixtures.engines import (
 )
 from fixtures.environment import ON_CUDA, bound_device
 from fixtures.models import EVERY_MODEL, MAX_SENTENCE, RECOGNISERS, TAGGERS
+from fixtures.note_recogniser import import_folder
 from fixtures.results import Near, join_passages
 from fixtures.text import TEXT, sentences
 from recurra.api.config import StreamConfig
@@ -36,6 +37,7 @@ from recurra.kinds.chunks import FLUSH
 from recurra.kinds.columns import output_size
 from recurra.kinds.tokens import Boundary
 from recurra.runtime.device import Device
+from recurra.store.store import Store
 
 WORDS = st.sampled_from(["the", "old", "dog", "duck", "Zoë", "can't", "3.5", "好", "unseen", "."])
 TEXTS = st.lists(WORDS.map("{} ".format) | st.sampled_from(["\n", ",", "x"]), max_size=40).map(
@@ -57,13 +59,20 @@ def inputs_for(model):
     return SOUNDS if model.pipeline.takes_audio else INPUTS
 
 
-def at_every_precision(names):
-    return {"params": [(n, p) for n in names for p in PRECISIONS], "ids": "-".join}
+def at_every_precision(names, more=()):
+    return {"params": [*((n, p) for n in names for p in PRECISIONS), *more], "ids": "-".join}
 
 
-@pytest.fixture(scope="module", **at_every_precision(EVERY_MODEL))
-def replicas(request, store):
-    return load_twice(store, *request.param)
+IMPORTED = [("zipformer2-tiny", "int8"), ("lstm-tiny", "bound")]
+
+
+@pytest.fixture(scope="module", **at_every_precision(EVERY_MODEL, IMPORTED))
+def replicas(request, store, sherpa_folder, tmp_path_factory):
+    name, precision = request.param
+    if request.param in IMPORTED:
+        store = Store(tmp_path_factory.mktemp("imported"))
+        import_folder(sherpa_folder(name), store.root, name, int8_max_error=1)
+    return load_twice(store, name, precision)
 
 
 @pytest.fixture(scope="module", **at_every_precision(TAGGERS))

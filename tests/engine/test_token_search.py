@@ -29,7 +29,9 @@ def table_decoder(calls):
 
 def make_scorer(kind, unknown=None):
     joiner = SimpleNamespace(run=lambda _, feed: [log_softmax(feed["encoded"] + feed["decoded"])])
-    return Ctc(0, unknown) if kind == "ctc" else Transducer(table_decoder([]), joiner, 2, 0, unknown)
+    return (
+        Ctc(0, unknown) if kind == "ctc" else Transducer(table_decoder([]), joiner, 2, 0, unknown)
+    )
 
 
 def encoded(steps, streams):

@@ -88,7 +88,9 @@ def test_a_hub_repository_gives_only_the_files_that_are_needed(folder, models, m
         hub.files |= {f"/me/notes/resolve/abc/{name}": data for name, data in files.items()}
         import_folder("hf://me/notes", models)
         assert sorted(hub.requests) == sorted(hub.files)
-        with pytest.raises(BadInput, match=r"cannot list hf://me/notes@v2: .*403.*private or gated"):
+        with pytest.raises(
+            BadInput, match=r"cannot list hf://me/notes@v2: .*403.*private or gated"
+        ):
             import_folder("hf://me/notes@v2", models)
         with pytest.raises(BadInput, match="not of the form hf://OWNER/REPO"):
             import_folder("hf://notes", models)
@@ -117,7 +119,9 @@ def test_an_archive_writes_nothing_outside_its_folder(tmp_path, monkeypatch):
         for source in tar_of(tmp_path / "bad.tgz", (name, b"1")), tmp_path / "bad.zip":
             with pytest.raises(BadInput, match="path outside its own folder"):
                 import_folder(source, tmp_path / "store")
-    linked = tar_of(tmp_path / "link.tgz", ("a", outside), ("a/x", b"1"), ("b", b"2"), ("c", outside))
+    linked = tar_of(
+        tmp_path / "link.tgz", ("a", outside), ("a/x", b"1"), ("b", b"2"), ("c", outside)
+    )
     with sources.listed(linked) as files:
         assert set(files) == {"a/x", "b"}
     assert not [*outside.iterdir(), *tmp_path.glob("recurra-*")]
@@ -225,10 +229,12 @@ def test_int8_is_served_only_where_a_check_on_speech_holds(sherpa_folder, models
         assert Local(models, device="cpu").model("notes").precision == precision
 
 
-@pytest.mark.parametrize("name", ["lstm-tiny", "zipformer2-tiny"])
+@pytest.mark.parametrize("name", ["lstm-tiny", "zipformer-tiny"])
 def test_a_folder_of_only_int8_graphs_gives_each_stream_its_own_result(sherpa_folder, models, tmp_path, name):  # fmt: skip
     floats = shutil.ignore_patterns("*1.onnx", "test_wavs")
-    said = import_folder(shutil.copytree(sherpa_folder(name), tmp_path / "m", ignore=floats), models)
+    said = import_folder(
+        shutil.copytree(sherpa_folder(name), tmp_path / "m", ignore=floats), models
+    )
     assert "encoder-epoch-99-avg-1.int8.onnx" in said
     waves = [wave * 0.5**n for n, wave in enumerate(varied_speech(5, 2))]
     inputs = [Audio(pcm(wave), AudioFormat(RATE)) for wave in waves]

@@ -4,6 +4,8 @@ import onnx.parser
 import pytest
 
 from fixtures.cuda_graphs import every_graph, typed_nodes
+from fixtures.sherpa_models import TINY_MODELS
+from recurra.store.store import Store
 
 FLOATS = {"float16", "float", "double"}
 INDEX = {"int32", "int64"}
@@ -38,7 +40,8 @@ KERNELS = {
 
 
 def faults(model):
-    assert [one.version for one in model.opset_import if not one.domain] in ([18], [16])  # imported
+    opsets = [one.version for one in model.opset_import if not one.domain]
+    assert opsets in ([18], [16], [13])  # the last two are of imported models
     for node, types in typed_nodes(model):
         allowed = KERNELS.get(node.op_type, {})
         if (
@@ -55,8 +58,9 @@ def faults(model):
             yield f"{node.op_type} with {sorted(given)}"
 
 
-def test_every_graph_has_its_kernels(store):
-    models = [model for model, _ in every_graph(store)]
+def test_every_graph_has_its_kernels(store, sherpa_store):
+    (recognisers,) = set(map(sherpa_store, TINY_MODELS))
+    models = [model for model, _ in every_graph(store, Store(recognisers))]
     assert len(models) > 35
     assert [fault for model in models for fault in faults(model)] == []
 

@@ -1,19 +1,29 @@
 """An imported recogniser serves as our own do. Its model writes a token for each note."""
 
+import base64
 import json
 import zlib
 
 import numpy as np
 import pytest
 
+from benchmarks.data.varied_speech import pcm, varied_speech
 from fixtures.audio import audio_file, raw_audio
 from fixtures.engines import run_until_idle
-from fixtures.note_recogniser import GAP_S, NOTE_S, RATE, import_folder, notes, write_note_recogniser
+from fixtures.environment import ROOT
+from fixtures.note_recogniser import (
+    GAP_S,
+    NOTE_S,
+    RATE,
+    import_folder,
+    notes,
+    write_note_recogniser,
+)
 from fixtures.processes import Server, recurra
 from fixtures.results import Near, finals
 from recurra.api.config import StreamConfig
 from recurra.catalog.catalog import Catalog
-from recurra.catalog.local import LIMITS, Local
+from recurra.catalog.local import LIMITS, Local, predict_all
 from recurra.client import FLUSH, Audio, AudioFormat, Client, Decoding
 from recurra.core.errors import BadInput
 from recurra.engine import checkpointing
@@ -57,8 +67,8 @@ def test_tokens_become_timed_words_and_a_pause_ends_an_utterance(local, name, be
     starts = [GAP_S + n * (NOTE_S + GAP_S) + pause for n, pause in [(0, 0), (2, 0), (3, 2), (4, 2)]]
     assert [word.start_s for word in words] == pytest.approx(starts, abs=0.13)
     assert all(word.start_s < word.end_s <= starts[-1] + NOTE_S + 1e-9 for word in words)
-    # RE has a rival whose logit is 1 less.
-    assert [word.confidence for word in words] == pytest.approx([1, 1 / (1 + np.exp(-1)), 1, 1], abs=0.1)  # fmt: skip
+    rivalled = 1 / (1 + np.exp(-8 if name == "ctc" else -1))
+    assert [word.confidence for word in words] == pytest.approx([1, rivalled, 1, 1], abs=0.1)
 
 
 @pytest.mark.parametrize(
@@ -172,3 +182,41 @@ def test_the_command_line_and_a_server_take_it_as_any_recogniser(models, local, 
         scores = recurra("eval", "ctc", tmp_path / "test.csv", *where).stdout
     assert [cue.split("\n")[2] for cue in srt.strip().split("\n\n")] == ["DO RE", "DOMI"]
     assert "33.3" in scores
+
+
+@pytest.mark.parametrize("name", ["zipformer-tiny", "zipformer2-ctc-tiny"])
+def test_streams_with_different_searches_share_a_batch_and_change_nothing(sherpa_store, name):
+    model, engine = Catalog(Store(sherpa_store(name)), Device(), LIMITS).get(name), Engine(LIMITS)
+    options = [Decoding(), Decoding(beam=3), Decoding(beam=16), Decoding(phrases=["do"])] * 2
+    inputs = [Audio(pcm(wave), FORMAT) for wave in varied_speech(len(options), 2)]
+    call, results = engine.start_call(), [[] for _ in inputs]
+    streams = [
+        engine.open(call, n, model, StreamConfig(False, one.checked(), FORMAT))
+        for n, one in enumerate(options)
+    ]
+    for at in range(0, len(inputs[0].data), 7001):
+        for stream, one in zip(streams, inputs, strict=True):
+            engine.feed(stream, one.data[at : at + 7001])
+        run_until_idle(engine, call, results)
+    for stream in streams:
+        engine.close(stream)
+    run_until_idle(engine, call, results)
+    assert all(results)
+    assert results == [
+        predict_all(Engine(LIMITS), model, [one], decoding)[0].items
+        for one, decoding in zip(inputs, options, strict=True)
+    ]
+
+
+@both_kinds
+def test_a_stored_model_and_its_checkpoint_still_give_their_output(name):
+    folder = ROOT / "tests/formats/sherpa-1"
+    model, engine = Catalog(Store(folder), Device(), LIMITS).get(name), Engine(LIMITS)
+    checkpoint = base64.b64decode(json.loads((folder / "checkpoints.json").read_text())[name])
+    call, results = engine.start_call(), [[]]
+    config = StreamConfig(True, Decoding(beam=4), FORMAT)
+    stream = engine.resume(call, 0, model, config, checkpoint, 0)  # it follows 20,001 bytes
+    engine.feed(stream, played("do re mi hao").data[20_001:])
+    engine.close(stream)
+    run_until_idle(engine, call, results)
+    assert [one.text for one in results[0]] == ["DO REMI 好"]

@@ -16,8 +16,6 @@ from recurra.runtime.device import Device
 from recurra.runtime.session import Array, Graph
 
 TOLERANCE = 1e-4
-# A graph that came quantised gets other scales, so it rounds differently from the original.
-QUANTISED_TOLERANCE = 0.1
 
 
 class Reference(NamedTuple):
@@ -26,19 +24,20 @@ class Reference(NamedTuple):
     inputs: Sequence[Array]
     outputs: Sequence[Array]
     run: Callable[[Graph, Sequence[Array]], list[Array]]  # all of the inputs in one batch
-    tolerance: float
 
-    def fault(self, model: onnx.ModelProto, tolerance: float = 0.0) -> str:
+    def fault(self, model: onnx.ModelProto, tolerance: float = TOLERANCE) -> str:
         """Say how a served form fails to match, or return "" if it matches."""
         graph = Graph(model, Device())
         together = self.run(graph, self.inputs)
-        if not (error := np.max(list(map(gap, together, self.outputs)))) <= (
-            tolerance or self.tolerance
-        ):
+        if not (error := np.max(list(map(gap, together, self.outputs)))) <= tolerance:
             return f"differs from the original by {error:.2g}"
         if not gap(self.run(graph, self.inputs[:1])[0], together[0]) <= TOLERANCE:
             return "gives a stream other results in a batch than alone"
         return ""
+
+    def is_batch_invariant(self, graph: Graph) -> bool:
+        """Return whether an input gives the same bits alone as in a batch."""
+        return np.array_equal(self.run(graph, self.inputs[:1])[0], self.run(graph, self.inputs)[0])
 
 
 def run_original(graph: Graph, layout: EncoderLayout, windows: Array) -> Array:
