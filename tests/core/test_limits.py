@@ -10,6 +10,7 @@ import random
 import re
 import struct
 import time
+import zipfile
 import zlib
 from contextlib import ExitStack, closing
 from functools import partial
@@ -56,6 +57,7 @@ from recurra.engine import checkpointing, streams
 from recurra.engine.engine import Engine
 from recurra.engine.predict import make_ready, predicting
 from recurra.export.outside import reading
+from recurra.export.sherpa import sources
 from recurra.inference.driver import Driver
 from recurra.inference.multiplex import MultiplexHandler
 from recurra.inference.single import TextHandler
@@ -484,6 +486,21 @@ class Rig:
         work = partial(reading.read_model, str(path))
         self.moved(reading, "_MAX_BYTES", size, work, needs=path.stat().st_size)
 
+    def archive(self, limit, size):
+        with zipfile.ZipFile(path := self.folder / "model.zip", "w") as archive:
+            archive.writestr("a", b"1")
+            archive.writestr("b", b"2")
+
+        def work():
+            with sources.listed(str(path)):
+                pass
+
+        self.moved(sources, limit, size, work, needs=2)
+
+    def folder_files(self, size):
+        folder = MODELS / "imported/1"
+        self.moved(sources, "MAX_FILES", size, partial(sources._in_folder, folder), needs=2)
+
 
 # Each row's value in the code, and the ways to reach it. Past the limit, these raise its error.
 REFUSED = {
@@ -545,6 +562,8 @@ REFUSED = {
     "Sensitivities of a model that adapts": (backbones.MOST_SENSITIVITIES, Rig.sensitivities),
     "Width of word vectors": (text_recipe._MAX_WIDTH, Rig.vectors),
     "Bytes of an imported model": (reading._MAX_BYTES, Rig.model_bytes),
+    "Files of a recogniser's folder or archive": (sources.MAX_FILES, Rig.folder_files, lambda r, n: r.archive("MAX_FILES", n)),
+    "Bytes that a recogniser's archive unpacks to": (sources.MAX_UNPACKED_BYTES, lambda r, n: r.archive("MAX_UNPACKED_BYTES", n)),
 }  # fmt: skip
 # These say whether the product did what the page says that it does past the limit.
 HANDLED = {

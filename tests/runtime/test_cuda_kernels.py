@@ -11,29 +11,32 @@ FLOATS = {"float16", "float", "double"}
 INDEX = {"int32", "int64"}
 NUMBERS = FLOATS | INDEX
 ANY = NUMBERS | {"bool"}
-# The kernels that serve opset 18, for the operators and types that we might use. From the section
+# The kernels that serve opsets 13 to 18, for the operators and types that we might use. From the section
 # on CUDA of ONNX Runtime's docs/OperatorKernels.md, at commit 008eeb96a1e2. Look up there any
 # operator that is missing here.
 KERNELS = {
-    **{name: {"T": NUMBERS} for name in ("Add", "Sub", "Mul", "Div", "Max", "Min", "ReduceMax", "ReduceSum")},
-    **{name: {"T": FLOATS} for name in ("ArgMax", "Conv", "Erf", "Gemm", "Log", "LogSoftmax", "MatMul", "Relu", "Sigmoid", "Softmax", "Sum", "Tanh")},
+    **{name: {"T": NUMBERS} for name in ("Abs", "Add", "Sub", "Mul", "Div", "Max", "Min", "Neg", "ReduceMax", "ReduceSum")},
+    **{name: {"T": FLOATS} for name in ("ArgMax", "Conv", "Erf", "Exp", "Gemm", "Log", "LogSoftmax", "MatMul", "ReduceMean", "Relu", "Sigmoid", "Softmax", "Sum", "Tanh")},
     **{name: {"T": ANY} for name in ("Concat", "Expand", "Flatten", "Reshape", "ReverseSequence", "ScatterND", "Split", "Squeeze", "Transpose", "Unsqueeze")},
     **{name: {"T": ANY, "Tind": INDEX} for name in ("Gather", "GatherElements", "ScatterElements", "Slice")},
     **{name: {"T": FLOATS, "T1": {"int32"}} for name in ("GRU", "LSTM", "RNN")},
+    **{name: {"T": NUMBERS, "T1": {"bool"}} for name in ("GreaterOrEqual", "Less", "LessOrEqual")},
     "Cast": {"T1": ANY, "T2": ANY},
     "Clip": {"T": FLOATS | {"int64"}},
+    "Constant": {"T": ANY},  # it becomes an initializer
     "ConstantOfShape": {"T1": {"int64"}, "T2": ANY},
     "CumSum": {"T": NUMBERS, "T2": INDEX},
     "GatherND": {"T": ANY - {"int32"}},
     "Equal": {"T": ANY, "T1": {"bool"}},
     "If": {"B": {"bool"}, "V": ANY},
-    "Identity": {"V": ANY},
+    "Identity": {"T": ANY, "V": ANY},
     "LayerNormalization": {"T": FLOATS, "U": {"float"}},
-    "Less": {"T": NUMBERS, "T1": {"bool"}},
     "Pad": {"T": FLOATS | {"bool"}},
+    "Pow": {"T": NUMBERS, "T1": NUMBERS},
     "Range": {"T": NUMBERS - {"float16"}},
     "Scan": {"V": ANY},
     "Shape": {"T": ANY, "T1": {"int64"}},
+    "Tile": {"T": NUMBERS, "T1": {"int64"}},
     "Where": {"B": {"bool"}, "T": NUMBERS},
     "TopK": {"T": NUMBERS, "I": {"int64"}},
 }  # fmt: skip

@@ -150,7 +150,7 @@ def test_fine_tuning_is_refused(models):
 
 @pytest.mark.parametrize(
     "field, value",
-    [(0, [3]), (0, [3, 99]), (1, 1e300), (2, [3, 99]), (2, [3]), (3, [9, 9]), (3, [1, 10**6]), (4, [2, 2])],
+    [(0, [3]), (0, [3, 99]), (1, 1e300), (2, [3, 99]), (2, [3]), (3, [9, 9]), (3, [1, 10**6]), (4, [2, 2]), (5, [" do", 0, 0])],
 )  # fmt: skip
 def test_a_checkpoint_with_an_impossible_hypothesis_is_refused(models, field, value):
     model, engine = Catalog(Store(models), Device(), LIMITS).get("transducer"), Engine(LIMITS)
@@ -220,3 +220,14 @@ def test_a_stored_model_and_its_checkpoint_still_give_their_output(name):
     engine.close(stream)
     run_until_idle(engine, call, results)
     assert [one.text for one in results[0]] == ["DO REMI 好"]
+
+
+def test_work_counts_the_window_that_a_last_sample_completes_and_a_flush_its_silence(sherpa_store):
+    name = "zipformer-tiny"  # its first window needs 10 steps, and gives 8
+    model, engine = Catalog(Store(sherpa_store(name)), Device(), LIMITS).get(name), Engine(LIMITS)
+    stream = engine.open(call := engine.start_call(), 0, model, StreamConfig(True, audio=FORMAT))
+    engine.feed(stream, bytes(10 * 1280 - 2))
+    run_until_idle(engine, call, [[]])
+    step_work = model.pipeline._model.step_work
+    assert sum(model.pipeline.estimate_work(stream.codec_state, [bytes(2)], 1)) >= 8 * step_work
+    assert sum(model.pipeline.estimate_work(stream.codec_state, [FLUSH], 1)) >= 24 * step_work

@@ -27,7 +27,7 @@ _Score = Annotated[float, Field(ge=-1e12, le=1e6)]
 class Boost(NamedTuple):
     """What phrase boosting adds to a hypothesis's log probability."""
 
-    match: Annotated[str, Field(max_length=4096)]  # the start of a phrase that it ends with
+    match: str  # the start of a phrase that it ends with
     earned: _Score = 0.0  # for its complete phrases
     provisional: _Score = 0.0  # for `match`; withdrawn unless the phrase is completed
 

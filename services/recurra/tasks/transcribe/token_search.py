@@ -89,6 +89,10 @@ class TokenDecoder:
             return []
         return [build_utterance(n_best, clock, step, self._alternatives, forced=forced)]
 
+    def could_match(self, match: str) -> bool:
+        """Return whether a hypothesis could hold `match`: nothing, or the start of a phrase."""
+        return match in ("", " ") or bool(self._phrases and self._phrases.provisional(match))
+
     def _boosted(self, boost: Boost, token: int) -> Boost:
         match, earned, provisional = self._follow(boost.match, token)
         return Boost(match, boost.earned + earned, provisional)
@@ -158,6 +162,7 @@ class TokenSearch(Search[TokenDecoder]):
         for one in beam:
             if not (
                 len(beam) <= decoder.options.width
+                and decoder.could_match(one.boost.match)
                 and len(one.context) == len(start)
                 and all(label in self._labels or label in start[:-1] for label in one.context)
                 and all(token in self._labels for token in one.tokens)
