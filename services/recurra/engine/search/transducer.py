@@ -36,7 +36,7 @@ class Scorer(ABC):
 
     def changes(self, labels: Array, previous: Array | None) -> Array:
         """Return the rows for which `follow` may do anything, given the labels one step before."""
-        return (labels != self.blank).nonzero()[0]
+        return np.flatnonzero(labels != self.blank)
 
 
 class Ctc(Scorer):

@@ -9,6 +9,7 @@ and they run side by side.
 """
 
 from collections import defaultdict
+from collections.abc import Callable
 from functools import lru_cache, partial
 from typing import Annotated, Any, NamedTuple
 
@@ -16,6 +17,7 @@ import numpy as np
 from pydantic import ConfigDict, Field, TypeAdapter
 
 from recurra.api.config import StreamConfig
+from recurra.api.decoding import Decoding
 from recurra.audio import codec, fbank, imported
 from recurra.audio.framing import Framing, Position, Segment
 from recurra.audio.resample import taps_to_build
@@ -88,7 +90,7 @@ class Recogniser(Pipeline[CodecState]):
         self.state_size = self._model.state_size
         self._flush_work = (2 + self._model.flush_steps) * self._model.step_work
         self._framing = lru_cache(64)(partial(Framing, model_hop=self._hop))
-        self._decoder = lru_cache(16)(self._search.decoder)
+        self._decoder: Callable[[Decoding], Decoder] = lru_cache(16)(self._search.decoder)
 
     def begin(self, config: StreamConfig) -> CodecState:
         assert config.audio is not None
