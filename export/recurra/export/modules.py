@@ -22,9 +22,12 @@ from torch.utils._pytree import (
 )
 
 from recurra.core.errors import BadInput, RecurraError, TrainingFailed
-from recurra.export.example import Axes, as_time_loop, find_axes, loops_over_time, resized
+from recurra.export.example import Axes, TimeLoop, as_time_loop, find_axes, loops_over_time, resized
 from recurra.export.from_torch import export_graph
+from recurra.export.outside.batching import FrozenBatch, free_batch
 from recurra.export.outside.importing import INT8_MAX_ERROR, import_model
+from recurra.export.outside.reading import relaxed
+from recurra.export.outside.running import STREAMS
 from recurra.export.spec import GraphSpec
 from recurra.export.time_loop import scanned
 from recurra.export.verify import verify
@@ -138,12 +141,18 @@ def _export(
         if not loops:
             with suppress(Exception):  # the forms below are verified too
                 return exported(**sizes)
-        with torch.no_grad():
-            loop = as_time_loop(flat, leaves, found, state_count, time)
-        if loop:
+        # Some modules, such as transformers' RWKV, take a single step only with a batch of 1.
+        for fixed in [sizes] if sizes else [sizes, {"batch": 1}]:
+            with torch.no_grad():
+                loop = as_time_loop(flat, resized(leaves, found, **fixed), found, state_count, time)
+            if loop is None:
+                continue
             with suppress(Exception):
-                model = scanned(exported(time=1, **sizes), time_axes, state_count, loop.output_axes)
-                verify(spec(**sizes), model, _LOOP_SHAPES)
+                step = exported(time=1, **fixed)
+                if fixed != sizes:
+                    step = _with_free_batch(step, spec(time=1, **fixed), axes, loop)
+                model = scanned(step, time_axes, state_count, loop.output_axes)
+                verify(spec(**fixed), model, _LOOP_SHAPES)
                 return model
         _report(
             f"every chunk must have the example's length of {time}: the module cannot be exported "
@@ -159,6 +168,32 @@ def _export(
     except Exception as error:
         cause = str(error.__cause__ or error).strip().partition("\n")[0]
         raise TrainingFailed(f"the module cannot be exported: {cause}") from error
+
+
+def _with_free_batch(
+    step: onnx.ModelProto, spec: GraphSpec, axes: dict[str, dict[int, str]], loop: TimeLoop
+) -> onnx.ModelProto:
+    """Free a step graph's batch axis if that can be done, since import does not look in a Scan."""
+    batch_axes = {name: _axis(free, "batch") for name, free in axes.items()}
+    count = len(loop.output_axes)
+    for output, time_axis in zip(step.graph.output, loop.output_axes, strict=False):
+        sizes = enumerate(dim.dim_value for dim in output.type.tensor_type.shape.dim)
+        batch_axes[output.name] = next((at for at, n in sizes if n == 1 and at != time_axis), None)
+    for made, given in zip(reversed(spec.outputs[count:]), reversed(axes), strict=False):
+        batch_axes[made] = batch_axes[given]
+    streams = [
+        {name: value.numpy() for name, value in zip(axes, spec.sample(1, 1), strict=True)}
+        for _ in range(STREAMS)
+    ]
+    try:
+        freed = free_batch(relaxed(step), streams, batch_axes, fixed_shapes=True)
+    except FrozenBatch as error:
+        _report(f"a step cannot take a batch: {error}")
+        return step
+    for side in "input", "output":  # import needs the sizes that the step declared
+        freed.graph.ClearField(side)
+        getattr(freed.graph, side).extend(getattr(step.graph, side))
+    return freed
 
 
 def _axis(free: Mapping[int, str], kind: str) -> int | None:
