@@ -199,3 +199,19 @@ def test_int8_that_drifts_over_a_long_stream_is_refused():
     said, sample = [], {"x": np.float32([np.arange(64) > 0] * 2)}
     bundle = import_model(model, Hints(state={"h": "hn"}), said.append, sample)
     assert not bundle.manifest.int8 and "int8 errs by" in said[0]
+
+
+class Counting(nn.Module):
+    """A cell with no time axis, whose state has a counter with no batch axis."""
+
+    def forward(self, x, state):
+        total, count = state[0] + x, state[1] + 1
+        return total / count, (total, count)
+
+
+def test_a_cell_with_a_shared_counter_is_served_unbatched(tmp_path, capsys):
+    example = torch.randn(2, 3), (torch.zeros(2, 3), torch.zeros((), dtype=torch.int64))
+    publish(Counting(), example, "m", models=tmp_path)
+    assert "unbatched: an input has no batch axis" in capsys.readouterr().err
+    means = streamed(Local(tmp_path), "x", np.float32([[2, 4, 6], [0, 0, 0]]))
+    assert [one.tolist() for one in means] == [[2, 4, 6], [1, 2, 3]]
