@@ -7,12 +7,15 @@ import pytest
 from onnx import numpy_helper
 from onnxruntime.quantization import quantize_dynamic
 
+from recurra.audio import imported
+from recurra.audio.imported import ImportedModel
 from recurra.core.errors import DamagedModel
 from recurra.runtime.device import Device
 from recurra.runtime.loader import has_int8
 from recurra.runtime.optimize.editable import graphs
 from recurra.runtime.optimize.passes import PASSES, apply, calibrate, choose_passes, usable
 from recurra.runtime.session import Graph
+from recurra.store.store import Store
 
 
 def model_of(shape, body, opset=13, **weights):
@@ -263,3 +266,14 @@ def test_no_int8_pass_is_chosen_for_a_graph_with_no_large_product():
 def test_an_unknown_pass_is_refused():
     with pytest.raises(DamagedModel, match=r"'from_the_future'.*upgrade Recurra"):
         usable(["from_the_future"])
+
+
+def test_the_passes_that_make_a_zipformer_fast_match_its_makers_export(sherpa_store):
+    stored = Store(sherpa_store("zipformer2-tiny")).read("zipformer2-tiny", 1)
+    names = ImportedModel.model_validate_json(stored.files[imported.FILE]).passes["encoder"]
+    assert {*names} >= {
+        *("fold_constants", "rolling_caches", "strided_attention", "softplus", "fold_affine"),
+        *("depthwise_as_2d", "unit_transposes", "front_end_by_stream"),
+    }
+    faster = apply(onnx.load_from_string(stored.files["encoder.onnx"]), names)
+    assert "Log" not in operators(faster)
