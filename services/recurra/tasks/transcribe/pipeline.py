@@ -90,7 +90,8 @@ class Recogniser(Pipeline[CodecState]):
         self.state_size = self._model.state_size
         self._flush_work = (2 + self._model.flush_steps) * self._model.step_work
         self._framing = lru_cache(64)(partial(Framing, model_hop=self._hop))
-        self._decoder: Callable[[Decoding], Decoder] = lru_cache(16)(self._search.decoder)
+        make_decoder: Callable[[Decoding], Decoder] = self._search.decoder
+        self._decoder = lru_cache(16)(make_decoder)
 
     def begin(self, config: StreamConfig) -> CodecState:
         assert config.audio is not None
