@@ -10,6 +10,7 @@ from benchmarks import (
     default_exports,
     footprint,
     imported,
+    messages,
     paths,
     recognisers,
     report,
@@ -27,6 +28,7 @@ from benchmarks.processes import CLIENT_CORE, pin
 
 PARTS = {
     "streams": streams.run,
+    "messages": messages.run,
     "checkpoints": checkpoints.run,
     "accuracy": lambda options: {"EWT test, UPOS": tagging.accuracy(options)},
     "spacy": lambda options: {"Raw text, words a second": tagging.speed(options)},
