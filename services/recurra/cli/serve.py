@@ -34,7 +34,7 @@ def command(
     ] = Limits.idle_timeout_s,
     max_call_age_s: Annotated[
         float,
-        typer.Option(min=0.1, help="Ask a resumable call to reconnect after this many seconds."),
+        typer.Option(min=0.1, help="Ask a client to reconnect after this many seconds."),
     ] = Limits.max_call_age_s,
     poll_s: Annotated[
         float, typer.Option(min=0.05, help="Seconds between checks for new model versions.")

@@ -3,6 +3,8 @@
 from dataclasses import dataclass
 
 MAX_MESSAGE_BYTES = 4 * 1024 * 1024
+# What a client may send on a gRPC call before the server reads it, and so in one round trip.
+RECEIVE_WINDOW_BYTES = 2 * 1024 * 1024
 MAX_PREDICT_INPUTS = 1024
 MAX_MESSAGE_ENTRIES = 16_384  # the opens and chunks of one Multiplex message
 MAX_WORD_CHARS = 1024
@@ -55,7 +57,7 @@ class Limits:
     max_predict_inputs: int = 16_384
     max_calls: int = 10_000
     idle_timeout_s: float = 600.0
-    max_call_age_s: float = 600.0  # of one whose streams can all resume
+    max_call_age_s: float = 600.0  # of a connection, and of a call whose streams can all resume
 
     @property
     def arena_rows(self) -> int:

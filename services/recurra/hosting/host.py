@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import math
 import signal
 from collections.abc import Callable, Coroutine, Sequence
 from typing import Any
@@ -10,12 +11,13 @@ import grpc
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
 
-from recurra.core.limits import MAX_MESSAGE_BYTES
+from recurra.core.limits import MAX_MESSAGE_BYTES, RECEIVE_WINDOW_BYTES
 from recurra.hosting.access import Access
 from recurra.hosting.handlers import Handlers
 
 _log = logging.getLogger(__name__)
 _GRACE_S = 8.0  # Docker kills a container 10 s after it asks it to stop
+_NEVER_MS = 2**31 - 1  # gRPC reads this as no limit
 
 
 async def host(
@@ -27,11 +29,15 @@ async def host(
     chores: Sequence[Callable[[], Coroutine[Any, Any, None]]],
     on_ready: Callable[[], None],
     on_stop: Callable[[], None],
+    max_connection_age_s: float = math.inf,
 ) -> None:
     """Serve `services` on `address`, which `port.claim` holds, and shut down gracefully.
 
     `chores` are background tasks that run as long as the server does; one that fails stops it.
     Health and reflection describe only the first service.
+
+    After `max_connection_age_s`, a client is told to make its next calls on a new connection, which
+    a load balancer may give to another replica. Its open calls go on for as long as they like.
     """
     main_service = services[0].service
     server = grpc.aio.server(
@@ -43,8 +49,10 @@ async def host(
             ("grpc.http2.max_ping_strikes", 0),
             ("grpc.http2.max_pings_without_data", 0),
             ("grpc.keepalive_time_ms", 60_000),
-            # Left on, the probe grows each call's receive buffer without a useful bound.
+            ("grpc.max_connection_age_ms", math.ceil(min(1000 * max_connection_age_s, _NEVER_MS))),
+            # The flow-control window is fixed, since the probe grows it without a useful bound.
             ("grpc.http2.bdp_probe", 0),
+            ("grpc.http2.lookahead_bytes", RECEIVE_WINDOW_BYTES),
             # The engine does admission control. gRPC would cancel a burst of over 1,000 calls.
             ("grpc.server.max_pending_requests", max_calls + 1000),
             ("grpc.server.max_pending_requests_hard_limit", max_calls + 3000),

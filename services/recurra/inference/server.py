@@ -75,6 +75,7 @@ async def _serve(
         chores=[driver.expire_forever, driver.housekeep_forever, follow_store],
         on_ready=on_ready,
         on_stop=driver.drain,
+        max_connection_age_s=settings.limits.max_call_age_s,
     )
 
 

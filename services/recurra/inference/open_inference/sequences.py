@@ -104,6 +104,11 @@ class InferHandler(CallHandler):
     def busy(self) -> bool:
         return bool(self._by_stream or self._stateless)
 
+    def expire(self, now: float, timeout_s: float) -> None:
+        """End an idle call only if calls are scarce, since `tritonclient` never reopens one."""
+        if self.busy or 2 * len(self.engine.calls) > self.engine.limits.max_calls:
+            super().expire(now, timeout_s)
+
     async def take(self, request: pb.InferRequest) -> None:
         if not (number := sequence_id(request)):
             await self._stateless_slots.acquire()
