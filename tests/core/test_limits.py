@@ -25,6 +25,7 @@ import pytest
 
 from fixtures.bare_stream import OPENED, BareStream
 from fixtures.environment import ROOT
+from fixtures.http import fetch
 from fixtures.processes import Server, eventually
 from fixtures.running_total import RunningTotal
 from fixtures.text import column_text
@@ -84,6 +85,7 @@ from recurra.training.plan import CHECKPOINT_FILE
 from recurra.training.service import queue, runner, runs, uploads
 from recurra.v1 import inference_pb2 as pb
 from recurra.v1.inference_pb2_grpc import InferenceStub
+from recurra.web.bodies import read_pieces
 from recurra.wire.status import error_of, status_of
 from recurra.wire.tensors import checked
 
@@ -130,8 +132,9 @@ class Peer:
 class Rig:
     """Each method takes a size, and drives the product with that much."""
 
-    def __init__(self, address, trainer, folder):
-        self.address, self.trainer, self.folder = address, trainer, folder
+    def __init__(self, server, trainer, folder):
+        self.address, self.http_url = server.address, server.http_url
+        self.trainer, self.folder = trainer, folder
         self.local, self.starters = Local(MODELS), Local(ROOT / "models")
         self.catalog = Catalog(Store(MODELS), Device(), Limits())
         self.tagger = self.catalog.get("tag-step")
@@ -345,6 +348,17 @@ class Rig:
         chunk = {"specs": [{"name": "row", "dtype": "int64"}, x], "data": bytes(size)}
         self.ask("Predict", pb.PredictRequest(model="imported", inputs=[{"tensors": chunk}]))
 
+    # HTTP.
+
+    def post(self, name, body, content_type):
+        answer = fetch(f"{self.http_url}/v1/models/{name}/predict", body, content_type)
+        if error := answer.json.get("error"):
+            raise getattr(errors, error["code"])(error["message"])
+
+    def read_body(self, size):
+        pieces = [b"", bytes(size)]
+        asyncio.run(read_pieces(lambda: asyncio.sleep(0.01, pieces.pop()), size))
+
     # Models.
 
     def with_(self, name, **decoding):
@@ -509,6 +523,10 @@ REFUSED = {
     "`Predict` inputs in progress": (option(serve, "max_predict_inputs"), Rig.predict_inputs),
     "Seconds that a stream, or a call with none, is quiet": (option(serve, "idle_timeout_s"), Rig.quiet_stream, Rig.quiet_call),
     "Seconds that a resumable call lasts": (option(serve, "max_call_age_s"), Rig.old_call),
+    "Bytes of a body, once it is decompressed": (limits.MAX_MESSAGE_BYTES, lambda r, n: r.post("tag-step", b'{"text": "a"}'.ljust(n), "application/json")),
+    "Bytes of a body for a model of audio or images": (limits.MAX_MEDIA_BODY_BYTES, lambda r, n: r.post("caption", png(8).ljust(n), "image/png")),
+    "Bytes of all the bodies over 64 KiB that one worker holds": (limits.MAX_HELD_BODY_BYTES, lambda r, n: r.lowered(limits, "MAX_HELD_BODY_BYTES", n, r.read_body, to=100_000)),
+    "Seconds that a body pauses": (limits.BODY_TIMEOUT_S, lambda r, n: r.moved(limits, "BODY_TIMEOUT_S", n, lambda: r.read_body(1), needs=1)),
     "Bytes of a request": (limits.MAX_MESSAGE_BYTES, Rig.request_bytes),
     "Inputs of one `Predict`": (limits.MAX_PREDICT_INPUTS, lambda r, n: r.ask("Predict", pb.PredictRequest(model="tag-step", inputs=[{"text": "a"}] * n))),
     "Opens and chunks of one `Multiplex` message": (limits.MAX_MESSAGE_ENTRIES, Rig.entries),
@@ -594,10 +612,10 @@ def rig(tmp_path_factory):
     (folder / "train.txt").write_text(column_text(20))
     options = "--state", folder / "state", "--data", folder, "--max-upload-gb", UPLOAD_BYTES / 1e9
     with (
-        Server(MODELS) as server,
+        Server(MODELS, http=True) as server,
         Server(folder / "models", *options, service="trainer") as training,
     ):
-        yield Rig(server.address, training, folder)
+        yield Rig(server, training, folder)
 
 
 def test_every_row_has_the_codes_value_and_a_case_that_drives_it():

@@ -1,5 +1,6 @@
 """`recurra serve`: runs the inference service."""
 
+from contextlib import nullcontext
 from typing import Annotated
 
 import typer
@@ -11,6 +12,19 @@ from recurra.core.limits import DEFAULT_ADDRESS, Limits
 
 def command(
     listen: options.Listen = DEFAULT_ADDRESS,
+    http: Annotated[
+        str | None, options.option("HOST:PORT", "Also serve HTTP and WebSockets here.")
+    ] = None,
+    origins: Annotated[
+        list[str] | None,
+        options.repeatable("--allow-origin", "ORIGIN", "Let this site's pages call the HTTP API."),
+    ] = None,
+    hosts: Annotated[
+        list[str] | None,
+        options.repeatable(
+            "--allow-host", "NAME", "Answer HTTP requests for this host name, and for localhost."
+        ),
+    ] = None,
     store: options.Models = options.DEFAULT_STORE,
     device: options.Device = "auto",
     workers: Annotated[
@@ -27,7 +41,7 @@ def command(
         int, typer.Option(min=1, help="The most Predict inputs in progress for each worker.")
     ] = Limits.max_predict_inputs,
     max_calls: Annotated[
-        int, typer.Option(min=1, help="The most open gRPC calls for each worker.")
+        int, typer.Option(min=1, help="The most open calls and HTTP requests for each worker.")
     ] = Limits.max_calls,
     idle_timeout_s: Annotated[
         float, typer.Option(min=0.1, help="End a stream that is idle for this many seconds.")
@@ -49,9 +63,9 @@ def command(
     tls_key: options.TlsKey = None,
     allow_anyone: options.AllowAnyone = False,
 ) -> None:
-    """Serve every model of the store over gRPC. Prints the address once it is ready.
+    """Serve every model of the store over gRPC, and with --http over HTTP too.
 
-    RECURRA_INFERENCE_TOKEN sets the token that callers need.
+    Prints the address once it is ready. RECURRA_INFERENCE_TOKEN sets the token that callers need.
     """
     from recurra.hosting import port
     from recurra.hosting.access import Access
@@ -64,8 +78,24 @@ def command(
 
     if not Store(store).backend.exists():
         raise BadInput(f"the store {store} does not exist; name one with --models")
+    if (origins or hosts) and not http:
+        raise BadInput("--allow-origin and --allow-host need --http")
     start_logging()
-    with port.claim(listen) as address:
+    with port.claim(listen) as address, port.claim(http) if http else nullcontext() as http_address:
+        access = Access.for_service(INFERENCE_TOKEN, address, allow_anyone, tls_cert, tls_key)
+        http_settings = None
+        if http_address:
+            from recurra.web.origins import OriginPolicy
+
+            access.check_exposure(INFERENCE_TOKEN, http_address, allow_anyone)
+            policy = OriginPolicy.for_address(http_address, hosts or (), origins or ())
+            http_settings = server.HttpSettings(http_address, policy)
+
+        def announce() -> None:
+            options.announcer(address)()
+            if http_address:
+                print(f"http listening on {http_address}", flush=True)
+
         settings = server.Settings(
             store,
             address,
@@ -78,12 +108,13 @@ def command(
                 max_call_age_s=max_call_age_s,
             ),
             int8=not float_only,
-            access=Access.for_service(INFERENCE_TOKEN, address, allow_anyone, tls_cert, tls_key),
+            access=access,
             metrics=metrics,
             poll_s=poll_s,
             unload_after_s=unload_after_s,
+            http=http_settings,
         )
         if workers == 1:
-            server.run(settings, options.announcer(address))
+            server.run(settings, announce)
         else:
-            supervise(settings, workers, options.announcer(address))
+            supervise(settings, workers, announce)

@@ -5,6 +5,9 @@ from dataclasses import dataclass
 MAX_MESSAGE_BYTES = 4 * 1024 * 1024
 # What a client may send on a gRPC call before the server reads it, and so in one round trip.
 RECEIVE_WINDOW_BYTES = 2 * 1024 * 1024
+MAX_MEDIA_BODY_BYTES = 32 * 1024 * 1024  # of an HTTP request to a model of audio or images
+MAX_HELD_BODY_BYTES = 512 * 1024 * 1024  # of all the large HTTP bodies that one worker holds
+BODY_TIMEOUT_S = 60.0  # the longest pause within an HTTP request's body
 MAX_PREDICT_INPUTS = 1024
 MAX_MESSAGE_ENTRIES = 16_384  # the opens and chunks of one Multiplex message
 MAX_WORD_CHARS = 1024

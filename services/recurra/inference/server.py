@@ -9,6 +9,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
+from typing import TYPE_CHECKING
 
 import uvloop
 
@@ -23,7 +24,18 @@ from recurra.inference.open_inference import service as open_service
 from recurra.runtime.device import Device
 from recurra.store.store import Store
 
+if TYPE_CHECKING:
+    from recurra.web.origins import OriginPolicy
+
 _log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class HttpSettings:
+    """Where a server listens for HTTP, and which web pages may call it."""
+
+    address: str  # held by `port.claim`
+    origins: "OriginPolicy"
 
 
 @dataclass(frozen=True)
@@ -39,6 +51,7 @@ class Settings:
     metrics: str | None = None  # the metrics address; worker N adds N to its port
     poll_s: float = 2.0
     unload_after_s: float = 60.0
+    http: HttpSettings | None = None
 
 
 def run(settings: Settings, on_ready: Callable[[], None], worker: int = 0) -> None:
@@ -66,6 +79,18 @@ async def _serve(
         from recurra.inference.metrics import InferenceMetrics
 
         driver.engine.observer = metrics = InferenceMetrics(settings.metrics, worker, driver)
+    listener = None
+    if settings.http:
+        from recurra.inference.http.listener import Listener
+
+        listener = Listener(driver, settings.access, settings.http.origins, metrics)
+        await listener.start(settings.http.address)
+
+    def drain() -> None:
+        driver.drain()
+        if listener:
+            listener.stop()
+
     follow_store = partial(_follow_store, catalog, settings)
     await host(
         [side.handlers(driver, settings.access, metrics) for side in (service, open_service)],
@@ -74,9 +99,11 @@ async def _serve(
         max_calls=settings.limits.max_calls,
         chores=[driver.expire_forever, driver.housekeep_forever, follow_store],
         on_ready=on_ready,
-        on_stop=driver.drain,
         max_connection_age_s=settings.limits.max_call_age_s,
+        on_stop=drain,
     )
+    if listener:
+        await listener.stop()
 
 
 def _refresh(catalog: Catalog, settings: Settings) -> None:

@@ -1,18 +1,15 @@
 """The handlers of `recurra.v1.Inference`."""
 
-import asyncio
 from functools import partial
 from typing import TYPE_CHECKING
 
 from recurra.core.errors import RecurraError
-from recurra.engine.predict import make_ready
 from recurra.hosting.access import Access
 from recurra.hosting.handlers import Handlers
+from recurra.inference.backend import EngineBackend
 from recurra.inference.driver import Driver
 from recurra.inference.multiplex import MultiplexHandler
 from recurra.inference.single import SeriesHandler, SpeechHandler, TextHandler
-from recurra.store.listing import list_versions
-from recurra.tasks.describe import with_kinds
 from recurra.v1 import inference_pb2 as pb
 from recurra.wire.messages import read_decoding, read_input, write_info
 from recurra.wire.results import write_result
@@ -31,10 +28,7 @@ async def _predict(driver: Driver, request: pb.PredictRequest) -> pb.PredictResp
             inputs.append(read_input(message))
         except RecurraError as error:
             raise error.of_input(index) from None
-    # Reading a thousand recordings' headers would hold up every stream.
-    slow = model.pipeline.takes_audio and len(inputs) > 1
-    ready = await asyncio.to_thread(make_ready, inputs) if slow else make_ready(inputs)
-    results = await driver.predict(model, ready, read_decoding(request))
+    results = await EngineBackend(driver).run(model, inputs, read_decoding(request))
     response = pb.PredictResponse(model=model.info.reference)
     for result in results:
         write_result(result, response.results.add(), model.pipeline.marks_spans)
@@ -42,12 +36,7 @@ async def _predict(driver: Driver, request: pb.PredictRequest) -> pb.PredictResp
 
 
 async def _list_models(driver: Driver, request: pb.ListModelsRequest) -> pb.ListModelsResponse:
-    models = await asyncio.to_thread(driver.catalog.list)
-    if request.every_version:
-        served = {info.reference for info in models}
-        stored = await asyncio.to_thread(list, list_versions(driver.catalog.store))
-        models += [info for info, _ in stored if info.reference not in served]
-    models = await asyncio.to_thread(list, map(with_kinds, models))  # it may import tasks
+    models = await EngineBackend(driver).models(every_version=request.every_version)
     return pb.ListModelsResponse(models=map(write_info, models))
 
 

@@ -20,6 +20,17 @@ Line = tuple[int, str]  # a line's number, from 1, and its text
 _confined_to: Path | None = None
 
 
+class InMemory(str):
+    """A source that is already in memory, and is never unpacked. The string names it in errors."""
+
+    data: bytes
+
+    def __new__(cls, name: str, data: bytes) -> "InMemory":
+        source = super().__new__(cls, name)
+        source.data = data
+        return source
+
+
 def confine(root: Path) -> None:
     """Make `root` the working folder, and let this process read no user file outside it."""
     global _confined_to
@@ -66,6 +77,9 @@ def locate(path: str, manifest: str, *folders: str) -> str:
 @contextmanager
 def open_bytes(source: str) -> Iterator[BinaryIO]:
     """Open `source`. A failure to open or read it is raised as `BadInput`."""
+    if isinstance(source, InMemory):
+        yield io.BytesIO(source.data)
+        return
     located = confined(source)
     if located == "-":
         # Unbuffered, so a read returns what has arrived, and a waiting reader holds no lock.

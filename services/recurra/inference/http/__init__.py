@@ -1,0 +1,1 @@
+"""The inference service over HTTP, on the same engine as its gRPC calls."""
