@@ -72,7 +72,7 @@ def test_both_systems_transcribe_an4_alike(sherpa_folder, sherpa_store):
     greedy, beam, boosted, int8 = (row for side, row in rows.items() if side.startswith("Recurra"))
     assert transcripts["Recurra, greedy"] == reference
     assert greedy["wer"] < 50
-    assert beam["wer"] < 1.25 * greedy["wer"]  # a weak model's likeliest text can lack words
+    assert beam["wer"] <= greedy["wer"]
     assert boosted["phrases right"] > beam["phrases right"]
     assert served.model(AN4_MODEL).precision.startswith("int8")
     assert int8["wer"] <= greedy["wer"] + 1

@@ -8,7 +8,7 @@ endpoint keeps the encoder's state and the search's context.
 import math
 from functools import lru_cache
 from itertools import accumulate, pairwise
-from typing import Annotated
+from typing import Annotated, NamedTuple
 
 import numpy as np
 from pydantic import ConfigDict, Field, TypeAdapter
@@ -19,7 +19,14 @@ from recurra.audio.framing import Segment
 from recurra.audio.imported import ImportedModel
 from recurra.audio.lexicon import Phrases
 from recurra.audio.tokens import Tokens
-from recurra.audio.utterances import Clock, Transcript, build_utterance, is_too_long, text_of
+from recurra.audio.utterances import (
+    Clock,
+    Transcript,
+    WordHypothesis,
+    build_utterance,
+    is_too_long,
+    text_of,
+)
 from recurra.core.errors import BadInput
 from recurra.core.limits import MAX_BEAM
 from recurra.engine.search.synchronous import (
@@ -49,6 +56,15 @@ _BEAM: TypeAdapter[Beam] = TypeAdapter(
 )
 
 
+class _Candidate(NamedTuple):
+    """The hypotheses of a finished beam that spell one text."""
+
+    words: tuple[WordHypothesis, ...]
+    log_prob: float
+    boost: float
+    length: int  # its tokens, with the context that it started from
+
+
 class TokenDecoder:
     """One set of options, and the results of a beam under them."""
 
@@ -71,20 +87,23 @@ class TokenDecoder:
     def final_results(self, beam: Beam, clock: Clock, step: int, forced: bool) -> list[Utterance]:
         """End the utterance by `step`, and return its final result unless it has no words.
 
-        Boosting affects the order of its alternatives, but not their probabilities.
+        Hypotheses are ranked by log probability a token, as in sherpa-onnx, since the total favours
+        those that drop words. That and boosting affect the order of the alternatives, but not their
+        probabilities.
         """
-        found: dict[str, tuple[Transcript, float, float]] = {}
+        found: dict[str, _Candidate] = {}
         for one in beam:
             words = self._tokens.words(one.tokens, one.steps, one.probabilities)
-            log_prob, boost = one.log_prob, one.boost.earned
+            if same := found.get(text := text_of(words)):
+                total = float(np.logaddexp(same.log_prob, one.log_prob))
+                found[text] = same._replace(log_prob=total)
+                continue
+            boost = one.boost.earned
             if self._phrases:
                 boost += self._phrases.follow(one.boost.match, "")[1]
-            if same := found.get(text := text_of(words)):
-                (words, _), earlier, boost = same
-                log_prob = float(np.logaddexp(earlier, log_prob))
-            found[text] = Transcript(words, math.exp(min(log_prob, 0.0))), log_prob, boost
-        ranked = sorted(found.values(), key=lambda entry: -entry[1] - entry[2])
-        n_best = [transcript for transcript, _, _ in ranked]
+            found[text] = _Candidate(words, one.log_prob, boost, len(one.tokens) + len(one.context))
+        ranked = sorted(found.values(), key=lambda one: -(one.log_prob + one.boost) / one.length)
+        n_best = [Transcript(one.words, math.exp(min(one.log_prob, 0.0))) for one in ranked]
         if not n_best[0].words:
             return []
         return [build_utterance(n_best, clock, step, self._alternatives, forced=forced)]
