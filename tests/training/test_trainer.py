@@ -11,6 +11,7 @@ import subprocess
 import sys
 import time
 from contextlib import closing
+from operator import attrgetter
 
 import grpc
 import pytest
@@ -444,6 +445,15 @@ def test_a_released_queue_opens_whole_and_a_newer_one_is_refused(tmp_path):
             assert (queue.messages(1, 0), queue.plan(2).recipe) == (["epoch 1"], {"epochs": 2})
             queue.add_point(2, "loss", 0.5, 3)
             assert queue.points(1) == [("score", 1, 90)]
+            queue.move(2, JobState.RUNNING)
+            queue.note_epoch(2, 1, 2)
+            queue.note_score(2, "f1", 80.0)
+            queue.note_progress(2, 0.5, 3, remaining_s=7.0)
+            queue.note_epoch(2, 2, 2)
+            shown = attrgetter("epoch", "epochs", "remaining_s", "metric", "score")
+            assert list(map(shown, queue.latest())) == [(0, 0, 0, "", 0), (2, 2, 7, "f1", 80)]
+            queue.move(2, JobState.CANCELLED)
+            assert queue.get(2).remaining_s == 0
         database.execute(f"PRAGMA user_version = {FORMAT + 1}")
     with pytest.raises(errors.SetupError, match="upgrade Recurra"):
         Queue(path)

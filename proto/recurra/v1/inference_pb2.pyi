@@ -1793,6 +1793,9 @@ class ModelInfo(_message.Message):
     INPUT_KIND_FIELD_NUMBER: _builtins.int
     RESULT_KIND_FIELD_NUMBER: _builtins.int
     TENSOR_INPUTS_FIELD_NUMBER: _builtins.int
+    METRIC_FIELD_NUMBER: _builtins.int
+    DESCRIPTION_FIELD_NUMBER: _builtins.int
+    USAGE_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     version: _builtins.int
     task: _builtins.str
@@ -1809,6 +1812,10 @@ class ModelInfo(_message.Message):
     """text, prompt (text to continue), document (text that a flush ends), audio, image or tensors."""
     result_kind: _builtins.str
     """The field of `Result` that it fills: tokens, passages, utterances, verdicts or tensors."""
+    metric: _builtins.str
+    """The key of `scores` that the model is judged by."""
+    description: _builtins.str
+    """What the model's author says of it, such as its language and what it gets wrong."""
     @_builtins.property
     def scores(self) -> _containers.ScalarMap[_builtins.str, _builtins.float]:
         """On the dev set, as served."""
@@ -1819,6 +1826,8 @@ class ModelInfo(_message.Message):
     def tensor_inputs(self) -> _containers.RepeatedCompositeFieldContainer[Global___TensorInput]:
         """For a model that takes tensors."""
 
+    @_builtins.property
+    def usage(self) -> Global___Usage: ...
     def __init__(
         self,
         *,
@@ -1836,14 +1845,65 @@ class ModelInfo(_message.Message):
         input_kind: _builtins.str = ...,
         result_kind: _builtins.str = ...,
         tensor_inputs: _abc.Iterable[Global___TensorInput] | None = ...,
+        metric: _builtins.str = ...,
+        description: _builtins.str = ...,
+        usage: Global___Usage | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["usage", b"usage"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["credit", b"credit", "device", b"device", "input_kind", b"input_kind", "labels", b"labels", "license", b"license", "name", b"name", "precision", b"precision", "problem", b"problem", "recipe_json", b"recipe_json", "result_kind", b"result_kind", "scores", b"scores", "task", b"task", "tensor_inputs", b"tensor_inputs", "version", b"version"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["credit", b"credit", "description", b"description", "device", b"device", "input_kind", b"input_kind", "labels", b"labels", "license", b"license", "metric", b"metric", "name", b"name", "precision", b"precision", "problem", b"problem", "recipe_json", b"recipe_json", "result_kind", b"result_kind", "scores", b"scores", "task", b"task", "tensor_inputs", b"tensor_inputs", "usage", b"usage", "version", b"version"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___ModelInfo: _TypeAlias = ModelInfo  # noqa: Y015
+
+@_typing.final
+class Usage(_message.Message):
+    """What a front end needs to present a model of any task."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    SUMMARY_FIELD_NUMBER: _builtins.int
+    LIMITS_FIELD_NUMBER: _builtins.int
+    EXAMPLE_FIELD_NUMBER: _builtins.int
+    COLUMNS_FIELD_NUMBER: _builtins.int
+    TARGETS_FIELD_NUMBER: _builtins.int
+    COVERAGE_FIELD_NUMBER: _builtins.int
+    summary: _builtins.str
+    """What the model does, in a sentence."""
+    example: _builtins.str
+    """An input that it takes: text, JSON, or CSV if it has `columns`. Empty for audio and images."""
+    coverage: _builtins.float
+    """The probability that a forecast's interval is meant to have."""
+    @_builtins.property
+    def limits(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """What it cannot do or take, a sentence each."""
+
+    @_builtins.property
+    def columns(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """For a model of time series, the values of a row, in order."""
+
+    @_builtins.property
+    def targets(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """The first columns, which a forecaster predicts."""
+
+    def __init__(
+        self,
+        *,
+        summary: _builtins.str = ...,
+        limits: _abc.Iterable[_builtins.str] | None = ...,
+        example: _builtins.str = ...,
+        columns: _abc.Iterable[_builtins.str] | None = ...,
+        targets: _abc.Iterable[_builtins.str] | None = ...,
+        coverage: _builtins.float = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["columns", b"columns", "coverage", b"coverage", "example", b"example", "limits", b"limits", "summary", b"summary", "targets", b"targets"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Usage: _TypeAlias = Usage  # noqa: Y015
 
 @_typing.final
 class TensorInput(_message.Message):

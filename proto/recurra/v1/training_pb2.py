@@ -24,7 +24,7 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x19recurra/v1/training.proto\x12\nrecurra.v1\"8\n\rUploadRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0c\n\x04\x64\x61ta\x18\x02 \x01(\x0c\x12\x0b\n\x03\x65nd\x18\x03 \x01(\x08\" \n\x0eUploadResponse\x12\x0e\n\x06upload\x18\x01 \x01(\t\"\x96\x01\n\x07JobSpec\x12\x0c\n\x04task\x18\x01 \x01(\t\x12\x0c\n\x04name\x18\x02 \x01(\t\x12\x0e\n\x06upload\x18\x03 \x01(\t\x12\r\n\x05train\x18\x04 \x01(\t\x12\x0b\n\x03\x64\x65v\x18\x05 \x01(\t\x12\x0e\n\x06recipe\x18\x06 \x01(\t\x12\x11\n\toverrides\x18\x07 \x03(\t\x12\x0c\n\x04\x62\x61se\x18\x08 \x01(\t\x12\x12\n\nno_promote\x18\t \x01(\x08\"\xb4\x01\n\x03Job\x12\n\n\x02id\x18\x01 \x01(\x04\x12\x0c\n\x04task\x18\x02 \x01(\t\x12\x0c\n\x04name\x18\x03 \x01(\t\x12#\n\x05state\x18\x04 \x01(\x0e\x32\x14.recurra.v1.JobState\x12\x0c\n\x04\x64one\x18\x05 \x01(\x01\x12\x0c\n\x04loss\x18\x06 \x01(\x01\x12\r\n\x05model\x18\x07 \x01(\t\x12\r\n\x05\x65rror\x18\x08 \x01(\t\x12\x14\n\x0csubmitted_at\x18\t \x01(\x01\x12\x10\n\x08run_kept\x18\n \x01(\x08\"(\n\x0cWatchRequest\x12\n\n\x02id\x18\x01 \x01(\x04\x12\x0c\n\x04skip\x18\x02 \x01(\x04\"?\n\rWatchResponse\x12\x1c\n\x03job\x18\x01 \x01(\x0b\x32\x0f.recurra.v1.Job\x12\x10\n\x08messages\x18\x02 \x03(\t\"\x11\n\x0fListJobsRequest\"1\n\x10ListJobsResponse\x12\x1d\n\x04jobs\x18\x01 \x03(\x0b\x32\x0f.recurra.v1.Job\"\x1b\n\rCancelRequest\x12\n\n\x02id\x18\x01 \x01(\x04\"\x1a\n\x0cRetryRequest\x12\n\n\x02id\x18\x01 \x01(\x04\"\x1e\n\x10GetCurvesRequest\x12\n\n\x02id\x18\x01 \x01(\x04\"%\n\x05\x43urve\x12\x0c\n\x04\x64one\x18\x01 \x03(\x01\x12\x0e\n\x06values\x18\x02 \x03(\x01\"z\n\x06\x43urves\x12.\n\x06\x63urves\x18\x01 \x03(\x0b\x32\x1e.recurra.v1.Curves.CurvesEntry\x1a@\n\x0b\x43urvesEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12 \n\x05value\x18\x02 \x01(\x0b\x32\x11.recurra.v1.Curve:\x02\x38\x01*\xb4\x01\n\x08JobState\x12\x19\n\x15JOB_STATE_UNSPECIFIED\x10\x00\x12\x14\n\x10JOB_STATE_QUEUED\x10\x01\x12\x15\n\x11JOB_STATE_RUNNING\x10\x02\x12\x18\n\x14JOB_STATE_PUBLISHING\x10\x03\x12\x17\n\x13JOB_STATE_SUCCEEDED\x10\x04\x12\x14\n\x10JOB_STATE_FAILED\x10\x05\x12\x17\n\x13JOB_STATE_CANCELLED\x10\x06\x32\xad\x03\n\x08Training\x12\x41\n\x06Upload\x12\x19.recurra.v1.UploadRequest\x1a\x1a.recurra.v1.UploadResponse(\x01\x12.\n\x06Submit\x12\x13.recurra.v1.JobSpec\x1a\x0f.recurra.v1.Job\x12>\n\x05Watch\x12\x18.recurra.v1.WatchRequest\x1a\x19.recurra.v1.WatchResponse0\x01\x12\x45\n\x08ListJobs\x12\x1b.recurra.v1.ListJobsRequest\x1a\x1c.recurra.v1.ListJobsResponse\x12\x34\n\x06\x43\x61ncel\x12\x19.recurra.v1.CancelRequest\x1a\x0f.recurra.v1.Job\x12\x32\n\x05Retry\x12\x18.recurra.v1.RetryRequest\x1a\x0f.recurra.v1.Job\x12=\n\tGetCurves\x12\x1c.recurra.v1.GetCurvesRequest\x1a\x12.recurra.v1.Curvesb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x19recurra/v1/training.proto\x12\nrecurra.v1\"8\n\rUploadRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0c\n\x04\x64\x61ta\x18\x02 \x01(\x0c\x12\x0b\n\x03\x65nd\x18\x03 \x01(\x08\" \n\x0eUploadResponse\x12\x0e\n\x06upload\x18\x01 \x01(\t\"\x96\x01\n\x07JobSpec\x12\x0c\n\x04task\x18\x01 \x01(\t\x12\x0c\n\x04name\x18\x02 \x01(\t\x12\x0e\n\x06upload\x18\x03 \x01(\t\x12\r\n\x05train\x18\x04 \x01(\t\x12\x0b\n\x03\x64\x65v\x18\x05 \x01(\t\x12\x0e\n\x06recipe\x18\x06 \x01(\t\x12\x11\n\toverrides\x18\x07 \x03(\t\x12\x0c\n\x04\x62\x61se\x18\x08 \x01(\t\x12\x12\n\nno_promote\x18\t \x01(\x08\"\x87\x02\n\x03Job\x12\n\n\x02id\x18\x01 \x01(\x04\x12\x0c\n\x04task\x18\x02 \x01(\t\x12\x0c\n\x04name\x18\x03 \x01(\t\x12#\n\x05state\x18\x04 \x01(\x0e\x32\x14.recurra.v1.JobState\x12\x0c\n\x04\x64one\x18\x05 \x01(\x01\x12\x0c\n\x04loss\x18\x06 \x01(\x01\x12\r\n\x05model\x18\x07 \x01(\t\x12\r\n\x05\x65rror\x18\x08 \x01(\t\x12\x14\n\x0csubmitted_at\x18\t \x01(\x01\x12\x10\n\x08run_kept\x18\n \x01(\x08\x12\r\n\x05\x65poch\x18\x0b \x01(\r\x12\x0e\n\x06\x65pochs\x18\x0c \x01(\r\x12\x13\n\x0bremaining_s\x18\r \x01(\x01\x12\x0e\n\x06metric\x18\x0e \x01(\t\x12\r\n\x05score\x18\x0f \x01(\x01\"(\n\x0cWatchRequest\x12\n\n\x02id\x18\x01 \x01(\x04\x12\x0c\n\x04skip\x18\x02 \x01(\x04\"?\n\rWatchResponse\x12\x1c\n\x03job\x18\x01 \x01(\x0b\x32\x0f.recurra.v1.Job\x12\x10\n\x08messages\x18\x02 \x03(\t\"\x11\n\x0fListJobsRequest\"1\n\x10ListJobsResponse\x12\x1d\n\x04jobs\x18\x01 \x03(\x0b\x32\x0f.recurra.v1.Job\"\x1b\n\rCancelRequest\x12\n\n\x02id\x18\x01 \x01(\x04\"\x1a\n\x0cRetryRequest\x12\n\n\x02id\x18\x01 \x01(\x04\"\x1e\n\x10GetCurvesRequest\x12\n\n\x02id\x18\x01 \x01(\x04\"%\n\x05\x43urve\x12\x0c\n\x04\x64one\x18\x01 \x03(\x01\x12\x0e\n\x06values\x18\x02 \x03(\x01\"z\n\x06\x43urves\x12.\n\x06\x63urves\x18\x01 \x03(\x0b\x32\x1e.recurra.v1.Curves.CurvesEntry\x1a@\n\x0b\x43urvesEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12 \n\x05value\x18\x02 \x01(\x0b\x32\x11.recurra.v1.Curve:\x02\x38\x01*\xb4\x01\n\x08JobState\x12\x19\n\x15JOB_STATE_UNSPECIFIED\x10\x00\x12\x14\n\x10JOB_STATE_QUEUED\x10\x01\x12\x15\n\x11JOB_STATE_RUNNING\x10\x02\x12\x18\n\x14JOB_STATE_PUBLISHING\x10\x03\x12\x17\n\x13JOB_STATE_SUCCEEDED\x10\x04\x12\x14\n\x10JOB_STATE_FAILED\x10\x05\x12\x17\n\x13JOB_STATE_CANCELLED\x10\x06\x32\xad\x03\n\x08Training\x12\x41\n\x06Upload\x12\x19.recurra.v1.UploadRequest\x1a\x1a.recurra.v1.UploadResponse(\x01\x12.\n\x06Submit\x12\x13.recurra.v1.JobSpec\x1a\x0f.recurra.v1.Job\x12>\n\x05Watch\x12\x18.recurra.v1.WatchRequest\x1a\x19.recurra.v1.WatchResponse0\x01\x12\x45\n\x08ListJobs\x12\x1b.recurra.v1.ListJobsRequest\x1a\x1c.recurra.v1.ListJobsResponse\x12\x34\n\x06\x43\x61ncel\x12\x19.recurra.v1.CancelRequest\x1a\x0f.recurra.v1.Job\x12\x32\n\x05Retry\x12\x18.recurra.v1.RetryRequest\x1a\x0f.recurra.v1.Job\x12=\n\tGetCurves\x12\x1c.recurra.v1.GetCurvesRequest\x1a\x12.recurra.v1.Curvesb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -33,8 +33,8 @@ if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
   _globals['_CURVES_CURVESENTRY']._loaded_options = None
   _globals['_CURVES_CURVESENTRY']._serialized_options = b'8\001'
-  _globals['_JOBSTATE']._serialized_start=899
-  _globals['_JOBSTATE']._serialized_end=1079
+  _globals['_JOBSTATE']._serialized_start=982
+  _globals['_JOBSTATE']._serialized_end=1162
   _globals['_UPLOADREQUEST']._serialized_start=41
   _globals['_UPLOADREQUEST']._serialized_end=97
   _globals['_UPLOADRESPONSE']._serialized_start=99
@@ -42,27 +42,27 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_JOBSPEC']._serialized_start=134
   _globals['_JOBSPEC']._serialized_end=284
   _globals['_JOB']._serialized_start=287
-  _globals['_JOB']._serialized_end=467
-  _globals['_WATCHREQUEST']._serialized_start=469
-  _globals['_WATCHREQUEST']._serialized_end=509
-  _globals['_WATCHRESPONSE']._serialized_start=511
-  _globals['_WATCHRESPONSE']._serialized_end=574
-  _globals['_LISTJOBSREQUEST']._serialized_start=576
-  _globals['_LISTJOBSREQUEST']._serialized_end=593
-  _globals['_LISTJOBSRESPONSE']._serialized_start=595
-  _globals['_LISTJOBSRESPONSE']._serialized_end=644
-  _globals['_CANCELREQUEST']._serialized_start=646
-  _globals['_CANCELREQUEST']._serialized_end=673
-  _globals['_RETRYREQUEST']._serialized_start=675
-  _globals['_RETRYREQUEST']._serialized_end=701
-  _globals['_GETCURVESREQUEST']._serialized_start=703
-  _globals['_GETCURVESREQUEST']._serialized_end=733
-  _globals['_CURVE']._serialized_start=735
-  _globals['_CURVE']._serialized_end=772
-  _globals['_CURVES']._serialized_start=774
-  _globals['_CURVES']._serialized_end=896
-  _globals['_CURVES_CURVESENTRY']._serialized_start=832
-  _globals['_CURVES_CURVESENTRY']._serialized_end=896
-  _globals['_TRAINING']._serialized_start=1082
-  _globals['_TRAINING']._serialized_end=1511
+  _globals['_JOB']._serialized_end=550
+  _globals['_WATCHREQUEST']._serialized_start=552
+  _globals['_WATCHREQUEST']._serialized_end=592
+  _globals['_WATCHRESPONSE']._serialized_start=594
+  _globals['_WATCHRESPONSE']._serialized_end=657
+  _globals['_LISTJOBSREQUEST']._serialized_start=659
+  _globals['_LISTJOBSREQUEST']._serialized_end=676
+  _globals['_LISTJOBSRESPONSE']._serialized_start=678
+  _globals['_LISTJOBSRESPONSE']._serialized_end=727
+  _globals['_CANCELREQUEST']._serialized_start=729
+  _globals['_CANCELREQUEST']._serialized_end=756
+  _globals['_RETRYREQUEST']._serialized_start=758
+  _globals['_RETRYREQUEST']._serialized_end=784
+  _globals['_GETCURVESREQUEST']._serialized_start=786
+  _globals['_GETCURVESREQUEST']._serialized_end=816
+  _globals['_CURVE']._serialized_start=818
+  _globals['_CURVE']._serialized_end=855
+  _globals['_CURVES']._serialized_start=857
+  _globals['_CURVES']._serialized_end=979
+  _globals['_CURVES_CURVESENTRY']._serialized_start=915
+  _globals['_CURVES_CURVESENTRY']._serialized_end=979
+  _globals['_TRAINING']._serialized_start=1165
+  _globals['_TRAINING']._serialized_end=1594
 # @@protoc_insertion_point(module_scope)

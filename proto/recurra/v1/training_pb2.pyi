@@ -160,6 +160,11 @@ class Job(_message.Message):
     ERROR_FIELD_NUMBER: _builtins.int
     SUBMITTED_AT_FIELD_NUMBER: _builtins.int
     RUN_KEPT_FIELD_NUMBER: _builtins.int
+    EPOCH_FIELD_NUMBER: _builtins.int
+    EPOCHS_FIELD_NUMBER: _builtins.int
+    REMAINING_S_FIELD_NUMBER: _builtins.int
+    METRIC_FIELD_NUMBER: _builtins.int
+    SCORE_FIELD_NUMBER: _builtins.int
     id: _builtins.int
     task: _builtins.str
     name: _builtins.str
@@ -176,6 +181,14 @@ class Job(_message.Message):
     """Seconds since 1970."""
     run_kept: _builtins.bool
     """It has failed, and Retry goes on from where it stopped."""
+    epoch: _builtins.int
+    """The epoch in progress, counted from 1, and the recipe's number of them. 0 until it trains."""
+    epochs: _builtins.int
+    remaining_s: _builtins.float
+    """An estimate of the time left to train, if it does not stop early. 0 unless it is training."""
+    metric: _builtins.str
+    """The name and value of the last epoch's dev score. Unset until there is one."""
+    score: _builtins.float
     def __init__(
         self,
         *,
@@ -189,10 +202,15 @@ class Job(_message.Message):
         error: _builtins.str = ...,
         submitted_at: _builtins.float = ...,
         run_kept: _builtins.bool = ...,
+        epoch: _builtins.int = ...,
+        epochs: _builtins.int = ...,
+        remaining_s: _builtins.float = ...,
+        metric: _builtins.str = ...,
+        score: _builtins.float = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["done", b"done", "error", b"error", "id", b"id", "loss", b"loss", "model", b"model", "name", b"name", "run_kept", b"run_kept", "state", b"state", "submitted_at", b"submitted_at", "task", b"task"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["done", b"done", "epoch", b"epoch", "epochs", b"epochs", "error", b"error", "id", b"id", "loss", b"loss", "metric", b"metric", "model", b"model", "name", b"name", "remaining_s", b"remaining_s", "run_kept", b"run_kept", "score", b"score", "state", b"state", "submitted_at", b"submitted_at", "task", b"task"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

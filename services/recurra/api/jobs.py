@@ -48,10 +48,21 @@ class Job(NamedTuple):
     error: str
     submitted_at: float
     run_kept: bool = False  # it has failed, and a retry goes on from where it stopped
+    epoch: int = 0  # the one in progress, counted from 1
+    epochs: int = 0
+    remaining_s: float = 0.0  # the time left to train, if it does not stop early; 0 if unknown
+    metric: str = ""  # what `score` measures; empty until an epoch has been scored
+    score: float = 0.0  # the last epoch's, on the dev set
 
 
 class Watcher:
     """Receives a training run's progress. This base class ignores it."""
+
+    def epoch_started(self, epoch: int, epochs: int) -> None:
+        """Note that training has reached `epoch`, counted from 1, of at most `epochs`."""
+
+    def epoch_scored(self, metric: str, score: float) -> None:
+        """Note the dev score of the epoch that has just ended."""
 
     def advanced(self, done: float, loss: float) -> None:
         """Update a progress display with the fraction `done` and the epoch's mean `loss` so far."""

@@ -6,6 +6,18 @@ from typing import Any
 
 
 @dataclass(frozen=True)
+class Usage:
+    """What a front end needs to present a model of any task."""
+
+    summary: str = ""  # what the model does, in a sentence
+    limits: tuple[str, ...] = ()  # what it cannot do or take, a sentence each
+    example: str = ""  # text, JSON, or CSV if it has `columns`; empty for audio and images
+    columns: tuple[str, ...] = ()  # for a model of time series, the values of a row, in order
+    targets: tuple[str, ...] = ()  # the first columns, which a forecaster predicts
+    coverage: float = 0.0  # the probability that a forecast's interval is meant to have
+
+
+@dataclass(frozen=True)
 class ModelInfo:
     """Describes one version of a model: its task, dev scores, recipe and kinds of data."""
 
@@ -24,6 +36,9 @@ class ModelInfo:
     input_kind: str = ""  # text, prompt, document, audio, image or tensors
     result_kind: str = ""  # tokens, passages, utterances, verdicts or tensors
     tensor_inputs: Mapping[str, str] = field(default_factory=dict)  # each one's dtype, by name
+    metric: str = ""  # the key of `scores` that the model is judged by
+    description: str = ""  # what its author says of it
+    usage: Usage = Usage()
 
     @property
     def reference(self) -> str:

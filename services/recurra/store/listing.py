@@ -10,8 +10,8 @@ from recurra.store.store import Store
 
 def describe(name: str, version: int, manifest: Manifest) -> ModelInfo:
     """Return the description of a version, from its manifest alone."""
-    shared = manifest.model_dump(include={"task", "scores", "recipe", "credit", "license"})
-    return ModelInfo(name, version, **shared)
+    shared = {"task", "scores", "recipe", "description", "credit", "license"}
+    return ModelInfo(name, version, **manifest.model_dump(include=shared))
 
 
 def list_models(store: Store) -> list[ModelInfo]:

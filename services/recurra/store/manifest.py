@@ -26,6 +26,7 @@ class Manifest(BaseModel):
     scores: dict[str, float] = {}  # on the dev set, as served
     int8: bool = False  # whether the int8 form kept its score, and so may be served
     base: str = ""  # the NAME@VERSION that it was fine-tuned from
+    description: str = ""  # by its author, such as its language and what it gets wrong
     credit: str = ""
     license: str = ""
     files: dict[_FileName, str]  # SHA-256 by name

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Generic, NamedTuple, Protocol, TypeVar
 
 from recurra.api.decoding import Decoding
+from recurra.api.model_info import Usage
 from recurra.io.downloads import file_name
 from recurra.kinds.base import InputKind, ResultKind
 from recurra.kinds.chunks import Chunk, Data
@@ -101,6 +102,10 @@ class Task(ABC, Generic[RecipeT, ExampleT]):
     @abstractmethod
     def import_trainable(self) -> TrainableFactory[RecipeT, ExampleT]:
         """Import the training code, and return what builds the task's `Trainable`."""
+
+    def usage(self, recipe: RecipeT) -> Usage:
+        """Say what one model does and its limits, with an example of its input."""
+        return Usage((self.__doc__ or "").strip())
 
     def result_kind_for(self, recipe: RecipeT) -> ResultKind[Any]:
         """Return one model's result kind, for a task where that depends on the recipe."""

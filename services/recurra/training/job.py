@@ -34,6 +34,13 @@ class _Reporter(Watcher):
         self._queue, self._job, self._progress_saved_at = queue, job, 0.0
         self._unsaved: dict[str, list[float]] = defaultdict(list)
         self._last_point: dict[str, int] = {}
+        self._first_step: tuple[float, float] | None = None  # its time, and the fraction then done
+
+    def epoch_started(self, epoch: int, epochs: int) -> None:
+        self._queue.note_epoch(self._job, epoch, epochs)
+
+    def epoch_scored(self, metric: str, score: float) -> None:
+        self._queue.note_score(self._job, metric, score)
 
     def measured(self, done: float, **values: float) -> None:
         """Average each curve's values into at most `POINTS` points over the run."""
@@ -46,8 +53,14 @@ class _Reporter(Watcher):
 
     def advanced(self, done: float, loss: float) -> None:
         if done == 1 or time.monotonic() - self._progress_saved_at > _PROGRESS_EVERY_S:
-            self._queue.note_progress(self._job, done, loss)
+            self._queue.note_progress(self._job, done, loss, self._remaining_s(done))
             self._progress_saved_at = time.monotonic()
+
+    def _remaining_s(self, done: float) -> float:
+        """Estimate the time left from this process's own pace, since the job may have resumed."""
+        now = time.monotonic()
+        started_at, done_then = self._first_step = self._first_step or (now, done)
+        return (now - started_at) * (1 - done) / (done - done_then) if done > done_then else 0.0
 
     def say(self, message: str) -> None:
         self._queue.say(self._job, message)

@@ -45,6 +45,7 @@ def fit(
         watcher.say(f"resuming after {state.position.epoch} epochs, {state.position.step} steps")
     position = state.position
     while position.epoch < recipe.epochs and position.epochs_since_gain < recipe.patience:
+        watcher.epoch_started(position.epoch + 1, recipe.epochs)
         _train_epoch(trainable, recipe, group, state, checkpoint, watcher)
         network.eval()
         with torch.no_grad():
@@ -60,6 +61,7 @@ def fit(
         position.epoch, position.step, position.loss_sum = position.epoch + 1, 0, 0.0
         if checkpoint:
             state.save(checkpoint)
+        watcher.epoch_scored(trainable.dev_metric.name, score)
         watcher.measured(position.epoch / recipe.epochs, score=score)
         watcher.say(f"epoch {position.epoch}: loss {mean_loss:.4f}, dev {score:.4g}")
     if position.epoch < recipe.epochs:

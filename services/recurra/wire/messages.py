@@ -2,11 +2,12 @@
 
 import json
 from collections.abc import Callable
+from dataclasses import asdict
 from typing import Any, NamedTuple
 
 from recurra.api.config import StreamConfig
 from recurra.api.decoding import DEFAULT_DECODING, Decoding
-from recurra.api.model_info import ModelInfo
+from recurra.api.model_info import ModelInfo, Usage
 from recurra.core.errors import BadInput
 from recurra.kinds.audio import SAMPLE_BYTES, Audio, AudioFormat
 from recurra.kinds.base import Progress
@@ -26,6 +27,8 @@ _SCALARS = (
     "problem",
     "input_kind",
     "result_kind",
+    "metric",
+    "description",
 )
 _ENCODINGS = {pb.Encoding.Value(f"ENCODING_{name.upper()}"): name for name in SAMPLE_BYTES}
 
@@ -135,7 +138,12 @@ def write_info(info: ModelInfo) -> pb.ModelInfo:
     recipe = json.dumps(info.recipe)
     tensors = [pb.TensorInput(name=name, dtype=dtype) for name, dtype in info.tensor_inputs.items()]
     return pb.ModelInfo(
-        **scalars, scores=info.scores, labels=info.labels, recipe_json=recipe, tensor_inputs=tensors
+        **scalars,
+        scores=info.scores,
+        labels=info.labels,
+        recipe_json=recipe,
+        tensor_inputs=tensors,
+        usage=pb.Usage(**asdict(info.usage)),
     )
 
 
@@ -149,4 +157,16 @@ def read_info(message: pb.ModelInfo) -> ModelInfo:
         labels=message.labels[:],
         recipe=recipe,
         tensor_inputs={one.name: one.dtype for one in message.tensor_inputs},
+        usage=_read_usage(message.usage),
+    )
+
+
+def _read_usage(message: pb.Usage) -> Usage:
+    return Usage(
+        summary=message.summary,
+        limits=tuple(message.limits),
+        example=message.example,
+        columns=tuple(message.columns),
+        targets=tuple(message.targets),
+        coverage=message.coverage,
     )

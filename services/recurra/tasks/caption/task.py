@@ -1,5 +1,7 @@
 """The declaration of the `caption` task."""
 
+from recurra.api.model_info import Usage
+from recurra.core.limits import MAX_IMAGE_BYTES
 from recurra.kinds.image import IMAGE
 from recurra.kinds.passages import PASSAGES
 from recurra.metrics.bleu import BLEU
@@ -24,6 +26,15 @@ class CaptionTask(Task[CaptionRecipe, Example]):
     hold_out = staticmethod(data.hold_out)
     pack = staticmethod(data.pack)
     pack_pretrained = staticmethod(data.pack_pretrained)
+
+    def usage(self, recipe: CaptionRecipe) -> Usage:
+        return Usage(
+            "Writes a caption for an image.",
+            (
+                f"It takes a JPEG, PNG or WebP file of up to {MAX_IMAGE_BYTES // 2**20} MiB.",
+                f"It sees the image at {recipe.image_size} pixels a side, so fine detail is lost.",
+            ),
+        )
 
     def import_pipeline(self) -> PipelineFactory:
         from recurra.tasks.caption.pipeline import Captioner

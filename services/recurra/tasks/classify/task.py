@@ -1,5 +1,6 @@
 """The declaration of the `classify` task."""
 
+from recurra.api.model_info import Usage
 from recurra.kinds.text import TEXT
 from recurra.kinds.verdicts import VERDICTS
 from recurra.metrics.classification import ACCURACY
@@ -21,6 +22,13 @@ class ClassifyTask(Task[ClassifyRecipe, Example]):
     read_examples = staticmethod(data.read_examples)
     read_inputs = staticmethod(data.read_inputs)
     evaluate = staticmethod(data.evaluate)
+
+    def usage(self, recipe: ClassifyRecipe) -> Usage:
+        return Usage(
+            "Gives a text a class, with the probability of each.",
+            ("It picks one of its own classes, even for a text that fits none.",),
+            "The service was quick, and the food was very good.",
+        )
 
     def import_pipeline(self) -> PipelineFactory:
         from recurra.tasks.classify.pipeline import load

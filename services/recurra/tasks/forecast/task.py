@@ -2,8 +2,10 @@
 
 from collections.abc import Sequence
 
+from recurra.api.model_info import Usage
 from recurra.kinds.tensors import TENSOR_RESULTS, TENSORS
 from recurra.metrics.regression import MSE
+from recurra.series.usage import example_table, row_limits
 from recurra.tasks.base import PipelineFactory, Task, TrainableFactory
 from recurra.tasks.forecast import data, scoring
 from recurra.tasks.forecast.data import Series
@@ -28,6 +30,26 @@ class ForecastTask(Task[ForecastRecipe, Series]):
 
     def tensor_inputs(self, recipe: ForecastRecipe) -> dict[str, str]:
         return {"values": "float64", "history": "float64"}
+
+    def usage(self, recipe: ForecastRecipe) -> Usage:
+        if not (fitted := recipe.fitted):
+            return super().usage(recipe)
+        targets, limits = ", ".join(fitted.targets), row_limits(recipe)
+        if recipe.simulate:
+            summary = f"Simulates {targets} at each row, from {', '.join(fitted.inputs)}."
+        else:
+            rows = "row" if recipe.horizon == 1 else "rows"
+            summary = f"Forecasts {targets}, {recipe.horizon:,} {rows} ahead."
+        if recipe.lookback:
+            limits += (f"It reads only the last {recipe.lookback:,} rows.",)
+        return Usage(
+            summary,
+            limits,
+            example_table(fitted.columns, fitted.mean, fitted.scale),
+            columns=tuple(fitted.columns),
+            targets=tuple(fitted.targets),
+            coverage=recipe.coverage,
+        )
 
     def import_pipeline(self) -> PipelineFactory:
         from recurra.tasks.forecast.pipeline import Forecasting

@@ -1,5 +1,6 @@
 """The declaration of the `generate` task."""
 
+from recurra.api.model_info import Usage
 from recurra.kinds.passages import PASSAGES
 from recurra.kinds.text import PROMPT
 from recurra.metrics.likelihood import CROSS_ENTROPY
@@ -20,6 +21,13 @@ class GenerateTask(Task[GenerateRecipe, str]):
     read_examples = staticmethod(data.read_examples)
     read_inputs = staticmethod(data.read_inputs)
     evaluate = staticmethod(data.evaluate)
+
+    def usage(self, recipe: GenerateRecipe) -> Usage:
+        return Usage(
+            "Continues a text, in the manner of those that it was trained on.",
+            (f"It writes at most {recipe.max_tokens:,} tokens, unless asked for more.",),
+            "The old dog",
+        )
 
     def import_pipeline(self) -> PipelineFactory:
         from recurra.tasks.generate.pipeline import Generator

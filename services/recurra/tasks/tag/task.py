@@ -1,5 +1,6 @@
 """The declaration of the `tag` task."""
 
+from recurra.api.model_info import Usage
 from recurra.kinds.text import TEXT
 from recurra.kinds.tokens import TOKENS
 from recurra.metrics.classification import ACCURACY, F1
@@ -20,6 +21,18 @@ class TagTask(Task[TagRecipe, Sentence]):
     read_examples = staticmethod(data.read_examples)
     read_inputs = staticmethod(data.read_inputs)
     evaluate = staticmethod(data.evaluate)
+
+    def usage(self, recipe: TagRecipe) -> Usage:
+        limits: tuple[str, ...]
+        if recipe.bidirectional:
+            limits = (
+                "A word's label is final only once its sentence has ended.",
+                f"A sentence of over {recipe.max_sentence_tokens:,} words is split.",
+            )
+        else:
+            ahead = f"{recipe.lookahead} word{'s' * (recipe.lookahead != 1)}"
+            limits = (f"It labels as it reads, and looks {ahead} ahead.",)
+        return Usage("Labels each word of a text.", limits, "They can fish, but we can't swim.")
 
     def import_pipeline(self) -> PipelineFactory:
         from recurra.tasks.tag.pipeline import load

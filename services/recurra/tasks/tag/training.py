@@ -13,7 +13,7 @@ from torch.nn.utils.rnn import pad_sequence
 
 from recurra.core.errors import BadInput
 from recurra.export.spec import GraphSpec
-from recurra.metrics.classification import ACCURACY
+from recurra.metrics.classification import ACCURACY, F1
 from recurra.nn.batching import length_buckets
 from recurra.tasks.tag import character_features, scheme
 from recurra.tasks.tag.constraints import Constraints
@@ -68,8 +68,6 @@ class _Encoded:
 class TagTraining:
     """The `Trainable` of a tagger, with its auxiliary heads and any learned segmenter."""
 
-    dev_metric = ACCURACY
-
     def __init__(
         self,
         recipe: TagRecipe,
@@ -113,6 +111,7 @@ class TagTraining:
         self._train = _Encoded(train, self.codec, [labels, *helper_labels], recipe)
         self._dev = _Encoded(dev, self.codec, [labels], recipe)
         self._constraints = Constraints(labels) if prefixes else None
+        self.dev_metric = F1 if self._constraints else ACCURACY
         self._weights = torch.ones(len(labels))
         if self._constraints:
             self._weights[self._constraints.outside] = recipe.outside_weight

@@ -1,5 +1,7 @@
 """The declaration of the `transcribe` task."""
 
+from recurra.api.model_info import Usage
+from recurra.core.limits import MAX_RECORDING_S
 from recurra.kinds.audio import AUDIO
 from recurra.kinds.utterances import UTTERANCES
 from recurra.metrics.wer import WER
@@ -21,6 +23,15 @@ class TranscribeTask(Task[TranscribeRecipe, Clip]):
     read_inputs = staticmethod(data.read_inputs)
     evaluate = staticmethod(data.evaluate)
     pack = staticmethod(data.pack)
+
+    def usage(self, recipe: TranscribeRecipe) -> Usage:
+        return Usage(
+            "Writes down speech, live or from a recording.",
+            (
+                f"It takes a WAV, FLAC, Ogg or MP3 file of up to {MAX_RECORDING_S // 60} minutes.",
+                f"A pause of {recipe.pause_s:g} s ends an utterance.",
+            ),
+        )
 
     def import_pipeline(self) -> PipelineFactory:
         from recurra.tasks.transcribe.pipeline import Recogniser

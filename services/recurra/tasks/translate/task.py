@@ -1,5 +1,6 @@
 """The declaration of the `translate` task."""
 
+from recurra.api.model_info import Usage
 from recurra.kinds.passages import PASSAGES
 from recurra.kinds.text import TEXT
 from recurra.metrics.bleu import BLEU
@@ -21,6 +22,13 @@ class TranslateTask(Task[TranslateRecipe, Pair]):
     read_inputs = staticmethod(data.read_inputs)
     evaluate = staticmethod(data.evaluate)
     pack = staticmethod(data.pack)
+
+    def usage(self, recipe: TranslateRecipe) -> Usage:
+        return Usage(
+            "Translates a text, a sentence at a time.",
+            (f"A sentence of over {recipe.max_sentence_pieces} subwords is translated in parts.",),
+            "I like dogs. Where is the station?",
+        )
 
     def import_pipeline(self) -> PipelineFactory:
         from recurra.tasks.translate.pipeline import Translator

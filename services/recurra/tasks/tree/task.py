@@ -1,5 +1,7 @@
 """The declaration of the `tree` task."""
 
+from recurra.api.model_info import Usage
+from recurra.core.limits import MAX_TREE_NODES
 from recurra.kinds.text import DOCUMENT
 from recurra.kinds.verdicts import VERDICTS
 from recurra.metrics.classification import ACCURACY, NODE_ACCURACY
@@ -22,6 +24,13 @@ class TreeTask(Task[TreeRecipe, Example]):
     read_inputs = staticmethod(data.read_inputs)
     read_chunks = staticmethod(data.read_chunks)
     evaluate = staticmethod(data.evaluate)
+
+    def usage(self, recipe: TreeRecipe) -> Usage:
+        return Usage(
+            "Labels each node of a parse tree.",
+            (f"It takes a tree in brackets, of up to {MAX_TREE_NODES:,} nodes, and not raw text.",),
+            "(_ (_ It) (_ (_ is) (_ (_ very) (_ good))))",
+        )
 
     def import_pipeline(self) -> PipelineFactory:
         from recurra.tasks.tree.pipeline import TreeLabeller

@@ -42,7 +42,19 @@ _SCHEMA = """
         PRIMARY KEY (job, curve, place)
     );
 """
-_SELECT_JOBS = "SELECT id, task, name, state, done, loss, model, error, submitted_at FROM jobs"
+# A file of format 2 may lack this table, and a release that does not know it ignores it.
+_PROGRESS_TABLE = """
+    CREATE TABLE IF NOT EXISTS progress (
+        job INTEGER PRIMARY KEY REFERENCES jobs,
+        epoch INTEGER NOT NULL,
+        epochs INTEGER NOT NULL,
+        remaining_s REAL NOT NULL DEFAULT 0,
+        metric TEXT NOT NULL DEFAULT '',
+        score REAL NOT NULL DEFAULT 0
+    )
+"""
+_STORED_FIELDS = [field for field in Job._fields if field != "run_kept"]
+_SELECT_JOBS = f"SELECT {', '.join(_STORED_FIELDS)} FROM jobs LEFT JOIN progress ON job = id"
 _UNFINISHED = "state IN ('queued', 'running', 'publishing')"
 
 
@@ -75,6 +87,7 @@ class Queue:
                 self._db.executescript(
                     f"BEGIN IMMEDIATE; {_SCHEMA} PRAGMA user_version = {FORMAT}; COMMIT;"
                 )
+            self._db.execute(_PROGRESS_TABLE)
 
     def add(self, task: str, name: str, plan: Plan) -> Job:
         """Queue a new job and return it."""
@@ -145,9 +158,22 @@ class Queue:
         update = "UPDATE jobs SET crashes = crashes + 1 WHERE id = ? RETURNING crashes"
         return int(self._execute(update, job)[0][0])
 
-    def note_progress(self, job: int, done: float, loss: float) -> None:
-        """Record the fraction of the job that is done, and its current loss."""
+    def note_epoch(self, job: int, epoch: int, epochs: int) -> None:
+        """Record the epoch that the job has started."""
+        insert = "INSERT INTO progress (job, epoch, epochs) VALUES (?, ?, ?)"
+        update = "ON CONFLICT (job) DO UPDATE SET epoch = excluded.epoch"
+        self._execute(f"{insert} {update}", job, epoch, min(epochs, 2**32 - 1))
+
+    def note_score(self, job: int, metric: str, score: float) -> None:
+        """Record the dev score of the job's last epoch."""
+        if math.isfinite(score):
+            update = "UPDATE progress SET metric = ?, score = ? WHERE job = ?"
+            self._execute(update, metric, score, job)
+
+    def note_progress(self, job: int, done: float, loss: float, remaining_s: float) -> None:
+        """Record the fraction of the job that is done, its current loss, and the time left."""
         self._execute("UPDATE jobs SET done = ?, loss = ? WHERE id = ?", done, loss, job)
+        self._execute("UPDATE progress SET remaining_s = ? WHERE job = ?", remaining_s, job)
 
     def add_point(self, job: int, curve: str, done: float, value: float) -> None:
         """Add a point to a learning curve. A resumed job overwrites those past its checkpoint."""
@@ -179,8 +205,7 @@ class Queue:
             raise ServerFull(f"the queue is full: it holds {_MAX_UNFINISHED} jobs; try later")
 
     def _select_jobs(self, clause: str, *values: object) -> list[Job]:
-        jobs = (Job(*row) for row in self._execute(f"{_SELECT_JOBS} {clause}", *values))
-        return [job._replace(state=JobState(job.state)) for job in jobs]
+        return list(map(_read_job, self._execute(f"{_SELECT_JOBS} {clause}", *values)))
 
     def _execute(self, statement: str, *values: object) -> list[Any]:
         with self._translate_errors():
@@ -195,3 +220,11 @@ class Queue:
             if error.sqlite_errorname.startswith(("SQLITE_FULL", "SQLITE_IOERR")):
                 raise ServerFull(f"the trainer's disk is full or failing: {error}") from error
             raise SetupError(f"cannot use {self._path}: {error}") from error
+
+
+def _read_job(row: Iterable[Any]) -> Job:
+    """Convert a row of `_SELECT_JOBS`. A job that has not trained has no progress to read."""
+    pairs = zip(_STORED_FIELDS, row, strict=True)
+    job = Job(**{field: value for field, value in pairs if value is not None})
+    state = JobState(job.state)
+    return job._replace(state=state, remaining_s=job.remaining_s * (state == JobState.RUNNING))
