@@ -46,6 +46,7 @@ from recurra.client import (
     Decoding,
     Image,
     JobSpec,
+    StepInput,
     Tensors,
     Trainer,
     errors,
@@ -54,7 +55,7 @@ from recurra.client import (
 )
 from recurra.core import limits
 from recurra.core.limits import Limits
-from recurra.engine import checkpointing, streams
+from recurra.engine import checkpointing, step_call, step_state, streams
 from recurra.engine.engine import Engine
 from recurra.engine.predict import make_ready, predicting
 from recurra.export.outside import reading
@@ -245,6 +246,23 @@ class Rig:
         finally:
             engine.end_call(call)
 
+    def step_state_bytes(self, size):
+        """Step from a true state, whose JSON is padded to make `size` bytes in all."""
+        state = self.local.step("tag-step").state
+        at = len(step_state.prefix_of("tag-step", None))
+        body = state[at + 4 :].ljust(size - at - 4)
+        state = state[:at] + struct.pack("<I", zlib.crc32(body)) + body
+        (output,) = self.ask(
+            "Step", pb.StepRequest(model="tag-step", inputs=[{"state": state}])
+        ).outputs
+        if output.HasField("failure"):
+            raise error_of(output.failure.code, output.failure.message)
+
+    def step_response_bytes(self, size):
+        models = [model_with_state(min(2**20, size - at)) for at in range(0, size, 2**20)]
+        keys = [step_call.Key(StepInput(close=True), model, None) for model in models]
+        step_call.step_now(Engine(Limits()), keys, Decoding())
+
     def checkpoint_bytes(self, size):
         self.resume_from(model_with_state(limits.MAX_STATE_BYTES), size)
 
@@ -292,9 +310,10 @@ class Rig:
     def ask(self, method, request):
         with grpc.insecure_channel(self.address) as channel:
             answer = getattr(InferenceStub(channel), method)(request)
-            for response in () if method == "Predict" else answer:
+            for response in () if method in ("Predict", "Step") else answer:
                 for failure in response.failures:
                     raise error_of(failure.code, failure.message)
+            return answer
 
     def request_bytes(self, size):
         request = pb.PredictRequest(model="tag-step")
@@ -528,13 +547,15 @@ REFUSED = {
     "Bytes of all the bodies over 64 KiB that one worker holds": (limits.MAX_HELD_BODY_BYTES, lambda r, n: r.lowered(limits, "MAX_HELD_BODY_BYTES", n, r.read_body, to=100_000)),
     "Seconds that a body pauses": (limits.BODY_TIMEOUT_S, lambda r, n: r.moved(limits, "BODY_TIMEOUT_S", n, lambda: r.read_body(1), needs=1)),
     "Bytes of a request": (limits.MAX_MESSAGE_BYTES, Rig.request_bytes),
-    "Inputs of one `Predict`": (limits.MAX_PREDICT_INPUTS, lambda r, n: r.ask("Predict", pb.PredictRequest(model="tag-step", inputs=[{"text": "a"}] * n))),
+    "Inputs of one `Predict`": (limits.MAX_PREDICT_INPUTS, lambda r, n: r.ask("Predict", pb.PredictRequest(model="tag-step", inputs=[{"text": "a"}] * n)), lambda r, n: r.ask("Step", pb.StepRequest(model="tag-step", inputs=[{"text": "a"}] * n))),
     "Opens and chunks of one `Multiplex` message": (limits.MAX_MESSAGE_ENTRIES, Rig.entries),
     "A multiplexed stream's unanswered cost (its credit)": (limits.STREAM_CREDIT, Rig.credit),
     "Seconds that the Python client's `send` waits for credit": (stream_state.SEND_TIMEOUT_S, Rig.wait_for_credit),
     "Bytes of a resumable stream's recurrent state": (limits.MAX_STATE_BYTES, Rig.state_bytes),
     "Bytes of a checkpoint": (limits.MAX_CHECKPOINT_BYTES, Rig.checkpoint_bytes, Rig.checkpoint_parts_bytes),
     "Bytes of a checkpoint beside its recurrent state": (limits.MAX_CHECKPOINT_EXTRA_BYTES, lambda r, n: r.resume_from(r.tagger, r.tagger.state_bytes + n)),
+    "Bytes of a key's state": (limits.MAX_STEP_STATE_BYTES, Rig.step_state_bytes),
+    "Bytes of the recurrent states of one request's keys": (limits.MAX_STEP_RESPONSE_BYTES, Rig.step_response_bytes),
     "Cost of the audio, images or tensors kept to replay": (limits.MAX_REPLAY_BYTES_COST, lambda r, n: r.replay(n, bytes(32))),
     "Cost of the text kept to replay": (limits.MAX_REPLAY_TEXT_COST, lambda r, n: r.replay(n, "a")),
     "Servers in a row that a stream's unanswered input is sent to": (stream_state._MOST_SERVERS_LOST, Rig.servers_tried),

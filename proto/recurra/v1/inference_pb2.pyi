@@ -818,6 +818,151 @@ class PredictResponse(_message.Message):
 Global___PredictResponse: _TypeAlias = PredictResponse  # noqa: Y015
 
 @_typing.final
+class StepInput(_message.Message):
+    """One key's chunk and state. The key itself stays with the caller."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    TEXT_FIELD_NUMBER: _builtins.int
+    WORDS_FIELD_NUMBER: _builtins.int
+    DATA_FIELD_NUMBER: _builtins.int
+    TENSORS_FIELD_NUMBER: _builtins.int
+    STATE_FIELD_NUMBER: _builtins.int
+    FLUSH_FIELD_NUMBER: _builtins.int
+    CLOSE_FIELD_NUMBER: _builtins.int
+    AUDIO_FIELD_NUMBER: _builtins.int
+    text: _builtins.str
+    data: _builtins.bytes
+    """Samples of audio, or a piece of an image file."""
+    state: _builtins.bytes
+    """From this key's last step. Empty to begin."""
+    flush: _builtins.bool
+    """After the chunk, end the sentence, utterance, document or prompt."""
+    close: _builtins.bool
+    """After the chunk, flush and return no state."""
+    @_builtins.property
+    def words(self) -> Global___Words: ...
+    @_builtins.property
+    def tensors(self) -> Global___Tensors: ...
+    @_builtins.property
+    def audio(self) -> Global___AudioFormat:
+        """Needed to begin audio. The state remembers it, and refuses another."""
+
+    def __init__(
+        self,
+        *,
+        text: _builtins.str = ...,
+        words: Global___Words | None = ...,
+        data: _builtins.bytes = ...,
+        tensors: Global___Tensors | None = ...,
+        state: _builtins.bytes = ...,
+        flush: _builtins.bool = ...,
+        close: _builtins.bool = ...,
+        audio: Global___AudioFormat | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["audio", b"audio", "chunk", b"chunk", "data", b"data", "tensors", b"tensors", "text", b"text", "words", b"words"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["audio", b"audio", "chunk", b"chunk", "close", b"close", "data", b"data", "flush", b"flush", "state", b"state", "tensors", b"tensors", "text", b"text", "words", b"words"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType_chunk: _TypeAlias = _typing.Literal["text", "words", "data", "tensors"]  # noqa: Y015
+    _WhichOneofArgType_chunk: _TypeAlias = _typing.Literal["chunk", b"chunk"]  # noqa: Y015
+    def WhichOneof(self, oneof_group: _WhichOneofArgType_chunk) -> _WhichOneofReturnType_chunk | None: ...
+
+Global___StepInput: _TypeAlias = StepInput  # noqa: Y015
+
+@_typing.final
+class StepRequest(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    MODEL_FIELD_NUMBER: _builtins.int
+    INPUTS_FIELD_NUMBER: _builtins.int
+    DECODING_FIELD_NUMBER: _builtins.int
+    model: _builtins.str
+    """A key with a state stays on the version that it began with."""
+    @_builtins.property
+    def inputs(self) -> _containers.RepeatedCompositeFieldContainer[Global___StepInput]:
+        """At most 1,024."""
+
+    @_builtins.property
+    def decoding(self) -> Global___Decoding:
+        """The same at each of a key's steps."""
+
+    def __init__(
+        self,
+        *,
+        model: _builtins.str = ...,
+        inputs: _abc.Iterable[Global___StepInput] | None = ...,
+        decoding: Global___Decoding | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["decoding", b"decoding"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["decoding", b"decoding", "inputs", b"inputs", "model", b"model"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___StepRequest: _TypeAlias = StepRequest  # noqa: Y015
+
+@_typing.final
+class StepOutput(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    RESULT_FIELD_NUMBER: _builtins.int
+    STATE_FIELD_NUMBER: _builtins.int
+    MODEL_FIELD_NUMBER: _builtins.int
+    FAILURE_FIELD_NUMBER: _builtins.int
+    state: _builtins.bytes
+    """Opaque, and at most 2 MiB. Empty after `close`, and the one that was sent after a failure."""
+    model: _builtins.str
+    """NAME@VERSION."""
+    @_builtins.property
+    def result(self) -> Global___Result:
+        """The finals that follow those of the key's earlier steps."""
+
+    @_builtins.property
+    def failure(self) -> Global___StreamFailure:
+        """In place of `result` and `model`. Its `stream` is unset. DATA_LOSS means that the state's
+        version is gone.
+        """
+
+    def __init__(
+        self,
+        *,
+        result: Global___Result | None = ...,
+        state: _builtins.bytes = ...,
+        model: _builtins.str = ...,
+        failure: Global___StreamFailure | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["failure", b"failure", "result", b"result"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["failure", b"failure", "model", b"model", "result", b"result", "state", b"state"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___StepOutput: _TypeAlias = StepOutput  # noqa: Y015
+
+@_typing.final
+class StepResponse(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    OUTPUTS_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def outputs(self) -> _containers.RepeatedCompositeFieldContainer[Global___StepOutput]:
+        """One for each input, in order."""
+
+    def __init__(
+        self,
+        *,
+        outputs: _abc.Iterable[Global___StepOutput] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["outputs", b"outputs"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___StepResponse: _TypeAlias = StepResponse  # noqa: Y015
+
+@_typing.final
 class StreamConfig(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 

@@ -39,6 +39,11 @@ class InferenceStub:
                 request_serializer=recurra_dot_v1_dot_inference__pb2.PredictRequest.SerializeToString,
                 response_deserializer=recurra_dot_v1_dot_inference__pb2.PredictResponse.FromString,
                 _registered_method=True)
+        self.Step = channel.unary_unary(
+                '/recurra.v1.Inference/Step',
+                request_serializer=recurra_dot_v1_dot_inference__pb2.StepRequest.SerializeToString,
+                response_deserializer=recurra_dot_v1_dot_inference__pb2.StepResponse.FromString,
+                _registered_method=True)
         self.StreamText = channel.stream_stream(
                 '/recurra.v1.Inference/StreamText',
                 request_serializer=recurra_dot_v1_dot_inference__pb2.StreamTextRequest.SerializeToString,
@@ -76,6 +81,13 @@ class InferenceServicer:
 
     def Predict(self, request, context):
         """Whole inputs in, whole results out.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Step(self, request, context):
+        """For each of many keys, a chunk and its last state in, and results and its next state out.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -128,6 +140,11 @@ def add_InferenceServicer_to_server(servicer, server):
                     servicer.Predict,
                     request_deserializer=recurra_dot_v1_dot_inference__pb2.PredictRequest.FromString,
                     response_serializer=recurra_dot_v1_dot_inference__pb2.PredictResponse.SerializeToString,
+            ),
+            'Step': grpc.unary_unary_rpc_method_handler(
+                    servicer.Step,
+                    request_deserializer=recurra_dot_v1_dot_inference__pb2.StepRequest.FromString,
+                    response_serializer=recurra_dot_v1_dot_inference__pb2.StepResponse.SerializeToString,
             ),
             'StreamText': grpc.stream_stream_rpc_method_handler(
                     servicer.StreamText,
@@ -187,6 +204,33 @@ class Inference:
             '/recurra.v1.Inference/Predict',
             recurra_dot_v1_dot_inference__pb2.PredictRequest.SerializeToString,
             recurra_dot_v1_dot_inference__pb2.PredictResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Step(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/recurra.v1.Inference/Step',
+            recurra_dot_v1_dot_inference__pb2.StepRequest.SerializeToString,
+            recurra_dot_v1_dot_inference__pb2.StepResponse.FromString,
             options,
             channel_credentials,
             insecure,

@@ -35,6 +35,8 @@ class InferenceStub:
     def __new__(cls, channel: _aio.Channel) -> InferenceAsyncStub: ...
     Predict: _grpc.UnaryUnaryMultiCallable[_inference_pb2.PredictRequest, _inference_pb2.PredictResponse]
     """Whole inputs in, whole results out."""
+    Step: _grpc.UnaryUnaryMultiCallable[_inference_pb2.StepRequest, _inference_pb2.StepResponse]
+    """For each of many keys, a chunk and its last state in, and results and its next state out."""
     StreamText: _grpc.StreamStreamMultiCallable[_inference_pb2.StreamTextRequest, _inference_pb2.StreamTextResponse]
     """One stream of text. Ending the requests ends the stream."""
     StreamSpeech: _grpc.StreamStreamMultiCallable[_inference_pb2.StreamSpeechRequest, _inference_pb2.StreamSpeechResponse]
@@ -51,6 +53,8 @@ class InferenceAsyncStub(InferenceStub):
     def __init__(self, channel: _aio.Channel) -> None: ...
     Predict: _aio.UnaryUnaryMultiCallable[_inference_pb2.PredictRequest, _inference_pb2.PredictResponse]  # type: ignore[assignment]
     """Whole inputs in, whole results out."""
+    Step: _aio.UnaryUnaryMultiCallable[_inference_pb2.StepRequest, _inference_pb2.StepResponse]  # type: ignore[assignment]
+    """For each of many keys, a chunk and its last state in, and results and its next state out."""
     StreamText: _aio.StreamStreamMultiCallable[_inference_pb2.StreamTextRequest, _inference_pb2.StreamTextResponse]  # type: ignore[assignment]
     """One stream of text. Ending the requests ends the stream."""
     StreamSpeech: _aio.StreamStreamMultiCallable[_inference_pb2.StreamSpeechRequest, _inference_pb2.StreamSpeechResponse]  # type: ignore[assignment]
@@ -70,6 +74,14 @@ class InferenceServicer(metaclass=_abc_1.ABCMeta):
         context: _ServicerContext,
     ) -> _typing.Union[_inference_pb2.PredictResponse, _abc.Awaitable[_inference_pb2.PredictResponse]]:
         """Whole inputs in, whole results out."""
+
+    @_abc_1.abstractmethod
+    def Step(
+        self,
+        request: _inference_pb2.StepRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_inference_pb2.StepResponse, _abc.Awaitable[_inference_pb2.StepResponse]]:
+        """For each of many keys, a chunk and its last state in, and results and its next state out."""
 
     @_abc_1.abstractmethod
     def StreamText(

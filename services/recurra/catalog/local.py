@@ -9,11 +9,14 @@ from recurra.api.decoding import DEFAULT_DECODING, Decoding
 from recurra.api.model_info import ModelInfo
 from recurra.api.predictor import requests
 from recurra.api.sources import END, ChunkReader
+from recurra.api.steps import StepInput, StepResult, step_all
 from recurra.catalog.catalog import Catalog
+from recurra.core.coroutines import run_blocking
 from recurra.core.errors import RecurraError
 from recurra.core.limits import Limits
 from recurra.engine.engine import Engine
 from recurra.engine.predict import predict_now
+from recurra.engine.step_call import resolve, step_now
 from recurra.engine.streams import Failure, Model, Reply
 from recurra.kinds.audio import AudioFormat
 from recurra.kinds.chunks import Arrays, Data, Sent, as_chunk, checked_cost
@@ -72,6 +75,34 @@ class Local:
     ) -> list[Result]:
         """Answer any number of whole inputs, in order."""
         return predict_all(self._engine, self._catalog.get(model), inputs, decoding)
+
+    def step(
+        self,
+        model: str,
+        chunk: Sent | None = None,
+        state: bytes | None = None,
+        *,
+        flush: bool = False,
+        close: bool = False,
+        decoding: Decoding = DEFAULT_DECODING,
+        audio: AudioFormat | None = None,
+    ) -> StepResult:
+        """Go on from `state` with a chunk, and return the results and the next state."""
+        given = StepInput(chunk, state, flush, close, audio)
+        return self.step_many(model, [given], decoding=decoding)[0].checked()
+
+    def step_many(
+        self, model: str, inputs: Iterable[StepInput], *, decoding: Decoding = DEFAULT_DECODING
+    ) -> list[StepResult]:
+        """Step any number of keys, and return an answer for each, in order."""
+
+        async def find(reference: str) -> Model:
+            return self._catalog.get(reference)
+
+        async def send(group: list[StepInput]) -> list[StepResult]:
+            return step_now(self._engine, await resolve(find, model, group), decoding)
+
+        return run_blocking(step_all(send, inputs, decoding))
 
     def stream(
         self,

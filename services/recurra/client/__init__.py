@@ -6,6 +6,7 @@ They need only the base install: neither torch nor ONNX Runtime.
 from recurra.api.decoding import Decoding
 from recurra.api.jobs import Job, JobSpec, JobState
 from recurra.api.model_info import ModelInfo
+from recurra.api.steps import StepInput, StepResult
 from recurra.client import errors
 from recurra.client.aio import AsyncClient, AsyncStream
 from recurra.client.sync import Client, Stream
@@ -40,6 +41,8 @@ __all__ = [
     "RecurraError",
     "Result",
     "Span",
+    "StepInput",
+    "StepResult",
     "Stream",
     "Tensors",
     "Token",

@@ -11,6 +11,7 @@ import grpc
 from recurra.api.config import StreamConfig
 from recurra.api.decoding import DEFAULT_DECODING, Decoding
 from recurra.api.model_info import ModelInfo
+from recurra.api.steps import StepInput, StepResult
 from recurra.client import fork
 from recurra.client.base import BaseClient, BaseStream
 from recurra.client.endpoint import QUICK_PINGS, Endpoint
@@ -192,6 +193,27 @@ class AsyncClient(BaseClient[_Call, _State]):
     ) -> list[Result]:
         """Return a result for each input, in order. See `Client.predict_many`."""
         return await self._predict_many(model, inputs, decoding)
+
+    async def step(
+        self,
+        model: str,
+        chunk: Sent | None = None,
+        state: bytes | None = None,
+        *,
+        flush: bool = False,
+        close: bool = False,
+        decoding: Decoding = DEFAULT_DECODING,
+        audio: AudioFormat | None = None,
+    ) -> StepResult:
+        """Go on from `state` with a chunk. See `Client.step`."""
+        given = StepInput(chunk, state, flush, close, audio)
+        return (await self._step_many(model, [given], decoding))[0].checked()
+
+    async def step_many(
+        self, model: str, inputs: Iterable[StepInput], *, decoding: Decoding = DEFAULT_DECODING
+    ) -> list[StepResult]:
+        """Step any number of keys. See `Client.step_many`."""
+        return await self._step_many(model, inputs, decoding)
 
     async def open(
         self,

@@ -16,6 +16,7 @@ from recurra.api.config import StreamConfig
 from recurra.api.decoding import Decoding
 from recurra.api.model_info import ModelInfo
 from recurra.api.predictor import Request, requests
+from recurra.api.steps import StepInput, StepResult, step_all
 from recurra.client import fork
 from recurra.client.endpoint import Endpoint
 from recurra.client.feed import Feed, Source
@@ -29,6 +30,7 @@ from recurra.kinds.results import Result
 from recurra.v1 import inference_pb2 as pb
 from recurra.wire.messages import read_info, write_decoding, write_input
 from recurra.wire.results import read_result
+from recurra.wire.steps import read_step_result, write_step_request
 from recurra.wire.tokens import INFERENCE_TOKEN
 
 # With several connections in flight, the server works on one while the client works on another.
@@ -120,6 +122,17 @@ class BaseClient(ABC, Generic[CallT, StateT]):
             except RecurraError as error:
                 raise request.blame(error) from None
         return results
+
+    async def _step_many(
+        self, model: str, inputs: Iterable[StepInput], decoding: Decoding
+    ) -> list[StepResult]:
+        """Run the keys in as many `Step` calls as they need, and return an answer for each."""
+
+        async def send(group: list[StepInput]) -> list[StepResult]:
+            response = await self._call("Step", write_step_request(model, group, decoding))
+            return list(map(read_step_result, response.outputs))
+
+        return await step_all(send, inputs, decoding)
 
     async def _open(self, model: str, config: StreamConfig) -> StateT:
         """Open a stream, and return it once a server has admitted it."""

@@ -14,6 +14,7 @@ from recurra.core.errors import (
     Unauthenticated,
     Unavailable,
     UnknownModel,
+    VersionGone,
 )
 
 __all__ = [
@@ -30,4 +31,5 @@ __all__ = [
     "Unauthenticated",
     "Unavailable",
     "UnknownModel",
+    "VersionGone",
 ]

@@ -11,12 +11,14 @@ import grpc
 from recurra.api.config import StreamConfig
 from recurra.api.decoding import DEFAULT_DECODING, Decoding
 from recurra.api.model_info import ModelInfo
+from recurra.api.steps import StepInput, StepResult
 from recurra.client import fork
 from recurra.client.base import BaseClient, BaseStream
 from recurra.client.endpoint import QUICK_PINGS, Endpoint
 from recurra.client.mux import TICK_S, Mux
 from recurra.client.stream_state import SEND_TIMEOUT_S, StreamState, no_response
 from recurra.client.unary import UnaryCaller
+from recurra.core.coroutines import run_blocking
 from recurra.core.errors import RecurraError, Unavailable
 from recurra.kinds.audio import AudioFormat
 from recurra.kinds.chunks import FLUSH, Arrays, Data, Sent
@@ -25,15 +27,6 @@ from recurra.v1 import inference_pb2 as pb
 from recurra.v1.inference_pb2_grpc import InferenceStub
 
 _T = TypeVar("_T")
-
-
-def _run(work: Coroutine[Any, Any, _T]) -> _T:
-    """Run one of the shared coroutines to its end. Here they block and never suspend."""
-    try:
-        work.send(None)
-    except StopIteration as done:
-        return done.value  # type: ignore[no-any-return]
-    raise AssertionError("a coroutine of the blocking client suspended")
 
 
 async def _already_done(response: _T) -> _T:
@@ -148,7 +141,7 @@ class Stream(BaseStream[_State]):
         pieces = state.split(chunk)
         with state.lock:
             if rest := state.try_send(pieces):
-                _run(state.send(rest, timeout_s))
+                run_blocking(state.send(rest, timeout_s))
 
     def flush(self) -> None:
         """End the current sentence, utterance, text to classify or prompt."""
@@ -204,17 +197,17 @@ class Client(BaseClient[_Call, _State]):
 
     def models(self, *, every_version: bool = False) -> list[ModelInfo]:
         """List the live version of each served model, or with `every_version` all versions."""
-        return _run(self._models(every_version))
+        return run_blocking(self._models(every_version))
 
     def model(self, model: str) -> ModelInfo:
         """Describe the model that NAME or NAME@VERSION stands for."""
-        return _run(self._model(model))
+        return run_blocking(self._model(model))
 
     def predict(
         self, model: str, data: Data | Arrays, *, decoding: Decoding = DEFAULT_DECODING
     ) -> Result:
         """Run a model on one whole input: a text, a list of words, `Audio`, `Image` or arrays."""
-        return _run(self._predict_many(model, [data], decoding))[0]
+        return run_blocking(self._predict_many(model, [data], decoding))[0]
 
     def predict_many(
         self, model: str, inputs: Iterable[Data | Arrays], *, decoding: Decoding = DEFAULT_DECODING
@@ -223,7 +216,36 @@ class Client(BaseClient[_Call, _State]):
 
         An error about one input has that input's position as its `index`.
         """
-        return _run(self._predict_many(model, inputs, decoding))
+        return run_blocking(self._predict_many(model, inputs, decoding))
+
+    def step(
+        self,
+        model: str,
+        chunk: Sent | None = None,
+        state: bytes | None = None,
+        *,
+        flush: bool = False,
+        close: bool = False,
+        decoding: Decoding = DEFAULT_DECODING,
+        audio: AudioFormat | None = None,
+    ) -> StepResult:
+        """Go on from `state` with a chunk, and return the results and the next state.
+
+        With no state it begins. The server keeps nothing, so any replica can take the next step,
+        and repeating a step gives the same answer. `audio` is needed only to begin; `decoding`
+        must be the same at every step. A state whose version is gone raises `VersionGone`.
+        """
+        given = StepInput(chunk, state, flush, close, audio)
+        return self.step_many(model, [given], decoding=decoding)[0].checked()
+
+    def step_many(
+        self, model: str, inputs: Iterable[StepInput], *, decoding: Decoding = DEFAULT_DECODING
+    ) -> list[StepResult]:
+        """Step any number of keys, and return an answer for each, in order.
+
+        A key that fails has its `error` set and its state unchanged, and the others go on.
+        """
+        return run_blocking(self._step_many(model, inputs, decoding))
 
     def open(
         self,
@@ -237,7 +259,7 @@ class Client(BaseClient[_Call, _State]):
 
         A stream of audio needs its format as `audio`. `finals_only` turns partial results off.
         """
-        return Stream(_run(self._open(model, StreamConfig(finals_only, decoding, audio))))
+        return Stream(run_blocking(self._open(model, StreamConfig(finals_only, decoding, audio))))
 
     def stream(
         self,
@@ -256,14 +278,14 @@ class Client(BaseClient[_Call, _State]):
         if isinstance(chunks, AsyncIterable):
             raise TypeError("an asynchronous iterable needs AsyncClient")
         config = StreamConfig(finals_only, decoding, audio)
-        with _run(self._feed(model, chunks, config)) as feed:
+        with run_blocking(self._feed(model, chunks, config)) as feed:
             del chunks  # or the source would seem to be in use when the feed stops
-            while update := _run(feed.receive()):
+            while update := run_blocking(feed.receive()):
                 yield update
 
     def close(self) -> None:
         """End every open stream with `Unavailable`, and close the connections."""
-        _run(self._close())
+        run_blocking(self._close())
 
     def __enter__(self) -> Self:
         return self
@@ -280,7 +302,7 @@ class Client(BaseClient[_Call, _State]):
         return _Call(self._endpoint, self._resume_timeout_s, self._lock)
 
     def _run_in_background(self, work: Coroutine[Any, Any, None]) -> None:
-        threading.Thread(target=_run, args=(work,), daemon=True).start()
+        threading.Thread(target=run_blocking, args=(work,), daemon=True).start()
 
     async def _disconnect(self) -> None:
         for call in self._calls:

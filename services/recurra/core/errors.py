@@ -42,6 +42,10 @@ class UnknownModel(RecurraError):
     """The store has no such model or version."""
 
 
+class VersionGone(RecurraError):
+    """The model version that a state began on was removed or replaced, so it cannot go on."""
+
+
 class DamagedModel(RecurraError):
     """A model's folder is incomplete, altered, or of a newer format."""
 

@@ -21,6 +21,8 @@ MAX_STATE_BYTES = 32 * 1024 * 1024  # the recurrent state of a stream that can b
 MAX_CHECKPOINT_EXTRA_BYTES = 2 * 1024 * 1024
 MAX_CHECKPOINT_BYTES = MAX_STATE_BYTES + MAX_CHECKPOINT_EXTRA_BYTES
 MAX_WHOLE_CHECKPOINT_BYTES = 2 * 1024 * 1024  # a larger one travels in parts of this size
+MAX_STEP_STATE_BYTES = 2 * 1024 * 1024  # of one key, so that it fits in a message beside a chunk
+MAX_STEP_RESPONSE_BYTES = 64 * 1024 * 1024  # the recurrent states of one Step request's keys
 # The cost of the input that a client keeps for one stream to replay: 256 MiB of bytes, or more text
 # than the longest graph.
 MAX_REPLAY_BYTES_COST, MAX_REPLAY_TEXT_COST = 2**23, 2**25

@@ -48,7 +48,7 @@ _CRC = struct.Struct("<I")
 _HEADERS = {1: struct.Struct("<B32sIIQQ"), 2: struct.Struct("<B32sIIQQI")}
 
 
-class _Header(NamedTuple):
+class Header(NamedTuple):
     """The fixed fields at the start of a checkpoint, in their stored order."""
 
     format: int
@@ -161,7 +161,7 @@ def _encode(stream: Stream, state: bytes | memoryview, codec_state: bytes) -> Ch
 
 def version_in(data: bytes) -> int:
     """Return the version number of the model that a checkpoint was made with."""
-    return _parse_header(data).version
+    return parse_header(data).version
 
 
 def restore(stream: Stream, data: bytes, delivered: int, progress: Progress | None = None) -> None:
@@ -170,9 +170,9 @@ def restore(stream: Stream, data: bytes, delivered: int, progress: Progress | No
     If `data` is empty, the stream replays from its start. `delivered` and `progress` say how much
     output the client already has, which the stream will not send again.
     """
-    model, header = stream.queue.model, _parse_header(data) if data else None
+    model, header = stream.queue.model, parse_header(data) if data else None
     if header:
-        _load_state(stream, header, data)
+        load_state(stream, header, data)
     if delivered < stream.delivered:
         raise BadInput(f"the checkpoint follows {stream.delivered} results, not only {delivered}")
     stream.credit = UNLIMITED  # replayed input may exceed the usual credit; the call's limit holds
@@ -190,7 +190,7 @@ def restore(stream: Stream, data: bytes, delivered: int, progress: Progress | No
     stream.overlap, stream.delivered = Overlap(delivered - stream.delivered, progress), delivered
 
 
-def _load_state(stream: Stream, header: _Header, data: bytes) -> None:
+def load_state(stream: Stream, header: Header, data: bytes) -> None:
     """Validate a checkpoint against the stream's model and settings, and load its state."""
     model, start = stream.queue.model, _CRC.size + _HEADERS[header.format].size
     if header.digest != model.digest:
@@ -222,7 +222,7 @@ def _check_size(data: bytes, limit: int) -> None:
         raise TooLarge(f"a checkpoint has {len(data):,} bytes; the limit is {limit:,}")
 
 
-def _parse_header(data: bytes) -> _Header:
+def parse_header(data: bytes) -> Header:
     """Check a checkpoint's size, checksum and format, and return its header."""
     _check_size(data, MAX_CHECKPOINT_BYTES)
     body = memoryview(data)[_CRC.size :]
@@ -232,7 +232,7 @@ def _parse_header(data: bytes) -> _Header:
         raise BadInput(f"the checkpoint has format {body[0]}; this release reads up to {_FORMAT}")
     if len(body) < layout.size:
         raise BadInput("the checkpoint is damaged")
-    return _Header(*layout.unpack_from(body))
+    return Header(*layout.unpack_from(body))
 
 
 @lru_cache(64)

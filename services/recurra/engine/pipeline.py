@@ -118,7 +118,10 @@ class Pipeline(ABC, Generic[CodecStateT]):
         raise NotImplementedError
 
     def can_save(self, codec_state: CodecStateT) -> bool:
-        """Return whether a stream in this state may be checkpointed."""
+        """Return whether a checkpoint of this state is worth sending to a client that can replay.
+
+        `Step` has no replay, and saves any stream that has finished decoding.
+        """
         return True
 
     def dump_codec_state(self, codec_state: CodecStateT) -> bytes:

@@ -5,16 +5,18 @@ Batches run on the loop's own thread: handing them to another costs more than it
 
 import asyncio
 import os
-from collections.abc import Awaitable, Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from time import perf_counter
 from typing import TYPE_CHECKING
 
 from recurra.api.decoding import Decoding
+from recurra.api.steps import StepResult
 from recurra.catalog.catalog import Catalog
 from recurra.core.limits import HEARTBEAT_S
 from recurra.engine import batching_policy as policy
 from recurra.engine.engine import Engine
 from recurra.engine.predict import Ready, predicting
+from recurra.engine.step_call import Key, stepping
 from recurra.engine.streams import Model
 from recurra.kinds.results import Result
 
@@ -68,20 +70,33 @@ class Driver:
         """Run whole inputs through the engine, batched with all other work."""
         replied = Signal()
         with predicting(self.engine, model, inputs, decoding, replied.set) as prediction:
-            step_pending = self._step_scheduled or self._audio_timer is not None
-            waits, self._calls_until_probe = policy.on_predict_call(
-                self._calls_until_probe, self._predicts_in_flight, step_pending
-            )
-            if waits:
-                self._step_after(policy.wait_for_predict_calls(perf_counter()))
-            self._predicts_in_flight += 1
-            try:
-                while not prediction.collect():
-                    self.schedule_step()
-                    await replied.wait()
-            finally:
-                self._predicts_in_flight -= 1
+            await self._run_unary(prediction.collect, replied)
         return prediction.results()
+
+    async def step_keys(
+        self, keys: Sequence[Key | StepResult], decoding: Decoding
+    ) -> list[StepResult]:
+        """Run the keys of a `Step` request through the engine, batched with all other work."""
+        replied = Signal()
+        with stepping(self.engine, keys, decoding, replied.set) as steps:
+            await self._run_unary(steps.collect, replied)
+        return steps.results()
+
+    async def _run_unary(self, collect: Callable[[], bool], replied: Signal) -> None:
+        """Schedule engine steps for a unary call until `collect` says that it is answered."""
+        step_pending = self._step_scheduled or self._audio_timer is not None
+        waits, self._calls_until_probe = policy.on_predict_call(
+            self._calls_until_probe, self._predicts_in_flight, step_pending
+        )
+        if waits:
+            self._step_after(policy.wait_for_predict_calls(perf_counter()))
+        self._predicts_in_flight += 1
+        try:
+            while not collect():
+                self.schedule_step()
+                await replied.wait()
+        finally:
+            self._predicts_in_flight -= 1
 
     def schedule_step(self) -> None:
         """Arrange an engine step for when the requests that have arrived are all queued."""

@@ -1,6 +1,7 @@
 """Buffers inputs that can only be processed whole, such as a tree or an image. A flush ends each.
 
-No checkpoint holds part of a document, so a client that resumes sends it again from its start.
+A stream's checkpoints hold no part of a document, so a client that resumes sends it again from its
+start. The state that `Step` returns does hold it.
 """
 
 from abc import abstractmethod
@@ -19,7 +20,8 @@ from recurra.text.sentences import Offset
 
 _CHARS_PER_STEP = 65_536  # or one document, however long
 _MIN_PART_SIZE = 4096  # shorter parts are merged, so that tiny chunks cost no more to hold
-_POSITION = TypeAdapter(Offset)
+# The stream's position, or else the start and the text of its unfinished document.
+_SAVED: TypeAdapter[int | tuple[int, str]] = TypeAdapter(Offset | tuple[Offset, str])
 
 
 class Document(NamedTuple, Generic[AnyStr]):
@@ -84,6 +86,12 @@ class DocumentBuffer(Generic[AnyStr]):
         self._sizes[row], self._total = size, self._total + growth
         return state
 
+    def restored(self, start: int, unfinished: AnyStr) -> BufferState[AnyStr]:
+        """Rebuild a stream's state from the start and the data of its unfinished document."""
+        if len(unfinished) > self._max_size:
+            raise ValueError(self._too_long)
+        return BufferState(start, start + len(unfinished), (unfinished,) if unfinished else ())
+
     def release(self, row: int) -> None:
         """Stop counting a stream that has ended."""
         self._total -= self._sizes.pop(row, 0)
@@ -109,11 +117,13 @@ class DocumentPipeline(Pipeline[BufferState[str]]):
         return codec_state.start == codec_state.end
 
     def dump_codec_state(self, codec_state: BufferState[str]) -> bytes:
-        return to_json(codec_state.end).encode()
+        start, unfinished = codec_state.start, "".join(codec_state.parts)
+        return to_json((start, unfinished) if unfinished else start).encode()
 
     def parse_codec_state(self, data: bytes, fresh: BufferState[str]) -> BufferState[str]:
-        position = _POSITION.validate_json(data)
-        return BufferState(position, position)
+        saved = _SAVED.validate_json(data)
+        start, unfinished = saved if isinstance(saved, tuple) else (saved, "")
+        return self._buffer.restored(start, unfinished)
 
     def advance(
         self,

@@ -41,11 +41,11 @@ class _InputCodec(NamedTuple):
 
 
 def _write_audio(audio: Audio, field: Any) -> None:
-    field.add(audio=pb.Audio(data=audio.data, format=_write_format(audio.format)))
+    field.add(audio=pb.Audio(data=audio.data, format=write_format(audio.format)))
 
 
 def _read_audio(audio: pb.Audio) -> Audio:
-    return Audio(audio.data, _read_format(audio.format) if audio.HasField("format") else None)
+    return Audio(audio.data, read_format(audio.format) if audio.HasField("format") else None)
 
 
 _INPUT_CODECS = {
@@ -75,14 +75,16 @@ def read_input(message: pb.Input) -> Data:
     return _INPUT_CODECS[name].read(getattr(message, name))
 
 
-def _write_format(form: AudioFormat | None) -> pb.AudioFormat | None:
+def write_format(form: AudioFormat | None) -> pb.AudioFormat | None:
+    """Convert an audio format, if there is one."""
     if form is None:
         return None
     encoding = next(number for number, name in _ENCODINGS.items() if name == form.encoding)
     return pb.AudioFormat(encoding=encoding, sample_rate_hz=form.rate, channels=form.channels)
 
 
-def _read_format(message: pb.AudioFormat) -> AudioFormat:
+def read_format(message: pb.AudioFormat) -> AudioFormat:
+    """Read an audio format, of which only the encoding is validated."""
     if message.encoding not in _ENCODINGS:
         raise BadInput(
             f"the audio's `encoding` must be one of: {', '.join(pb.Encoding.keys()[1:])}"
@@ -95,7 +97,7 @@ def write_decoding(decoding: Decoding) -> pb.Decoding | None:
     return None if decoding == DEFAULT_DECODING else pb.Decoding(**decoding.checked()._asdict())
 
 
-def read_decoding(holder: pb.PredictRequest | pb.StreamConfig) -> Decoding:
+def read_decoding(holder: pb.PredictRequest | pb.StepRequest | pb.StreamConfig) -> Decoding:
     """Read the decoding settings of a request or a stream, without validating them."""
     if not holder.HasField("decoding"):
         return DEFAULT_DECODING
@@ -112,14 +114,14 @@ def write_config(model: str, config: StreamConfig) -> pb.StreamConfig:
         model=model,
         finals_only=config.finals_only,
         decoding=write_decoding(config.decoding),
-        audio=_write_format(config.audio),
+        audio=write_format(config.audio),
         resumable=config.resumable,
     )
 
 
 def read_config(message: pb.StreamConfig) -> StreamConfig:
     """Read and validate a stream's settings."""
-    audio = _read_format(message.audio) if message.HasField("audio") else None
+    audio = read_format(message.audio) if message.HasField("audio") else None
     return StreamConfig(
         message.finals_only, read_decoding(message), audio, message.resumable
     ).checked()

@@ -11,6 +11,7 @@ _STATUS_FOR: dict[type[RecurraError], StatusCode] = {
     errors.BadInput: StatusCode.INVALID_ARGUMENT,
     errors.TooLarge: StatusCode.OUT_OF_RANGE,
     errors.UnknownModel: StatusCode.NOT_FOUND,
+    errors.VersionGone: StatusCode.DATA_LOSS,
     errors.DamagedModel: StatusCode.FAILED_PRECONDITION,
     errors.ServerFull: StatusCode.RESOURCE_EXHAUSTED,
     errors.StreamExpired: StatusCode.ABORTED,

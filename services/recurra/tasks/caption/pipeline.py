@@ -24,7 +24,8 @@ from recurra.text.sentences import Offset
 
 _MAX_INLINE_PIXELS = 1_000_000  # a larger image is decoded on a thread, while other streams go on
 _POLL_S = 0.001
-_CHECKPOINT = TypeAdapter(tuple[Offset, Offset])  # the stream's position, and its captions so far
+# Where the next image starts, and the captions so far. Any bytes of that image follow a line break.
+_CHECKPOINT = TypeAdapter(tuple[Offset, Offset])
 
 CodecState = SearchState[bytes, BufferState[bytes]]
 
@@ -55,11 +56,14 @@ class Captioner(BeamSearchPipeline[bytes, BufferState[bytes]]):
         return codec_state.reader.start == codec_state.reader.end
 
     def dump_codec_state(self, codec_state: CodecState) -> bytes:
-        return to_json((codec_state.reader.end, codec_state.jobs_done)).encode()
+        reader = codec_state.reader
+        counts = to_json((reader.start, codec_state.jobs_done)).encode()
+        return b"".join([counts, b"\n", *reader.parts]) if reader.start < reader.end else counts
 
     def parse_codec_state(self, data: bytes, fresh: CodecState) -> CodecState:
-        position, done = _CHECKPOINT.validate_json(data)
-        return fresh._replace(reader=BufferState(position, position), jobs_done=done)
+        counts, _, unfinished = data.partition(b"\n")
+        start, done = _CHECKPOINT.validate_json(counts)
+        return fresh._replace(reader=self._buffer.restored(start, unfinished), jobs_done=done)
 
     def _add_jobs(self, row: int, state: CodecState, chunks: list[Chunk]) -> CodecState:
         buffered = self._buffer.add(row, state.reader, chunks)
