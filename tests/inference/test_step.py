@@ -5,6 +5,7 @@ import base64
 import json
 import random
 import shutil
+from functools import partial
 from itertools import pairwise
 
 import grpc
@@ -13,6 +14,7 @@ import pytest
 
 from fixtures.audio import raw_audio, tone_audio
 from fixtures.environment import ROOT
+from fixtures.http import fetch
 from fixtures.images import image_bytes, picture
 from fixtures.large_state import MIB, ONE, publish_total, totals
 from fixtures.onnx_models import total_chunk
@@ -32,6 +34,7 @@ from recurra.client import (
     StepInput,
     errors,
 )
+from recurra.kinds.base import result_kind
 from recurra.store.store import Store
 from recurra.v1 import inference_pb2 as pb
 from recurra.v1.inference_pb2_grpc import InferenceStub
@@ -56,8 +59,8 @@ def metrics():
 
 @pytest.fixture(scope="module")
 def servers(folder, metrics):
-    options = "--poll-s", 0.1
-    with Server(folder, *options, "--metrics", metrics) as one, Server(folder, *options) as two:
+    start = partial(Server, folder, "--poll-s", 0.1, http=True)
+    with start("--metrics", metrics) as one, start() as two:
         yield one, two
         assert "traceback" not in (one.log() + two.log()).lower()
 
@@ -138,6 +141,61 @@ def test_a_key_goes_on_after_a_flush_as_a_stream_does(clients, name):
     assert got == finals(clients[0].stream(name, chunks, finals_only=True, **settings))
 
 
+def post(server, name, body):
+    return fetch(f"{server.http_url}/v1/models/{name}/step", body)
+
+
+def as_json(chunk):
+    if isinstance(chunk, dict):
+        return {"values": {name: array.tolist() for name, array in chunk.items()}}
+    if isinstance(chunk, Image):
+        return {"image": base64.b64encode(chunk.data).decode()}
+    return (
+        {"text": chunk} if isinstance(chunk, str) else {"audio": base64.b64encode(chunk).decode()}
+    )
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_steps_over_http_across_two_servers_equal_predict(servers, client, name):
+    """Each answer is that of the same step by gRPC, and those add up to `Predict`'s."""
+    info, decoding = client.model(name), DECODINGS.get(name, Decoding())
+    chunks, state, got = chunking(name, 2), None, []
+    for turn, chunk in enumerate(chunks):
+        close = turn == len(chunks) - 1
+        body = as_json(chunk) | {"state": state, "close": close, "decoding": decoding._asdict()}
+        if audio_of(name) and not turn:
+            body["format"] = AUDIO._asdict()
+        answer = post(servers[turn % 2], name, body).json
+        raw = state and base64.urlsafe_b64decode(state)
+        same = client.step(name, chunk, raw, close=close, decoding=decoding, audio=audio_of(name))
+        result = json.dumps(result_kind(info.result_kind).as_object(same.final, info.labels))
+        state = same.state and base64.urlsafe_b64encode(same.state).decode()
+        assert answer == {"model": f"{name}@1", "results": [json.loads(result)], "state": state}
+        got += same.final
+    assert state is None and got == expected(client, name, 2)
+
+
+def test_http_takes_an_unpadded_state_and_refuses_bad_requests(servers):
+    send = partial(post, servers[0], "tag-step")
+    for text in "a", "ab", "abc":  # states of each length, modulo 3
+        state = send({"text": text}).json["state"].rstrip("=")
+        (result,) = send({"state": state, "flush": True}).json["results"]
+        assert [token["text"] for token in result["tokens"]] == [text]
+    for body in (
+        {"state": "not base64!"},
+        {"state": state[:-8]},
+        {"state": 7},
+        {"flush": "yes"},
+        {"txet": "a"},
+        {"text": "a", "words": ["a"]},
+        {"values": [1]},
+        {"text": "a", "decoding": {"beam": 2}},
+    ):
+        assert send(body).error == (400, "BadInput"), body
+    assert send("text").error == (415, "UnsupportedType")
+    assert post(servers[0], "absent", {"text": "a"}).error == (404, "UnknownModel")
+
+
 def test_local_and_both_clients_share_states(folder, servers, client):
     async def step_async(*arguments):
         async with AsyncClient(servers[1].address) as other:
@@ -207,7 +265,7 @@ def test_settings_cannot_change_between_steps(client):
         client.step("translate", " dog", state)
 
 
-def test_a_state_stays_on_its_version_until_that_is_gone(folder, clients):
+def test_a_state_stays_on_its_version_until_that_is_gone(folder, servers, clients):
     one, two = clients
     publish_total(folder, 16)
     state = one.step("total", ONE).state
@@ -229,6 +287,8 @@ def test_a_state_stays_on_its_version_until_that_is_gone(folder, clients):
         )
         with pytest.raises(errors.VersionGone, match="total@1, which is not in the store"):
             caller.step("total@1", ONE, state)
+    body = {"state": base64.urlsafe_b64encode(state).decode()}
+    assert post(servers[1], "total", body).error == (410, "VersionGone")
 
 
 def test_a_state_whose_version_has_other_weights_is_gone(tmp_path):

@@ -33,6 +33,7 @@ STATUS_FOR: dict[type[RecurraError], int] = {
     WrongMethod: 405,
     errors.StreamExpired: 408,
     errors.DamagedModel: 409,
+    errors.VersionGone: 410,
     errors.TooLarge: 413,
     UnsupportedType: 415,
     errors.ServerFull: 429,
