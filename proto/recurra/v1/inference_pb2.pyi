@@ -971,11 +971,16 @@ class StreamConfig(_message.Message):
     DECODING_FIELD_NUMBER: _builtins.int
     AUDIO_FIELD_NUMBER: _builtins.int
     RESUMABLE_FIELD_NUMBER: _builtins.int
+    CURSORS_FIELD_NUMBER: _builtins.int
     model: _builtins.str
     finals_only: _builtins.bool
     """Send no provisional results and no part sentences, which saves the server work."""
     resumable: _builtins.bool
     """Send checkpoints. The server may then end an old call with UNAVAILABLE, for it to resume."""
+    cursors: _builtins.bool
+    """As `resumable`, and each response has a `cursor` too. For the calls that carry one stream, whose
+    first request must then have no data, `flush` or `close`. Every later request is a *message*.
+    """
     @_builtins.property
     def decoding(self) -> Global___Decoding: ...
     @_builtins.property
@@ -990,10 +995,11 @@ class StreamConfig(_message.Message):
         decoding: Global___Decoding | None = ...,
         audio: Global___AudioFormat | None = ...,
         resumable: _builtins.bool = ...,
+        cursors: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["audio", b"audio", "decoding", b"decoding"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["audio", b"audio", "decoding", b"decoding", "finals_only", b"finals_only", "model", b"model", "resumable", b"resumable"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["audio", b"audio", "cursors", b"cursors", "decoding", b"decoding", "finals_only", b"finals_only", "model", b"model", "resumable", b"resumable"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -1008,22 +1014,26 @@ class Checkpoint(_message.Message):
     STREAM_FIELD_NUMBER: _builtins.int
     POSITION_FIELD_NUMBER: _builtins.int
     DATA_FIELD_NUMBER: _builtins.int
+    MESSAGES_FIELD_NUMBER: _builtins.int
     stream: _builtins.int
     """On Multiplex, whose it is."""
     position: _builtins.int
     """The cost of the input that it covers, from the start of the stream."""
     data: _builtins.bytes
     """Opaque. It holds some of the stream's recent input."""
+    messages: _builtins.int
+    """With `cursors`, how many of the stream's messages the client need not send again."""
     def __init__(
         self,
         *,
         stream: _builtins.int = ...,
         position: _builtins.int = ...,
         data: _builtins.bytes = ...,
+        messages: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["data", b"data", "position", b"position", "stream", b"stream"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["data", b"data", "messages", b"messages", "position", b"position", "stream", b"stream"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -1041,12 +1051,15 @@ class CheckpointPart(_message.Message):
     POSITION_FIELD_NUMBER: _builtins.int
     DATA_FIELD_NUMBER: _builtins.int
     LAST_FIELD_NUMBER: _builtins.int
+    MESSAGES_FIELD_NUMBER: _builtins.int
     stream: _builtins.int
     """As in a `Checkpoint`."""
     position: _builtins.int
     data: _builtins.bytes
     last: _builtins.bool
     """The checkpoint is now whole, and replaces the one before."""
+    messages: _builtins.int
+    """In the last part. As in a `Checkpoint`."""
     def __init__(
         self,
         *,
@@ -1054,10 +1067,11 @@ class CheckpointPart(_message.Message):
         position: _builtins.int = ...,
         data: _builtins.bytes = ...,
         last: _builtins.bool = ...,
+        messages: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["data", b"data", "last", b"last", "position", b"position", "stream", b"stream"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["data", b"data", "last", b"last", "messages", b"messages", "position", b"position", "stream", b"stream"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -1106,11 +1120,16 @@ class Resume(_message.Message):
     CHECKPOINT_FIELD_NUMBER: _builtins.int
     DELIVERED_FIELD_NUMBER: _builtins.int
     PROGRESS_FIELD_NUMBER: _builtins.int
+    CURSOR_FIELD_NUMBER: _builtins.int
     checkpoint: _builtins.bytes
     """The last checkpoint's data, or nothing if it was sent in parts."""
     delivered: _builtins.int
     """How many finals the client has had since the start of the stream. For
     passages: their code points, and 1 for each that is `done`. None of these is sent again.
+    """
+    cursor: _builtins.bytes
+    """With `cursors`, the last response's, in place of `delivered` and `progress`. All the messages
+    past the checkpoint's `messages` must follow, unchanged and with no wait for their answers.
     """
     @_builtins.property
     def progress(self) -> Global___Progress:
@@ -1122,10 +1141,11 @@ class Resume(_message.Message):
         checkpoint: _builtins.bytes = ...,
         delivered: _builtins.int = ...,
         progress: Global___Progress | None = ...,
+        cursor: _builtins.bytes = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["progress", b"progress"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["checkpoint", b"checkpoint", "delivered", b"delivered", "progress", b"progress"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["checkpoint", b"checkpoint", "cursor", b"cursor", "delivered", b"delivered", "progress", b"progress"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -1201,10 +1221,13 @@ class StreamTextResponse(_message.Message):
     VERDICTS_FIELD_NUMBER: _builtins.int
     RUNNING_FIELD_NUMBER: _builtins.int
     CHECKPOINT_PART_FIELD_NUMBER: _builtins.int
+    CURSOR_FIELD_NUMBER: _builtins.int
     keep_provisional: _builtins.bool
     """The server was busy and made no new partial result, so the last one stands. Never set with finals."""
     model: _builtins.str
     """NAME@VERSION, in the first response."""
+    cursor: _builtins.bytes
+    """With `cursors`. Opaque: it stands for this response and all before it."""
     @_builtins.property
     def final(self) -> _containers.RepeatedCompositeFieldContainer[Global___Token]:
         """These follow the finals already sent, and never change."""
@@ -1244,10 +1267,11 @@ class StreamTextResponse(_message.Message):
         verdicts: _abc.Iterable[Global___Verdict] | None = ...,
         running: Global___Verdict | None = ...,
         checkpoint_part: Global___CheckpointPart | None = ...,
+        cursor: _builtins.bytes = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["checkpoint", b"checkpoint", "checkpoint_part", b"checkpoint_part", "running", b"running"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["checkpoint", b"checkpoint", "checkpoint_part", b"checkpoint_part", "final", b"final", "keep_provisional", b"keep_provisional", "model", b"model", "passages", b"passages", "provisional", b"provisional", "running", b"running", "spans", b"spans", "verdicts", b"verdicts"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["checkpoint", b"checkpoint", "checkpoint_part", b"checkpoint_part", "cursor", b"cursor", "final", b"final", "keep_provisional", b"keep_provisional", "model", b"model", "passages", b"passages", "provisional", b"provisional", "running", b"running", "spans", b"spans", "verdicts", b"verdicts"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -1308,10 +1332,13 @@ class StreamSpeechResponse(_message.Message):
     MODEL_FIELD_NUMBER: _builtins.int
     CHECKPOINT_FIELD_NUMBER: _builtins.int
     CHECKPOINT_PART_FIELD_NUMBER: _builtins.int
+    CURSOR_FIELD_NUMBER: _builtins.int
     interim: _builtins.str
     """The partial result for the utterance that has not ended. It replaces the last one."""
     model: _builtins.str
     """NAME@VERSION, in the first response."""
+    cursor: _builtins.bytes
+    """With `cursors`. Opaque: it stands for this response and all before it."""
     @_builtins.property
     def final(self) -> _containers.RepeatedCompositeFieldContainer[Global___Utterance]:
         """These follow the finals already sent, and never change."""
@@ -1328,10 +1355,11 @@ class StreamSpeechResponse(_message.Message):
         model: _builtins.str = ...,
         checkpoint: Global___Checkpoint | None = ...,
         checkpoint_part: Global___CheckpointPart | None = ...,
+        cursor: _builtins.bytes = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["checkpoint", b"checkpoint", "checkpoint_part", b"checkpoint_part"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["checkpoint", b"checkpoint", "checkpoint_part", b"checkpoint_part", "final", b"final", "interim", b"interim", "model", b"model"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["checkpoint", b"checkpoint", "checkpoint_part", b"checkpoint_part", "cursor", b"cursor", "final", b"final", "interim", b"interim", "model", b"model"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -1393,8 +1421,11 @@ class StreamSeriesResponse(_message.Message):
     VERDICTS_FIELD_NUMBER: _builtins.int
     RUNNING_FIELD_NUMBER: _builtins.int
     CHECKPOINT_PART_FIELD_NUMBER: _builtins.int
+    CURSOR_FIELD_NUMBER: _builtins.int
     model: _builtins.str
     """NAME@VERSION, in the first response."""
+    cursor: _builtins.bytes
+    """With `cursors`. Opaque: it stands for this response and all before it."""
     @_builtins.property
     def final(self) -> _containers.RepeatedCompositeFieldContainer[Global___Tensors]:
         """In order: an answer for each chunk, or from a forecaster for each row."""
@@ -1418,10 +1449,11 @@ class StreamSeriesResponse(_message.Message):
         verdicts: _abc.Iterable[Global___Verdict] | None = ...,
         running: Global___Verdict | None = ...,
         checkpoint_part: Global___CheckpointPart | None = ...,
+        cursor: _builtins.bytes = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["checkpoint", b"checkpoint", "checkpoint_part", b"checkpoint_part", "running", b"running"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["checkpoint", b"checkpoint", "checkpoint_part", b"checkpoint_part", "final", b"final", "model", b"model", "running", b"running", "verdicts", b"verdicts"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["checkpoint", b"checkpoint", "checkpoint_part", b"checkpoint_part", "cursor", b"cursor", "final", b"final", "model", b"model", "running", b"running", "verdicts", b"verdicts"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

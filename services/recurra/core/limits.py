@@ -26,6 +26,8 @@ MAX_STEP_RESPONSE_BYTES = 64 * 1024 * 1024  # the recurrent states of one Step r
 # The cost of the input that a client keeps for one stream to replay: 256 MiB of bytes, or more text
 # than the longest graph.
 MAX_REPLAY_BYTES_COST, MAX_REPLAY_TEXT_COST = 2**23, 2**25
+# How much of a replay waits for the rest, to be checked against its cursor before any of it runs.
+MAX_UNCHECKED_REPLAY_COST = 2**20
 HEARTBEAT_S = 4.0  # the longest silence on a Multiplex call that has had a resumable stream
 MAX_BEAM = 16
 MAX_SENTENCE_TOKENS = 1024  # of a translation

@@ -93,6 +93,8 @@ class MultiplexHandler(CallHandler):
         resumes = list(zip_longest(group.streams, group.resumes))
         checkpoints = [self.checkpoint_of(stream_id, resume) for stream_id, resume in resumes]
         try:
+            if group.config.cursors:
+                raise BadInput("`cursors` is for the calls that carry one stream; use `resumable`")
             reference, config = group.config.model, read_config(group.config)
             await self.driver.model(reference)
         except RecurraError as error:

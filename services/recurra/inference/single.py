@@ -1,11 +1,12 @@
 """`StreamText`, `StreamSpeech` and `StreamSeries`: one stream a call."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from recurra.core.errors import BadInput
 from recurra.engine import checkpointing
-from recurra.engine.streams import Checkpoint, Failure, Opened, Reply, Stream
+from recurra.engine.cursors import Cursor, Ledger
+from recurra.engine.streams import NO_NEWS, Checkpoint, Failure, Opened, Reply, Stream
 from recurra.inference.call_handler import CallHandler
 from recurra.kinds.chunks import FLUSH, Chunk
 from recurra.kinds.tensors import NO_TENSORS
@@ -22,6 +23,7 @@ class _SingleHandler(CallHandler):
     _stream: Stream | None = None
     _unsent_reference = ""
     _first_checkpoints: Sequence[Checkpoint] = ()  # sent in the first response, with the model
+    _ledger: Ledger | None = None  # for a stream with `cursors`
 
     def _chunk(self, request: Any) -> Chunk:
         """Return a request's chunk, which is empty if it has no data."""
@@ -47,6 +49,9 @@ class _SingleHandler(CallHandler):
         if request.HasField("config") != (stream is None):
             raise BadInput("`config` belongs in a stream's first message, and in no other")
         if stream is None:
+            if request.config.cursors or request.resume.cursor:
+                await self._open_with_cursors(request)
+                return
             resume = request.resume if request.HasField("resume") else None
             config, checkpoint = read_config(request.config), self.checkpoint_of(0, resume)
             stream = await self.open(0, request.config.model, config, resume, checkpoint)
@@ -58,11 +63,48 @@ class _SingleHandler(CallHandler):
             raise BadInput("`resume` belongs in a stream's first message")
         elif not self.call.streams:  # it has failed, which the client is about to hear
             return
+        elif self._ledger:
+            self._ledger.feed(self._chunk(request), request.flush and not request.close)
+            if request.close:
+                self.stop_reading()
+            return
         engine.feed(stream, self._chunk(request))
         if request.close:
             self.stop_reading()
         elif request.flush:
             engine.feed(stream, FLUSH)
+
+    async def _open_with_cursors(self, request: Any) -> None:
+        """Open or resume a stream whose client counts nothing, and queue its first response."""
+        start = resume = None
+        checkpoint = self.checkpoint_of(0, request.resume)
+        if request.HasField("resume"):
+            if not request.config.cursors:
+                raise BadInput("to resume from a `cursor`, set `cursors` in the config")
+            if request.resume.delivered or request.resume.HasField("progress"):
+                raise BadInput("with `cursors`, give a `cursor` in place of a count and `progress`")
+            start = Cursor.parse(request.resume.cursor, checkpoint)
+            resume = pb.Resume(delivered=start.delivered, progress=start.progress._asdict())
+        config = read_config(request.config)
+        self._stream = stream = await self.open(0, request.config.model, config, resume, checkpoint)
+        if request.flush or request.close or self._chunk(request) not in ([], b"", NO_TENSORS):
+            raise BadInput("with `cursors`, the first request has no data, `flush` or `close`")
+        self._ledger = Ledger(self.engine, stream, start)
+        self._unsent_reference = stream.queue.model.info.reference
+        self.call.post(NO_NEWS._replace(checkpoints=checkpointing.on_opening(stream, checkpoint)))
+
+    def stop_reading(self) -> None:
+        if self._ledger:
+            self._ledger.check_replayed()
+        super().stop_reading()
+
+    def _in_parts(self, checkpoints: Sequence[Checkpoint]) -> Iterator[Any]:
+        for response in super()._in_parts(checkpoints):
+            if self._ledger:
+                if response.checkpoint_part.last:
+                    response.checkpoint_part.messages = self._ledger.note_checkpoint(checkpoints[0])
+                response.cursor = self._ledger.cursor()
+            yield response
 
     def respond(self, message: Reply | Failure | Opened) -> Any:
         if isinstance(message, Failure):
@@ -75,6 +117,11 @@ class _SingleHandler(CallHandler):
             checkpoints = checkpoints or self._first_checkpoints
         for _, position, data in checkpoints:
             response.checkpoint.position, response.checkpoint.data = position, data
+        if ledger := self._ledger:
+            ledger.note(message)
+            if checkpoints:
+                response.checkpoint.messages = ledger.note_checkpoint(checkpoints[0])
+            response.cursor = ledger.cursor()
         return response
 
 

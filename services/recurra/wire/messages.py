@@ -122,9 +122,8 @@ def write_config(model: str, config: StreamConfig) -> pb.StreamConfig:
 def read_config(message: pb.StreamConfig) -> StreamConfig:
     """Read and validate a stream's settings."""
     audio = read_format(message.audio) if message.HasField("audio") else None
-    return StreamConfig(
-        message.finals_only, read_decoding(message), audio, message.resumable
-    ).checked()
+    resumable = message.resumable or message.cursors
+    return StreamConfig(message.finals_only, read_decoding(message), audio, resumable).checked()
 
 
 def read_progress(resume: pb.Resume) -> Progress | None:
