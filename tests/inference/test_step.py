@@ -5,6 +5,7 @@ import base64
 import json
 import random
 import shutil
+import zlib
 from functools import partial
 from itertools import pairwise
 
@@ -34,6 +35,7 @@ from recurra.client import (
     StepInput,
     errors,
 )
+from recurra.engine.step_state import prefix_of
 from recurra.kinds.base import result_kind
 from recurra.store.store import Store
 from recurra.v1 import inference_pb2 as pb
@@ -233,6 +235,17 @@ def test_a_bad_chunk_or_state_fails_only_its_key_which_keeps_its_state(folder, c
             _ = answer.result
     with pytest.raises(errors.UnknownModel):
         caller.step_many("absent", [StepInput(row)])
+
+
+def test_a_state_that_is_not_finite_fails_only_its_key(client):
+    row = {"values": np.array([100.0, 1, 0])}
+    state = client.step("forecast", row).state
+    at, end = len(prefix_of("forecast", None)), len(state) - len(b"false")  # the codec state
+    body = state[at + 4 : end - 4] + np.float32("nan").tobytes() + state[end:]
+    forged = state[:at] + zlib.crc32(body).to_bytes(4, "little") + body
+    bad, good = client.step_many("forecast", [StepInput(row, forged), StepInput(row, state)])
+    assert "values that no stream could have" in str(bad.error)
+    assert good == client.step("forecast", row, state)
 
 
 def test_any_damaged_byte_of_a_state_is_refused(client):

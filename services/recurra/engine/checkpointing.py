@@ -11,7 +11,7 @@ import json
 import struct
 import zlib
 from functools import lru_cache
-from itertools import groupby
+from itertools import compress, groupby
 from operator import attrgetter
 from typing import Any, NamedTuple
 
@@ -171,8 +171,9 @@ def restore(stream: Stream, data: bytes, delivered: int, progress: Progress | No
     output the client already has, which the stream will not send again.
     """
     model, header = stream.queue.model, parse_header(data) if data else None
-    if header:
-        load_state(stream, header, data)
+    state = load_state(stream, header, data) if header else None
+    if state is not None and commit_states([stream], [state]):
+        raise impossible_values()
     if delivered < stream.delivered:
         raise BadInput(f"the checkpoint follows {stream.delivered} results, not only {delivered}")
     stream.credit = UNLIMITED  # replayed input may exceed the usual credit; the call's limit holds
@@ -190,8 +191,11 @@ def restore(stream: Stream, data: bytes, delivered: int, progress: Progress | No
     stream.overlap, stream.delivered = Overlap(delivered - stream.delivered, progress), delivered
 
 
-def load_state(stream: Stream, header: Header, data: bytes) -> None:
-    """Validate a checkpoint against the stream's model and settings, and load its state."""
+def load_state(stream: Stream, header: Header, data: bytes) -> memoryview | None:
+    """Validate a checkpoint against the stream's model and settings, and load its codec state.
+
+    Returns its recurrent state for `commit_states`, or None if the stream is at its start.
+    """
     model, start = stream.queue.model, _CRC.size + _HEADERS[header.format].size
     if header.digest != model.digest:
         raise BadInput(
@@ -201,20 +205,36 @@ def load_state(stream: Stream, header: Header, data: bytes) -> None:
     if header.settings != _settings_crc(stream.config):
         raise BadInput("the checkpoint is from a stream with another audio format or decoding")
     if len(data) == start and not (header.position or header.delivered):
-        return
+        return None
     _check_size(data, model.state_bytes + MAX_CHECKPOINT_EXTRA_BYTES)
+    end = start + model.state_bytes
+    if len(data) < end or max(header.position, header.delivered) >= UNLIMITED:
+        raise impossible_values()
     try:
-        state = np.frombuffer(data, "<f4", model.arena.state_size, start)
-        codec_state = model.pipeline.parse_codec_state(
-            data[start + state.nbytes :], stream.codec_state
-        )
-        if max(header.position, header.delivered) >= UNLIMITED:
-            raise ValueError("too far")
-        model.arena.commit([stream.row], state[None].copy())
-    except (ValueError, FloatingPointError):
-        raise BadInput("the checkpoint holds values that no stream could have") from None
-    stream.codec_state = codec_state
+        stream.codec_state = model.pipeline.parse_codec_state(data[end:], stream.codec_state)
+    except ValueError:
+        raise impossible_values() from None
     stream.position, stream.delivered = header.position, header.delivered
+    return memoryview(data)[start:end]
+
+
+def commit_states(streams: list[Stream], states: list[memoryview]) -> list[Stream]:
+    """Write the loaded recurrent states of one model's streams to its arena, in one copy.
+
+    Returns the streams that were left out, because their state is not finite.
+    """
+    arena = streams[0].queue.model.arena
+    table = np.frombuffer(bytearray().join(states), "<f4").reshape(len(streams), arena.state_size)
+    finite = np.isfinite(table).all(1).tolist()
+    rows = [stream.row for stream in compress(streams, finite)]
+    if rows:
+        arena.commit(rows, table if len(rows) == len(streams) else table[finite])
+    return [stream for stream, is_finite in zip(streams, finite, strict=True) if not is_finite]
+
+
+def impossible_values() -> BadInput:
+    """Return the error for a checkpoint whose checksum holds, but whose contents do not."""
+    return BadInput("the checkpoint holds values that no stream could have")
 
 
 def _check_size(data: bytes, limit: int) -> None:

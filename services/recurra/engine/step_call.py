@@ -4,6 +4,7 @@ A stream is saved only once all its input is answered, so no search or generatio
 in a state. The engine keeps nothing between calls.
 """
 
+from collections import defaultdict
 from collections.abc import Awaitable, Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, NamedTuple
@@ -115,18 +116,23 @@ class Stepping:
 
     def start(self, decoding: Decoding) -> None:
         """Open each key's stream in its state, and queue its input. May raise `ServerFull`."""
-        config, idle = StreamConfig(True, decoding).checked(), []
+        config = StreamConfig(True, decoding).checked()
+        loaded: dict[Model, dict[Stream, memoryview]] = defaultdict(dict)
         for index, key in enumerate(self._keys):
             if isinstance(key, Key):
                 try:
                     stream = self._open(index, key, config)
+                    state = _load(stream, key.saved) if key.saved else None
                     self._feed(stream, key.given)
                 except (BadInput, TooLarge) as error:
                     self._fail(index, error)
                 else:
-                    if not stream.inbox:
-                        idle.append(stream)
-        self._save(idle)
+                    if state is not None:
+                        loaded[key.model][stream] = state
+        for states in loaded.values():
+            for stream in checkpointing.commit_states([*states], [*states.values()]):
+                self._fail(stream.id, _misfit(checkpointing.impossible_values()))
+        self._save([stream for stream in self._call.streams.values() if not stream.inbox])
 
     def collect(self) -> bool:
         """Take in what the engine has answered, and say whether that is everything."""
@@ -156,7 +162,7 @@ class Stepping:
         return answers
 
     def _open(self, index: int, key: Key, config: StreamConfig) -> Stream:
-        """Open a key's stream, and restore its state if it has one."""
+        """Open a key's stream, in the audio format that the key began with."""
         given, model, saved = key
         if not given.close:
             check_state_size(model.state_bytes)
@@ -167,13 +173,7 @@ class Stepping:
             config = config._replace(audio=audio.checked())
         elif model.pipeline.takes_audio:
             raise BadInput(f"model {model.info.reference} takes audio: give its format to begin")
-        stream = self._engine.open(self._call, index, model, config)
-        if saved:
-            try:
-                checkpointing.load_state(stream, saved.header, saved.checkpoint)
-            except BadInput as error:
-                raise BadInput(f"the state does not fit this step: {error}") from None
-        return stream
+        return self._engine.open(self._call, index, model, config)
 
     def _feed(self, stream: Stream, given: StepInput) -> None:
         chunk: Any = given.chunk
@@ -199,6 +199,18 @@ class Stepping:
         if stream := self._call.streams.get(index):
             self._engine.drop(stream)
         self._errors[index] = error
+
+
+def _load(stream: Stream, saved: SavedState) -> memoryview | None:
+    """Load a key's codec state into its stream, and return its recurrent state."""
+    try:
+        return checkpointing.load_state(stream, saved.header, saved.checkpoint)
+    except BadInput as error:
+        raise _misfit(error) from None
+
+
+def _misfit(error: BadInput) -> BadInput:
+    return BadInput(f"the state does not fit this step: {error}")
 
 
 @contextmanager

@@ -1,9 +1,9 @@
 """Tensors in protobuf, for inputs and results alike."""
 
 from collections.abc import Iterable, Iterator
+from functools import lru_cache
 from itertools import groupby
 from operator import itemgetter
-from typing import Any
 
 from recurra.core.errors import BadInput
 from recurra.kinds.columns import make_all
@@ -24,7 +24,7 @@ def checked(tensors: Tensors) -> Tensors:
 
 def write_tensors(tensors: Tensors, message: pb.Tensors) -> None:
     """Write one chunk of tensors."""
-    write_layout(tensors.layout, message.specs)
+    write_layout(tensors.layout, message)
     message.data = tensors.data
 
 
@@ -47,7 +47,7 @@ def write_tensor_columns(many: Iterable[tuple[Layout, bytes]], message: pb.Tenso
         message.data.extend(parts)
         message.layout.extend([indices.setdefault(layout, len(indices))] * len(parts))
     for layout in indices:
-        write_layout(layout, message.layouts.add().specs)
+        write_layout(layout, message.layouts.add())
 
 
 def read_tensor_columns(message: pb.TensorColumns) -> list[Tensors]:
@@ -59,10 +59,16 @@ def read_tensor_columns(message: pb.TensorColumns) -> list[Tensors]:
     return make_all(Tensors, zip(map(layouts.__getitem__, indices), message.data[:], strict=True))
 
 
-def write_layout(layout: Layout, field: Any) -> None:
-    """Append a layout to a repeated `TensorSpec` field."""
-    for name, dtype, shape in layout:
-        field.add(name=name, dtype=dtype, shape=shape)
+def write_layout(layout: Layout, message: pb.Tensors | pb.Layout) -> None:
+    """Write a layout as a message's `specs`, which has the same field number in both types."""
+    message.MergeFromString(_serialised(layout))
+
+
+@lru_cache(64)
+def _serialised(layout: Layout) -> bytes:
+    """Serialise a layout once, since `Predict` and `Step` write it for every input."""
+    specs = [pb.TensorSpec(name=name, dtype=dtype, shape=shape) for name, dtype, shape in layout]
+    return pb.Layout(specs=specs).SerializeToString()
 
 
 def _read_layout(field: Iterable[pb.TensorSpec]) -> Layout:

@@ -21,7 +21,7 @@ class _TensorCodec(ResultCodec):
     def write(self, items: Iterable[Tensors], field: Any) -> None:
         """Put each run of answers that have one layout in one message."""
         for layout, parts in runs_of_one_layout(items):
-            write_layout(layout, field.add(data=b"".join(parts), count=len(parts)).specs)
+            write_layout(layout, field.add(data=b"".join(parts), count=len(parts)))
 
     def read(self, field: Iterable[pb.Tensors]) -> list[Tensors]:
         answers = []
