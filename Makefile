@@ -54,7 +54,8 @@ fuzz: install
 	$(BIN)/pytest -q -rP --show-capture=stdout tests/fuzz.py
 
 # All that test-clients needs from the network, beside Chromium and Node.
-client-tools: build/silero/installed examples/node/node_modules/installed build/grpcurl/installed
+client-tools: build/silero/installed examples/node/node_modules/installed build/grpcurl/installed \
+	build/valkey/installed
 
 build/silero/installed: $(VENV)/installed
 	$(BIN)/pip install -q --upgrade --no-deps --target $(@D) silero-vad==6.3
@@ -69,9 +70,15 @@ build/grpcurl/installed:
 	micromamba create -q -y -p $(abspath $(@D)) -c conda-forge grpcurl
 	touch $@
 
-# The console in Chromium, the grpcurl and Node examples, and Silero VAD.
+build/valkey/installed:
+	rm -rf $(@D)
+	micromamba create -q -y -p $(abspath $(@D)) -c conda-forge valkey-server
+	touch $@
+
+# The console in Chromium, the grpcurl, Node and Valkey examples, and Silero VAD.
 test-clients: client-tools
-	$(BIN)/pytest -q tests/clients/browser.py tests/clients/examples.py tests/clients/silero.py
+	$(BIN)/pytest -q tests/clients/browser.py tests/clients/examples.py tests/clients/silero.py \
+		tests/clients/devices.py
 
 # Imported recognisers against sherpa-onnx: 128 streams, the 22M Zipformer2, and real words.
 test-sherpa: build/sherpa/zipformer2-22m/done build/sherpa/lstm-an4/done
