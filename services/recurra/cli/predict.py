@@ -70,7 +70,7 @@ def command(
         numbers = count(1)
         for batch, results in _answered(inputs, predict):
             if subtitles:
-                from recurra.cli.subtitles import srt, vtt
+                from recurra.audio.subtitles import srt, vtt
 
                 lines = [(srt if subtitles == "srt" else vtt)(r.utterances) for r in results]
             elif as_json:

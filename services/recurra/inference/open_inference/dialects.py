@@ -8,6 +8,8 @@ from functools import lru_cache
 from typing import Any
 from weakref import WeakKeyDictionary
 
+import numpy as np
+
 from recurra.api.decoding import DEFAULT_DECODING, Decoding
 from recurra.api.model_info import ModelInfo
 from recurra.core.errors import BadInput, TooLarge
@@ -235,6 +237,25 @@ def decoding_of(request: pb.InferRequest) -> Decoding:
         if name in Decoding._fields
     }
     return Decoding(**given).checked() if given else DEFAULT_DECODING
+
+
+def raw_from_json(name: str, datatype: str, values: list[Any]) -> bytes:
+    """Return the raw bytes of a tensor's JSON `data`, which is flat or nested."""
+    if datatype not in _DTYPES:
+        raise BadInput(f"{name:.60} has the type {datatype!r:.20}; use {', '.join(_DTYPES)}")
+    if _DTYPES[datatype] != _TEXT:
+        return to_array(f"{name:.60}", values, _DTYPES[datatype]).tobytes()
+    strings = [one for row in values for one in (row if isinstance(row, list) else [row])]
+    if not all(isinstance(one, str) for one in strings):
+        raise BadInput(f"{name:.60} holds BYTES: give it strings")
+    return _packed([one.encode() for one in strings])
+
+
+def raw_to_json(datatype: str, raw: bytes) -> list[Any]:
+    """Return a tensor's values as a flat list."""
+    if _DTYPES[datatype] == _TEXT:
+        return [one.decode() for one in _strings(raw)]
+    return list(np.frombuffer(raw, _DTYPES[datatype]).tolist())
 
 
 def _sizes(layout: Layout) -> list[int]:

@@ -1,4 +1,4 @@
-"""The handlers of `inference.GRPCInferenceService`."""
+"""The handlers of `inference.GRPCInferenceService`, which the REST routes call too."""
 
 import asyncio
 from functools import partial
@@ -31,15 +31,18 @@ async def _dialect(driver: Driver, request: pb.ModelName) -> Dialect:
     return dialect_of(await driver.model(reference_of(request.name, request.version)))
 
 
-async def _live(driver: Driver, _: pb.Nothing) -> pb.Flag:
+async def live(driver: Driver, _: pb.Nothing) -> pb.Flag:
+    """Say that the server is running."""
     return pb.Flag(set=True)
 
 
-async def _ready(driver: Driver, _: pb.Nothing) -> pb.Flag:
+async def ready(driver: Driver, _: pb.Nothing) -> pb.Flag:
+    """Say whether the server takes new work."""
     return pb.Flag(set=not driver.draining)
 
 
-async def _model_ready(driver: Driver, request: pb.ModelName) -> pb.Flag:
+async def model_ready(driver: Driver, request: pb.ModelName) -> pb.Flag:
+    """Say whether a model loads, and can answer in this protocol."""
     try:
         await _dialect(driver, request)
     except RecurraError:
@@ -47,14 +50,16 @@ async def _model_ready(driver: Driver, request: pb.ModelName) -> pb.Flag:
     return pb.Flag(set=True)
 
 
-async def _server_metadata(driver: Driver, _: pb.Nothing) -> pb.ServerMetadata:
+async def server_metadata(driver: Driver, _: pb.Nothing) -> pb.ServerMetadata:
+    """Name the server, and the extensions that it has."""
     extensions = ["sequence", "model_configuration"]
     return pb.ServerMetadata(
         name=_PLATFORM, version=metadata.version("recurra"), extensions=extensions
     )
 
 
-async def _model_metadata(driver: Driver, request: pb.ModelName) -> pb.ModelMetadata:
+async def model_metadata(driver: Driver, request: pb.ModelName) -> pb.ModelMetadata:
+    """Describe a model's inputs and outputs."""
     dialect = await _dialect(driver, request)
     info, batch = dialect.info, FREE if dialect.batches else 1
     answer = pb.ModelMetadata(name=info.name, versions=[str(info.version)], platform=_PLATFORM)
@@ -64,7 +69,7 @@ async def _model_metadata(driver: Driver, request: pb.ModelName) -> pb.ModelMeta
     return answer
 
 
-async def _model_config(driver: Driver, request: pb.ModelName) -> pb.ConfigResponse:
+async def model_config(driver: Driver, request: pb.ModelName) -> pb.ConfigResponse:
     """Describe a model as Triton's model configuration extension does."""
     dialect = await _dialect(driver, request)
     most = MAX_PREDICT_INPUTS if dialect.batches else 0
@@ -82,22 +87,23 @@ async def _model_config(driver: Driver, request: pb.ModelName) -> pb.ConfigRespo
     return pb.ConfigResponse(config=config)
 
 
-async def _index(driver: Driver, _: pb.Nothing) -> pb.RepositoryIndex:
+async def index(driver: Driver, _: pb.Nothing) -> pb.RepositoryIndex:
     """List the store's models. Those that are loaded are READY."""
-    index = pb.RepositoryIndex()
+    listed = pb.RepositoryIndex()
     for info in await asyncio.to_thread(driver.catalog.list):
         state = "READY" if info.device else "UNAVAILABLE"
-        index.models.add(
+        listed.models.add(
             name=info.name, version=str(info.version), state=state, reason=info.problem
         )
-    return index
+    return listed
 
 
-async def _infer(driver: Driver, request: pb.InferRequest) -> pb.InferResponse:
+async def infer(driver: Driver, request: pb.InferRequest) -> pb.InferResponse:
+    """Answer a unary request, which cannot be part of a sequence."""
     if sequence_id(request):
         raise BadInput(
             "a sequence belongs to one streaming call, so send its requests on ModelStreamInfer "
-            "(start_stream and async_stream_infer in tritonclient), not ModelInfer"
+            "(start_stream and async_stream_infer in tritonclient.grpc), not ModelInfer"
         )
     await infer_whole(driver, request, response := pb.InferResponse())
     return response
@@ -106,13 +112,13 @@ async def _infer(driver: Driver, request: pb.InferRequest) -> pb.InferResponse:
 def handlers(driver: Driver, access: Access, metrics: "Metrics | None") -> Handlers:
     """Return the handler of each of the service's methods."""
     made = Handlers(_SERVICE, access, metrics)
-    made.unary("ServerLive", pb.Nothing, partial(_live, driver))
-    made.unary("ServerReady", pb.Nothing, partial(_ready, driver))
-    made.unary("ServerMetadata", pb.Nothing, partial(_server_metadata, driver))
-    made.unary("RepositoryIndex", pb.Nothing, partial(_index, driver))
-    made.unary("ModelReady", pb.ModelName, partial(_model_ready, driver))
-    made.unary("ModelMetadata", pb.ModelName, partial(_model_metadata, driver))
-    made.unary("ModelConfig", pb.ModelName, partial(_model_config, driver))
-    made.unary("ModelInfer", pb.InferRequest, partial(_infer, driver))
+    made.unary("ServerLive", pb.Nothing, partial(live, driver))
+    made.unary("ServerReady", pb.Nothing, partial(ready, driver))
+    made.unary("ServerMetadata", pb.Nothing, partial(server_metadata, driver))
+    made.unary("RepositoryIndex", pb.Nothing, partial(index, driver))
+    made.unary("ModelReady", pb.ModelName, partial(model_ready, driver))
+    made.unary("ModelMetadata", pb.ModelName, partial(model_metadata, driver))
+    made.unary("ModelConfig", pb.ModelName, partial(model_config, driver))
+    made.unary("ModelInfer", pb.InferRequest, partial(infer, driver))
     made.streaming("ModelStreamInfer", pb.InferRequest, partial(InferHandler.handle, driver))
     return made
