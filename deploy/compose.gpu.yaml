@@ -12,7 +12,9 @@ services:
 
   inference:
     image: recurra-inference-gpu
-    command: [serve, --device, cuda, --listen, "0.0.0.0:50051", --metrics, "0.0.0.0:9464"]
+    command: >-
+      serve --device cuda --listen 0.0.0.0:50051 --http 0.0.0.0:8000 --metrics 0.0.0.0:9464
+      ${RECURRA_SERVE_OPTIONS:-}
     deploy: *gpus
 
   trainer:

@@ -32,7 +32,9 @@ services:
     <<: *locked-down
     image: recurra-inference
     pull_policy: never
-    command: [serve, --listen, "0.0.0.0:50051", --metrics, "0.0.0.0:9464"]
+    command: >-
+      serve --listen 0.0.0.0:50051 --http 0.0.0.0:8000 --metrics 0.0.0.0:9464
+      ${RECURRA_SERVE_OPTIONS:-}
     environment:
       RECURRA_INFERENCE_TOKEN: ${RECURRA_INFERENCE_TOKEN:?run make up}
     volumes: ["models:/models:ro"]
@@ -70,6 +72,7 @@ services:
     volumes: ["./nginx.conf:/etc/recurra/nginx.conf:ro"]
     ports:
       - 127.0.0.1:${RECURRA_PORT:-50051}:50051
+      - 127.0.0.1:${RECURRA_HTTP_PORT:-8000}:8000
       - 127.0.0.1:${RECURRA_TRAINER_PORT:-50052}:50052
     healthcheck:
       test: kill -0 $$(cat /tmp/nginx.pid)

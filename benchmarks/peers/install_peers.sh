@@ -14,7 +14,8 @@ triton/bin/pip install -q --upgrade --no-deps --only-binary :all: \
 [ -d glibc ] || micromamba create -q -y -p "$PWD/glibc" -c conda-forge sysroot_linux-64=2.39 libstdcxx
 
 [ -d spacy ] || micromamba create -q -y -p "$PWD/spacy" -c conda-forge \
-  python=3.11 spacy spacy-model-en_core_web_sm click
+  python=3.11 spacy spacy-model-en_core_web_sm click pip
+spacy/bin/python -m pip install -q fastapi "uvicorn[standard]"
 
 "${PYTHON311:-python3.11}" -m venv joey
 joey/bin/pip install -q torch==2.13.0 joeynmt==2.3.0 importlib_metadata

@@ -29,7 +29,7 @@ spec:
       containers:
         - name: inference
           image: recurra-inference
-          args: [serve, --listen, "0.0.0.0:50051", --metrics, "0.0.0.0:9464"]
+          args: [serve, --listen, "0.0.0.0:50051", --http, "0.0.0.0:8000", --metrics, "0.0.0.0:9464"]
           securityContext:
             allowPrivilegeEscalation: false
             readOnlyRootFilesystem: true
@@ -43,6 +43,7 @@ spec:
                 secretKeyRef: {name: recurra-tokens, key: RECURRA_INFERENCE_TOKEN}
           ports:
             - {name: grpc, containerPort: 50051}
+            - {name: http, containerPort: 8000}
             - {name: metrics, containerPort: 9464}
           startupProbe: {grpc: {port: 50051}, periodSeconds: 2, failureThreshold: 150}
           readinessProbe: {grpc: {port: 50051}, periodSeconds: 5, timeoutSeconds: 3}
@@ -63,7 +64,9 @@ metadata:
   name: recurra-inference
 spec:
   selector: {app: recurra-inference}
-  ports: [{name: grpc, port: 50051, appProtocol: kubernetes.io/h2c}]
+  ports:
+    - {name: grpc, port: 50051, appProtocol: kubernetes.io/h2c}
+    - {name: http, port: 8000, appProtocol: kubernetes.io/ws}
 ---
 apiVersion: policy/v1
 kind: PodDisruptionBudget

@@ -2,23 +2,40 @@
 
 import asyncio
 import json
+import os
+import shutil
 import statistics
 import time
 import urllib.request
 
 import pytest
+from playwright.async_api import async_playwright
 
 from fixtures.deployment import running_stack
 from fixtures.environment import ROOT
+from fixtures.http import fetch
 from fixtures.processes import eventually, recurra
 from fixtures.results import finals
 from fixtures.text import TEXT, column_text, sentences
 from recurra.catalog.local import Local
 from recurra.client import Audio, AudioFormat, JobSpec, errors
 from recurra.core.recording import Recording
+from recurra.kinds.tokens import token_objects
 
 pytestmark = pytest.mark.timeout(900)
 KILLS, TEXT_STREAMS, SPEECH_STREAMS = 20, 1000, 20
+INTERRUPTED = (ROOT / "tests/deploy/interrupted.mjs").read_text().replace("export ", "")
+IN_NODE = """
+import { once } from "node:events";
+const [module, url, token, text] = process.argv.slice(1);
+const { Client } = await import(module);
+const between = () => (console.log("waiting"), once(process.stdin, "data"));
+console.log(JSON.stringify(await interrupted(new Client(url, { token }), text, between)));
+"""
+IN_CHROMIUM = """async ([url, token, text]) => {
+  const { Client } = await import(`${url}/v1/client.js`);
+  return (INTERRUPTED)(new Client(url, { token }), text, window.between);
+}""".replace("INTERRUPTED", INTERRUPTED)
 
 
 @pytest.fixture(scope="module")
@@ -43,7 +60,7 @@ def test_the_images_are_small_healthy_and_locked_down(stack):
         for hosts in c.ports.values()
         for host in hosts or ()
     ]
-    assert [host["HostIp"] for host in published] == ["127.0.0.1"] * 4
+    assert [host["HostIp"] for host in published] == ["127.0.0.1"] * 5
     assert (ROOT / "deploy/.env").stat().st_mode & 0o077 == 0
 
 
@@ -118,6 +135,58 @@ def test_prometheus_scrapes_every_service(stack):
             return sorted(one["metric"]["job"] for one in json.load(page)["data"]["result"])
 
     eventually(lambda: up() == ["inference", "inference", "trainer"], 60)
+
+
+def test_http_goes_through_the_proxy(stack):
+    url = f"http://{stack.http_address}/v1/models/en-pos/predict"
+    headers = {"Authorization": f"Bearer {stack.tokens['RECURRA_INFERENCE_TOKEN']}"}
+    body = json.dumps({"text": TEXT}).ljust(2_000_000)  # past nginx's usual limit
+    with stack.client() as client:
+        expected = token_objects(client.predict("en-pos", TEXT).tokens)
+    assert fetch(url, body, "application/json", headers=headers).json["results"] == [
+        {"tokens": expected}
+    ]
+    assert fetch(url, "a").error == (401, "Unauthenticated")
+    assert fetch(url, "a", headers=headers | {"Origin": "https://a.example"}).status == 403
+
+
+async def test_websockets_in_node_and_chromium_survive_killed_replicas(stack):
+    text = TEXT * 20  # long enough for checkpoints
+    arguments = [f"http://{stack.http_address}", stack.tokens["RECURRA_INFERENCE_TOKEN"], text]
+    module = ROOT / "services/recurra/web/static/recurra.js"
+    node = await asyncio.create_subprocess_exec(
+        *("node", "--experimental-websocket", "--input-type=module", "-e", INTERRUPTED + IN_NODE),
+        *(module.as_uri(), *arguments),
+        stdin=asyncio.subprocess.PIPE,
+        stdout=asyncio.subprocess.PIPE,
+    )
+
+    def kill_each_replica():
+        for replica in stack.containers("inference"):
+            replica.kill()
+            time.sleep(0.7)
+            stack.revive(replica)
+            time.sleep(1.2)  # for the proxy to find it again
+
+    async def between():
+        await asyncio.to_thread(kill_each_replica)
+
+    try:
+        assert await node.stdout.readline() == b"waiting\n"
+        async with async_playwright() as playwright:
+            path = os.environ.get("CHROMIUM") or shutil.which("chromium")
+            page = await (await playwright.chromium.launch(executable_path=path)).new_page()
+            await page.expose_function("between", between)
+            await page.goto(f"{stack.origin}/v1/health")
+            in_chromium = await page.evaluate(IN_CHROMIUM, arguments)
+        in_node = json.loads((await node.communicate(b"go\n"))[0])
+    finally:
+        if node.returncode is None:
+            node.kill()
+    with stack.client() as client:
+        expected = token_objects(client.predict("en-pos", text).tokens)
+    for outcome in in_node, in_chromium:
+        assert outcome["tokens"] == expected and outcome["reconnections"] > 0
 
 
 async def test_streams_lose_nothing_while_replicas_are_killed(stack):

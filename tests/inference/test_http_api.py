@@ -161,7 +161,7 @@ JSON = "application/json"
     "target, body, content_type, status, words",
     [
         ("nobody/predict", {"text": "a"}, None, 404, "nobody"),
-        ("%ff%00/predict", {"text": "a"}, None, 400, "name"),
+        ("%ff%00/predict", {"text": "a"}, None, 404, "model"),
         ("tag-step/predict", "{", JSON, 400, "not JSON"),
         ("tag-step/predict", "[1]", JSON, 400, "must be an object"),
         ("tag-step/predict", {}, None, 400, "exactly one of"),
@@ -197,6 +197,14 @@ JSON = "application/json"
 def test_a_bad_request_gets_a_clear_error(api, target, body, content_type, status, words):
     answer = api(f"/v1/models/{target}", body, content_type)
     assert answer.status == status and words in answer.json["error"]["message"]
+
+
+def test_steps_match_the_document(api, client):
+    path = "/v1/models/tag-step/step"
+    first = api(path, {"text": TEXT[:20], "state": None}).json
+    last = api(path, {"text": TEXT[20:], "state": first["state"], "close": True}).json
+    tokens = [token for one in (first, last) for token in one["results"][0]["tokens"]]
+    assert [{"tokens": tokens}] == by_grpc(client, "tag-step", TEXT)["results"]
 
 
 def test_an_error_has_the_index_of_its_input(api):

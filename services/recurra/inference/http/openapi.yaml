@@ -99,6 +99,29 @@ paths:
                   results: &results {type: array, items: {$ref: "#/components/schemas/Result"}}
         default: *error
 
+  /v1/models/{name}/step:
+    post:
+      operationId: step
+      summary: Advance a state that the caller keeps, by one chunk
+      parameters: [*name]
+      requestBody:
+        required: true
+        content:
+          application/json: {schema: {$ref: "#/components/schemas/StepRequest"}}
+      responses:
+        "200":
+          description: One result, with this step's finals, and the next state.
+          content:
+            application/json:
+              schema:
+                type: object
+                required: [model, results, state]
+                properties:
+                  model: *reference
+                  results: *results
+                  state: {type: [string, "null"], description: It is null after close.}
+        default: *error
+
   /v1/audio/transcriptions:
     post:
       operationId: transcribe
@@ -313,7 +336,7 @@ components:
       properties:
         code:
           enum: [BadInput, Unauthenticated, Forbidden, UnknownModel, UnknownRoute, WrongMethod, StreamExpired,
-                 DamagedModel, TooLarge, UnsupportedType, ServerFull, InternalError, Unavailable, TimedOut]
+                 DamagedModel, VersionGone, TooLarge, UnsupportedType, ServerFull, InternalError, Unavailable, TimedOut]
         message: *string
         index: {type: integer, description: "Which input the error is about, from 0."}
 
@@ -336,6 +359,18 @@ components:
         input_kind: {type: string, examples: [text, prompt, document, audio, image, tensors]}
         result_kind: {type: string, examples: [tokens, passages, utterances, verdicts, tensors]}
         tensor_inputs: {type: object, description: Each input's dtype., additionalProperties: *string}
+        metric: {type: string, description: The score that the model is judged by.}
+        description: *string
+        usage:
+          type: object
+          description: What a front end needs to present the model.
+          properties:
+            summary: *string
+            limits: *strings
+            example: *string
+            columns: *strings
+            targets: *strings
+            coverage: *number
 
     Decoding:
       type: object
@@ -381,6 +416,17 @@ components:
       properties:
         <<: *input
         inputs: {type: array, items: {anyOf: [*string, {$ref: "#/components/schemas/Input"}]}}
+        decoding: *decoding
+
+    StepRequest:
+      type: object
+      description: At most one chunk. Audio is raw samples, whose format the first step gives.
+      additionalProperties: false
+      properties:
+        <<: *input
+        state: {type: [string, "null"], description: "From the last step. Without one, it begins."}
+        flush: *boolean
+        close: *boolean
         decoding: *decoding
 
     Result:
