@@ -311,6 +311,12 @@ def test_a_state_whose_version_has_other_weights_is_gone(tmp_path):
         Local(tmp_path / "b").step("total", ONE, Local(tmp_path / "a").step("total", ONE).state)
 
 
+def test_a_replica_with_the_wrong_store_does_not_call_a_version_gone(tmp_path, client):
+    state = client.step("tag-step", "The").state
+    with pytest.raises(errors.UnknownModel):
+        Local(tmp_path).step("tag-step", " dog", state)
+
+
 def test_states_too_large_are_refused_and_many_large_ones_are_split(tmp_path, client):
     state = client.step("caption", bytes(MIB)).state
     with pytest.raises(errors.TooLarge, match="Step carries at most 2,097,152; use a stream"):

@@ -120,7 +120,7 @@ def _size_of(chunk: Any) -> int:
         return len(chunk.data) + _BYTES_PER_CHAR * names + _ITEM_BYTES * len(chunk.layout)
     if isinstance(chunk, bytes):
         return len(chunk)
-    return _BYTES_PER_CHAR * checked_cost(chunk)
+    return len(chunk.encode()) if isinstance(chunk, str) else _BYTES_PER_CHAR * checked_cost(chunk)
 
 
 async def _send_or_halve(send: Send, inputs: list[StepInput]) -> list[StepResult]:

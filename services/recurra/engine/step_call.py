@@ -86,10 +86,14 @@ async def _find_version(
 ) -> Model | RecurraError:
     """Return the model that states of this version run on, or the error that they get."""
     try:
-        model = await find(f"{name}@{version}")
-    except UnknownModel:
-        return _gone(name, version, "is not in the store")
-    except DamagedModel as error:
+        try:
+            model = await find(f"{name}@{version}")
+        except UnknownModel:
+            # A replica with no such model at all may have the wrong store, and its callers must
+            # not discard their states.
+            await find(name)
+            return _gone(name, version, "is not in the store")
+    except (UnknownModel, DamagedModel) as error:
         return error
     if pinned and pinned != str(version):
         return BadInput(
