@@ -91,10 +91,12 @@ async def _read_request(request: web.Request, info: ModelInfo) -> tuple[list[Dat
     body = await read_body(request, limit)
     decoding, table_settings = DEFAULT_DECODING, {}
     if request.query_string:
-        query = request.query.copy()
+        query = list(request.query.items())
         if media_type in _TABLES:
-            table_settings = {key: query.pop(key) for key in inputs.TABLE_SETTINGS if key in query}
-        decoding = inputs.decoding_from_query(query.items())
+            table_settings = {key: text for key, text in query if key in inputs.TABLE_SETTINGS}
+        decoding = inputs.decoding_from_query(
+            [one for one in query if one[0] not in table_settings]
+        )
     if media_type == _JSON:
         given = parse_object(body)
         if (settings := given.pop("decoding", None)) is not None:

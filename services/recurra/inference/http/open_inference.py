@@ -130,7 +130,8 @@ def _model_name(request: web.Request) -> pb.ModelName:
 
 def _as_message(given: _InferRequest, model: pb.ModelName, binary: bytes) -> pb.InferRequest:
     """Build the gRPC request. `binary` has the values of the inputs that have no `data`."""
-    message = pb.InferRequest(model_name=model.name, model_version=model.version, id=given.id)
+    message = pb.InferRequest(model_name=model.name, model_version=model.version)
+    message.id = given.id or ""
     _write_parameters(given.parameters, message.parameters)
     for output in given.outputs or ():
         _write_parameters(output.parameters, message.outputs.add(name=output.name).parameters)
