@@ -41,6 +41,13 @@ def from_base64(name: str, value: object) -> bytes:
     raise BadInput(f"{name} is a string in base64")
 
 
+def flag_from_json(given: JsonObject, name: str) -> bool:
+    """Return the value of a key that is true or false, and false if it is absent."""
+    if not isinstance(value := given.get(name, False), bool):
+        raise BadInput(f"{name} is true or false, not {value!r:.60}")
+    return value
+
+
 def decoding_from_json(given: object) -> Decoding:
     """Validate an object of decoding settings. None gives the defaults."""
     if given is None or given == {}:

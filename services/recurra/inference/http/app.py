@@ -13,7 +13,8 @@ from recurra.inference.driver import Driver
 from recurra.inference.http import open_inference
 from recurra.inference.http.gate import Gate
 from recurra.inference.http.step import step
-from recurra.web import api, transcriptions
+from recurra.inference.http.stream import stream
+from recurra.web import api, javascript, transcriptions
 from recurra.web.responses import json_response
 
 
@@ -30,6 +31,9 @@ def make_app(driver: Driver, gate: Gate) -> web.Application:
     public = [web.get("/v1/health", partial(_health, driver))]
     public += [web.get("/v1/openapi.json", _openapi), *open_inference.health_routes(driver)]
     gate.public.update(app.add_routes(public))
+    # A browser cannot give a WebSocket a header, so that route checks the token itself.
+    socket = web.get("/v1/models/{name}/stream", partial(stream, driver, gate), allow_head=False)
+    gate.public.update(app.add_routes([socket, javascript.ROUTE]))
     return app
 
 

@@ -32,8 +32,8 @@ async def step(driver: Driver, request: web.Request) -> web.Response:
     decoding, form = inputs.decoding_from_json(body.get("decoding")), body.get("format")
     given = StepInput(
         state=_read_state(body.get("state")),
-        flush=_read_flag(body, "flush"),
-        close=_read_flag(body, "close"),
+        flush=inputs.flag_from_json(body, "flush"),
+        close=inputs.flag_from_json(body, "close"),
         audio=None if form is None else inputs.audio_format_from_json(form),
     )
     # The chunk is read last, because the types of its values depend on the state's version.
@@ -59,12 +59,6 @@ def _read_state(value: object) -> bytes | None:
     except ValueError:
         pass
     raise BadInput("state is the base64url string that the last step returned, or null to begin")
-
-
-def _read_flag(body: JsonObject, name: str) -> bool:
-    if not isinstance(value := body.get(name, False), bool):
-        raise BadInput(f"{name} is true or false, not {value!r:.60}")
-    return value
 
 
 def _read_chunk(body: JsonObject, info: ModelInfo) -> Chunk | None:
