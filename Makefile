@@ -77,7 +77,7 @@ build/valkey/installed:
 
 # The console in Chromium, the grpcurl, Node and Valkey examples, and Silero VAD.
 test-clients: client-tools
-	$(BIN)/pytest -q tests/clients/browser.py tests/clients/examples.py tests/clients/silero.py \
+	$(BIN)/pytest -q tests/clients/browser.py tests/clients/examples.py tests/clients/javascript.py tests/clients/silero.py \
 		tests/clients/devices.py
 
 # Imported recognisers against sherpa-onnx: 128 streams, the 22M Zipformer2, and real words.

@@ -122,6 +122,27 @@ paths:
                   state: {type: [string, "null"], description: It is null after close.}
         default: *error
 
+  /v1/models/{name}/stream:
+    get:
+      operationId: stream
+      summary: Open a WebSocket that carries one live stream
+      description: >-
+        docs/websocket.md describes the frames. A browser gives its token by offering the subprotocols
+        `recurra` and `bearer.TOKEN`, with the token in base64url.
+      parameters: [*name]
+      responses:
+        "101": {description: The socket is open.}
+        default: *error
+
+  /v1/client.js:
+    get:
+      operationId: javascriptClient
+      summary: Get the JavaScript client, as an ES module
+      security: []
+      responses:
+        "200": {description: The module., content: {text/javascript: {}}}
+        default: *error
+
   /v1/audio/transcriptions:
     post:
       operationId: transcribe
