@@ -195,7 +195,7 @@ class Rig:
 
         async def run():
             driver, started = Driver(self.catalog), asyncio.get_running_loop().time()
-            driver.schedule_step = lambda: None
+            driver.schedule_step = lambda *_: None
             handler = asyncio.create_task(kind.handle(driver, peer))
             await asyncio.wait([handler], timeout=0.02)
             act(*driver.handlers, started)

@@ -7,7 +7,7 @@ its owner calls `step` while `has_work`, and empties each call's outbox with `co
 import logging
 import time
 from collections.abc import Callable, Iterator, Sequence
-from itertools import compress, groupby
+from itertools import compress
 from operator import attrgetter, or_
 from typing import Protocol
 
@@ -24,8 +24,6 @@ from recurra.kinds.base import Progress
 from recurra.kinds.chunks import FLUSH, Chunk, split
 from recurra.kinds.columns import Columns, output_size
 from recurra.kinds.tensors import Tensors
-
-_Groups = list[tuple[CallQueue, list[Stream]]]  # a batch's streams by queue, in the batch's order
 
 _log = logging.getLogger(__name__)
 _queue_of, _active_at = attrgetter("queue"), attrgetter("active_at")
@@ -233,11 +231,10 @@ class Engine:
     def _run(self, model: Model, batch: Batch, with_partials: bool) -> None:
         """Run and apply a batch. One that fails is bisected, so only the faulty stream fails."""
         streams = batch.streams
-        groups = [(queue, list(members)) for queue, members in groupby(streams, _queue_of)]
         try:
             rows, codec_states = [s.row for s in streams], [s.codec_state for s in streams]
             output = model.pipeline.advance(model.arena, rows, codec_states, batch.inputs)
-            partials = _partial_results(model, groups, output) if with_partials else {}
+            partials = _partial_results(model, batch, output) if with_partials else {}
             if output.state is not None:
                 model.arena.commit(output.rows, output.state)
         except Exception as error:
@@ -249,17 +246,16 @@ class Engine:
             else:
                 self.fail(stream.queue.call, stream.id, _error_for_client(model, error))
         else:
-            self._apply(batch, groups, output, partials)
+            self._apply(batch, output, partials)
 
-    def _apply(
-        self, batch: Batch, groups: _Groups, output: StepOutput, partials: dict[CallQueue, Columns]
-    ) -> None:
+    def _apply(self, batch: Batch, output: StepOutput, partials: dict[CallQueue, Columns]) -> None:
         """Update each stream of a batch that succeeded, and post one reply for each queue."""
-        if output.is_decoding:
-            self._continue_decoding(batch, output.is_decoding)
+        streams, _, costs, sizes = batch
+        if is_decoding := output.is_decoding:
+            self._continue_decoding(batch, is_decoding)
         now, finals, any_overlap = self._clock(), output.final, False
         for stream, codec_state, answered, produced in zip(
-            batch.streams, output.codec_states, batch.costs, finals.sizes(), strict=True
+            streams, output.codec_states, costs, finals.sizes(), strict=True
         ):
             stream.codec_state, stream.active_at = codec_state, now
             stream.position += answered
@@ -267,11 +263,13 @@ class Engine:
             if stream.overlap:
                 any_overlap = True
         if any_overlap:
-            finals = _without_repeats(batch.streams, finals)
-        sizes, start = [len(members) for _, members in groups], 0
-        for (queue, members), size, final in zip(groups, sizes, finals.split(sizes), strict=True):
-            ids, closed, due = [], [], []
-            for s in members:
+            finals = _without_repeats(streams, finals)
+        spans, end = streams[0].queue.model.pipeline.marks_spans, 0
+        finals_by_queue = finals.split([*sizes.values()])
+        for (queue, size), final in zip(sizes.items(), finals_by_queue, strict=True):
+            start, end = end, end + size
+            ids, closed, due, partial = [], [], [], partials.get(queue)
+            for s in streams[start:end]:
                 ids.append(s.id)
                 if s.closing and not s.inbox and not s.is_decoding:
                     closed.append(s.id)
@@ -279,16 +277,14 @@ class Engine:
                     continue
                 if s.position >= s.save_at_position or s.delivered >= s.save_at_delivered:
                     due.append(s)
-                if queue in partials:
+                if partial is not None:
                     queue.partials_due.pop(s, None)
                 elif queue.wants_partials:
                     self._scheduler.defer_partial(s)
-            costs = batch.costs[start : start + size]
-            start += size
             saved = checkpointing.save_due(due) if due else ()
-            spans = queue.model.pipeline.marks_spans
-            reply = Reply(ids, costs, final, partials.get(queue), closed, saved, spans)
-            if output.is_decoding:
+            fields = ids, costs[start:end], final, partial, closed, saved, spans
+            reply = tuple.__new__(Reply, fields)  # see `make_all`
+            if is_decoding:
                 reply = _without_silent_streams(reply)
             if reply.ids:
                 queue.call.post(reply)
@@ -330,12 +326,12 @@ def _without_repeats(streams: list[Stream], output: Columns) -> Columns:
     return Columns.of(output.kind, rows)
 
 
-def _partial_results(model: Model, groups: _Groups, output: StepOutput) -> dict[CallQueue, Columns]:
+def _partial_results(model: Model, batch: Batch, output: StepOutput) -> dict[CallQueue, Columns]:
     """Compute the partial results of each queue that wants them, in one call to the pipeline."""
-    sizes = {queue: len(members) for queue, members in groups if queue.wants_partials}
+    sizes = {queue: size for queue, size in batch.sizes.items() if queue.wants_partials}
     if not sizes:
         return {}
-    wanted = (queue.wants_partials for queue, members in groups for _ in members)
+    wanted = (stream.queue.wants_partials for stream in batch.streams)
     partials = model.pipeline.partial_results(list(compress(output.codec_states, wanted)))
     return dict(zip(sizes, partials.split([*sizes.values()]), strict=True))
 

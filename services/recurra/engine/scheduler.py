@@ -4,6 +4,7 @@ A stream's credit and position count its input's *cost*, which the protocol fixe
 *work*, which is the pipeline's estimate of what that input will make the server do.
 """
 
+from collections import Counter
 from collections.abc import Iterator
 from itertools import islice
 from typing import NamedTuple
@@ -23,11 +24,16 @@ class Batch(NamedTuple):
     streams: list[Stream]
     inputs: list[list[Chunk]]
     costs: list[int]
+    sizes: dict[CallQueue, int]  # how many of the streams each queue has, in their order
 
     def halves(self) -> list["Batch"]:
         """Split the batch in two, in order."""
-        parts = slice(len(self.streams) // 2), slice(len(self.streams) // 2, None)
-        return [Batch(self.streams[p], self.inputs[p], self.costs[p]) for p in parts]
+        middle = len(self.streams) // 2
+        return [self._part(slice(middle)), self._part(slice(middle, None))]
+
+    def _part(self, part: slice) -> "Batch":
+        sizes = Counter(stream.queue for stream in self.streams[part])
+        return Batch(self.streams[part], self.inputs[part], self.costs[part], sizes)
 
 
 class Scheduler:
@@ -56,12 +62,13 @@ class Scheduler:
         """Take the next batch, which may be empty. The oldest ready queue decides its model."""
         if not self.ready and self.partials_due:
             self._requeue_deferred_partials()
-        batch = Batch([], [], [])
+        batch = Batch([], [], [], {})
         if (oldest := next(iter(self.ready), None)) is None:
             return batch
         visited, budget = [], MAX_BATCH_WORK * oldest.model.pipeline.budget_multiplier
+        streams, most = batch.streams, oldest.max_batch_streams
         for queue in self.ready:
-            vacancies = oldest.max_batch_streams - len(batch.streams)
+            vacancies = most - len(streams)
             if budget <= 0 or not vacancies:
                 break
             if queue.call.outbox_full:  # the engine adds it again when its client reads
@@ -95,10 +102,10 @@ class Scheduler:
 
 def _fill(batch: Batch, queue: CallQueue, budget: int, vacancies: int) -> int:
     """Move the input of up to `vacancies` streams into the batch, and return the budget left."""
-    streams, inputs, costs = batch
+    streams, inputs, costs, sizes = batch
     ready, pipeline, slice_work = queue.ready, queue.model.pipeline, queue.slice_work
-    estimate_above, taken = queue.estimate_above, 0
-    for stream in list(islice(ready, vacancies)):
+    estimate_above, taken, first = queue.estimate_above, 0, len(streams)
+    for stream in [*ready] if len(ready) <= vacancies else [*islice(ready, vacancies)]:
         if budget <= 0:
             break
         del ready[stream]
@@ -127,6 +134,8 @@ def _fill(batch: Batch, queue: CallQueue, budget: int, vacancies: int) -> int:
         costs.append(size)
         taken += size
     queue.call.unanswered -= taken
+    if count := len(streams) - first:
+        sizes[queue] = count
     return budget
 
 

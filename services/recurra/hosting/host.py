@@ -44,6 +44,7 @@ async def host(
         options=[
             ("grpc.so_reuseport", 1),  # `port.claim` keeps other servers out
             ("grpc.max_receive_message_length", MAX_MESSAGE_BYTES),
+            ("grpc.enable_channelz", 0),  # it counts every message, and nothing reads it
             # Clients may ping a quiet stream as they like, and we find the ones that vanish.
             ("grpc.keepalive_permit_without_calls", 1),
             ("grpc.http2.max_ping_strikes", 0),

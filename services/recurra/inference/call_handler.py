@@ -15,6 +15,7 @@ from recurra.engine import checkpointing
 from recurra.engine.streams import Checkpoint, Failure, Opened, Reply, Stream
 from recurra.hosting.handlers import Context
 from recurra.inference.driver import Driver, Signal
+from recurra.inference.eager_writer import EagerWriter
 from recurra.v1 import inference_pb2 as pb
 from recurra.wire.messages import read_progress
 
@@ -24,17 +25,23 @@ class CallHandler:
 
     One task reads requests while another writes responses. Reading stops while the call has too
     much unanswered input or unsent output, so that HTTP/2 flow control slows the sender.
+
+    A handler that is `eager` has two short cuts. The driver writes its usual reply straight after
+    the step, without waking the writing task. And while its call is the worker's only one, the step
+    runs as soon as a request is read.
     """
 
     response_type: Any  # the protobuf class, where the protocol has checkpoints
     farewell: Any = None  # a response that warns the client of a deliberate end to the call
+    eager = False  # needs a `respond`, and a `read` that always yields to the event loop
 
     def __init__(self, driver: Driver, context: Context) -> None:
         if driver.draining:
             raise Unavailable("the server is shutting down")
         self.driver, self.engine, self._context = driver, driver.engine, context
         self._news, self._room = Signal(), Signal()  # they wake the writer and the reader
-        self.call = self.engine.start_call(self._news.set)
+        self.call = self.engine.start_call(self._on_post if self.eager else self._news.set)
+        self._eager_writer = EagerWriter(context.write)
         self._reader = asyncio.create_task(self._read())
         self._input_over = False
         self._wrote_recently = False  # since the last housekeeping
@@ -162,6 +169,32 @@ class CallHandler:
         elif now - self._empty_since > timeout_s:
             self.fail(StreamExpired(f"the call had no open stream for over {timeout_s:g} s"))
 
+    def _on_post(self) -> None:
+        """Have a new message in the outbox sent: by the driver, if it comes from a step."""
+        if self.driver.answered is None:
+            self._news.set()
+        else:
+            self.driver.answered.append(self)
+
+    def write_reply(self) -> None:
+        """Write a lone, plain reply at once. Anything else is left to the writing task."""
+        outbox = self.call.outbox
+        try:
+            if (
+                self._news.has_waiter()
+                and len(outbox) == 1
+                and type(reply := outbox[0]) is Reply
+                and not (reply.closed or reply.checkpoints)
+                and self._eager_writer.try_finish()
+            ):
+                self._eager_writer.start(self.respond(outbox.pop()).SerializeToString())
+                self._wrote_recently = True
+                self._room.set()
+            else:
+                self._news.set()
+        except Exception as error:
+            self.fail(error)
+
     async def _serve(self) -> None:
         """Write the outbox to the client until the call ends, and then free its streams."""
         call, write = self.call, self._context.write
@@ -186,9 +219,11 @@ class CallHandler:
                     raise Unavailable(reason)
                 else:
                     await self._news.wait()
+                    await self._eager_writer.finish()
             raise self._error
         finally:
             self._reader.cancel()
+            self._eager_writer.close()
             self.driver.handlers.remove(self)
             self.engine.end_call(call)
 
@@ -204,6 +239,6 @@ class CallHandler:
                     self.stop_reading()
                 else:
                     await self.take(request)
-                self.driver.schedule_step()
+                self.driver.schedule_step(self.eager and len(self.engine.calls) == 1)
         except Exception as error:
             self.fail(error)

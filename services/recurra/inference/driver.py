@@ -38,6 +38,10 @@ class Signal:
         self._waiter = self._loop.create_future()
         return self._waiter
 
+    def has_waiter(self) -> bool:
+        """Return whether a waiter is still to be woken."""
+        return self._waiter is not None and not self._waiter.done()
+
     def set(self) -> None:
         """Wake the waiter, if there is one."""
         if self._waiter is not None and not self._waiter.done():
@@ -51,6 +55,7 @@ class Driver:
         self.catalog = catalog
         self.engine = Engine(catalog.limits)
         self.handlers: set[CallHandler] = set()
+        self.answered: list[CallHandler] | None = None  # during a step, its eager handlers
         self._loop = asyncio.get_running_loop()
         self.draining = False
         self._step_scheduled = False
@@ -98,8 +103,11 @@ class Driver:
         finally:
             self._predicts_in_flight -= 1
 
-    def schedule_step(self) -> None:
-        """Arrange an engine step for when the requests that have arrived are all queued."""
+    def schedule_step(self, at_once: bool = False) -> None:
+        """Arrange an engine step for when the requests that have arrived are all queued.
+
+        With `at_once`, no other request can have arrived, and the step may run within this call.
+        """
         self._request_arrived = True
         if self._step_scheduled or not self.engine.has_work:
             return
@@ -107,14 +115,23 @@ class Driver:
             self._step_scheduled = True
             if self._audio_timer:
                 self._audio_timer.cancel()
-            self._loop.call_soon(self._step)
+            if at_once:
+                self._step()
+            else:
+                self._loop.call_soon(self._step)
         elif not self._audio_timer:
             self._audio_timer = self._loop.call_later(policy.AUDIO_GATHER_S, self._step)
 
     def _step(self) -> None:
         """Run one engine step, and schedule the next if work remains."""
         self._audio_timer, self._step_scheduled, started = None, False, perf_counter()
-        self.engine.step()
+        self.answered = answered = []
+        try:
+            self.engine.step()
+        finally:
+            self.answered = None
+            for handler in answered:
+                handler.write_reply()
         if self.engine.has_work:
             now = perf_counter()
             self._step_after(policy.wait_between_steps(now - started, now))

@@ -23,6 +23,7 @@ class MultiplexHandler(CallHandler):
     """Handles one `Multiplex` call."""
 
     response_type, farewell = pb.MultiplexResponse, pb.MultiplexResponse(leaving=True)
+    eager = True
 
     async def take(self, request: pb.MultiplexRequest) -> None:
         entries = len(request.streams) + sum(1 + len(group.streams) for group in request.open)

@@ -20,6 +20,7 @@ from recurra.wire.tensors import checked, read_tensors
 class _SingleHandler(CallHandler):
     """Handles a call that carries one stream. An error of that stream ends the call."""
 
+    eager = True
     _stream: Stream | None = None
     _unsent_reference = ""
     _first_checkpoints: Sequence[Checkpoint] = ()  # sent in the first response, with the model
@@ -131,9 +132,10 @@ class TextHandler(_SingleHandler):
     response_type = pb.StreamTextResponse
 
     def _chunk(self, request: pb.StreamTextRequest) -> Chunk:
+        if chunk := request.text or request.words.words[:] or request.image:
+            return chunk
         assert self._stream is not None
-        nothing: Chunk = [] if list in self._stream.queue.cost_of else b""
-        return request.text or request.image or request.words.words[:] or nothing
+        return [] if list in self._stream.queue.cost_of else b""
 
     def _results(self, reply: Reply) -> pb.StreamTextResponse:
         assert self._stream is not None

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from enum import Enum
+from functools import cache
 from typing import Any
 
 from recurra.core.errors import BadInput
@@ -64,7 +65,8 @@ def cost(chunk: Chunk) -> int:
     return (_CHUNK_KINDS.get(type(chunk)) or _CHUNK_KINDS.of(chunk)).cost(chunk)
 
 
-def cost_functions(kind: InputKind) -> dict[type, Callable[[Any], int]]:
+@cache
+def cost_functions(kind: InputKind) -> Mapping[type, Callable[[Any], int]]:
     """Map each type of chunk that a model of this kind accepts to the function for its cost."""
     return {Mark: cost, **{one: _CHUNK_KINDS[one].cost for one in kind.chunk_types}}
 

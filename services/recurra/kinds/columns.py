@@ -1,7 +1,8 @@
 """The results of a batch of streams, stored by column."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from itertools import accumulate, chain, pairwise, repeat
+from operator import getitem
 from typing import Any, NamedTuple
 
 from recurra.kinds.base import RESULT_KIND_OF
@@ -21,17 +22,17 @@ class Columns(NamedTuple):
         fields: list[Any] = list(zip(*chain.from_iterable(rows), strict=True))
         return cls(list(map(len, rows)), fields or [()] * len(kind._fields), kind)
 
-    def split(self, sizes: Sequence[int]) -> Iterator["Columns"]:
-        """Yield the columns of consecutive groups of streams, with `sizes` streams in each."""
+    def split(self, sizes: Sequence[int]) -> list["Columns"]:
+        """Return the columns of consecutive groups of streams, with `sizes` streams in each."""
         if len(sizes) == 1:
-            yield self
-            return
-        edges = [0, *accumulate(self.counts)]
-        for first, last in pairwise([0, *accumulate(sizes)]):
-            part = slice(edges[first], edges[last])
-            yield Columns(
-                self.counts[first:last], [column[part] for column in self.fields], self.kind
-            )
+            return [self]
+        # With a call for each stream there are hundreds of groups, so no Python runs for each.
+        streams, items = [0, *accumulate(sizes)], [0, *accumulate(self.counts)]
+        edges = list(map(items.__getitem__, streams))
+        parts = list(map(slice, edges, edges[1:]))
+        counts = map(getitem, repeat(self.counts), map(slice, streams, streams[1:]))
+        fields = zip(*[map(getitem, repeat(column), parts) for column in self.fields], strict=True)
+        return make_all(Columns, zip(counts, fields, repeat(self.kind)))
 
     def sizes(self) -> list[int]:
         """Return the `output_size` of each stream's items."""

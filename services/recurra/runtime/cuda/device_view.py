@@ -51,7 +51,7 @@ def all_finite(values: AnyArray) -> bool:
     if isinstance(values, DeviceView):
         return bool(values.finite.all())
     if values.size <= _CHECKED_AT_ONCE:
-        return bool(np.isfinite(values).all())
+        return bool(np.count_nonzero(np.isfinite(values)) == values.size)  # quicker than `all`
     flat, starts = values.reshape(-1), range(0, values.size, _CHECKED_AT_ONCE)
     return all(np.isfinite(flat[at : at + _CHECKED_AT_ONCE]).all() for at in starts)
 

@@ -48,6 +48,7 @@ _JSON = ConfigDict(val_json_bytes="base64")
 _TAGGER_STATE = TypeAdapter(TaggerState, config=_JSON)
 _ENTITY_TAGGER_STATE = TypeAdapter(EntityTaggerState, config=_JSON)
 _INITIAL_STATE = TaggerState(0, "", [], [], SENTENCE)
+_new = tuple.__new__  # makes a named tuple in 115 ns, where its constructor takes 180
 
 
 class _Outputs(NamedTuple):
@@ -132,17 +133,45 @@ class _OneWay(_Tagger[CodecStateT]):
         arena rows of the streams that are in mid-sentence, with their recurrent state.
         """
         words, lookahead = Words(), self._max_waiting
-        texts, after = words.texts, []
+        texts, starts, counts, after = words.texts, words.starts, words.counts, []
         # A run is the steps of one sentence in this batch.
         steps: list[str | None] = []
         lengths, state_rows = [], []
         lookahead_steps: list[int] = []  # steps that only look ahead, and label nothing
         open_runs, open_rows = [], []
         for row, before, chunks in zip(rows, states, self._segmented(states, inputs), strict=True):
+            position, held, waiting, waiting_starts, boundary = before
+            # A live stream's usual input is one chunk of words in mid-sentence. This short cut
+            # gives what the code after it would, in a third of the time.
+            if (
+                len(chunks) == 1
+                and type(chunk := chunks[0]) is list
+                and chunk
+                and not (held or boundary)
+                and len(waiting) == lookahead
+            ):
+                count = len(chunk)
+                open_runs.append(len(lengths))
+                open_rows.append(row)
+                state_rows.append(row)
+                lengths.append(count)
+                counts.append(count)
+                steps += chunk
+                if lookahead:
+                    texts += waiting
+                    starts += waiting_starts
+                texts += chunk
+                for word in chunk:
+                    starts.append(position)
+                    position += len(word) + 1
+                if lookahead:
+                    waiting, waiting_starts = words.hold_back(-lookahead)
+                after.append(_new(TaggerState, (position, held, waiting, waiting_starts, NONE)))
+                continue
             first = start = len(texts)  # of the stream's words, and of the sentence's
             ends: list[int] = []
             position, held = words.read(before, chunks, ends)
-            seen, boundary = len(before.waiting), before.boundary  # waiting words have been run
+            seen = len(waiting)  # waiting words have been run
             for end in (*ends, None):
                 new: list[str | None] = [*texts[start + seen : end]]
                 if end is not None and (new or seen):
@@ -162,12 +191,9 @@ class _OneWay(_Tagger[CodecStateT]):
                 if end is not None:
                     start, seen, boundary = end, 0, SENTENCE
             if lookahead:
-                waiting, starts = words.hold_back(max(start, len(texts) - lookahead))
-            else:
-                waiting, starts = before.waiting, before.waiting_starts
-            # This runs for every chunk, and takes 115 ns where the constructor takes 180.
-            after.append(tuple.__new__(TaggerState, (position, held, waiting, starts, boundary)))
-            words.counts.append(len(texts) - first)
+                waiting, waiting_starts = words.hold_back(max(start, len(texts) - lookahead))
+            after.append(_new(TaggerState, (position, held, waiting, waiting_starts, boundary)))
+            counts.append(len(texts) - first)
         if not steps:
             return words, _Outputs(), after, [], None
 

@@ -6,6 +6,8 @@ the result.
 """
 
 import re
+from itertools import chain
+from operator import attrgetter
 
 import numpy as np
 
@@ -26,6 +28,7 @@ from recurra.text.segmentation import SPACES
 LONGEST_WORD = 500
 _LAST_WORD = re.compile(rf"[^{SPACES}]*\Z")
 _RUN_SCALE = 4
+_held = attrgetter("held")
 
 
 class Segmenter:
@@ -49,6 +52,8 @@ class Segmenter:
 
     def split(self, states: list[TaggerState], inputs: list[list[Chunk]]) -> list[TaggerInput]:
         """Return each stream's chunks, with a `SegmentedText` in place of each run of raw text."""
+        if str not in map(type, chain.from_iterable(inputs)) and not any(map(_held, states)):
+            return list(inputs)
         texts: list[SegmentedText] = []
         outputs: list[TaggerInput] = []
         for state, chunks in zip(states, inputs, strict=True):
