@@ -67,6 +67,7 @@ class Engine:
         for stream in list(call.streams.values()):
             self.drop(stream)
         call.queues.clear()
+        call.wake = tuple  # so that the call and its owner are freed without the garbage collector
         del self.calls[call]
 
     def open(self, call: Call, stream_id: int, model: Model, config: StreamConfig) -> Stream:
