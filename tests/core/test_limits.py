@@ -402,7 +402,7 @@ class Rig:
 
     def ends_utterance(self, steps):
         pipeline, finals = self.catalog.get(RECOGNISER).pipeline, []
-        sounds = [(step, 0.0, [(1.0, pipeline._codec.spell("a"))]) for step in range(steps)]
+        sounds = [(step, 0.0, [(1.0, pipeline._search._units.spell("a"))]) for step in range(steps)]
         decoder = pipeline.begin(StreamConfig(audio=AudioFormat(8000))).decoder
         decoder.decode(None, sounds, None, Clock(0, 0.04, math.inf), finals)
         return finals[0].forced
