@@ -229,7 +229,7 @@ def test_the_models_are_listed(api, client):
 
 
 async def test_the_document_has_every_route_and_no_other(api):
-    gate = Gate(Access(), OriginPolicy(None), 1, None)
+    gate = Gate(Access(), OriginPolicy(None), Limits(), None)
     app = make_app(Driver(Catalog(Store(MODELS), Device(), Limits())), gate)
     routes = [route for route in app.router.routes() if route.method != "HEAD"]
     documented = {

@@ -1,11 +1,13 @@
 """Running an HTTP server: who may call it, its port, its limits and metrics, and how it stops."""
 
 import gzip
+import http.client
 import json
 import os
 import shutil
 import socket
 import ssl
+from contextlib import closing
 
 import psutil
 import pytest
@@ -149,6 +151,26 @@ def test_it_finishes_an_open_request_when_it_is_stopped(models):
         assert server.process.wait(5) == 0
 
 
+def test_old_connections_and_unread_responses_do_not_last(models):
+    options = "--max-call-age-s", 0.2, "--idle-timeout-s", 1, "--max-calls", 1
+    with Server(models, *options, http=True) as server:
+        with closing(http.client.HTTPConnection(server.http_address)) as connection:
+
+            def is_told_to_close():
+                connection.request("GET", "/v1/health")
+                with connection.getresponse() as response:
+                    return response.read() and response.will_close
+
+            assert not is_told_to_close()
+            eventually(is_told_to_close)
+        body = json.dumps({"inputs": ["a " * 100] * 1000}).encode()  # 8 MB come back
+        with begin(server, PREDICT, body) as unread:
+            assert unread.recv(12) == b"HTTP/1.1 200"
+            assert fetch(server.http_url + PREDICT, "a").status == 429
+            eventually(lambda: fetch(server.http_url + PREDICT, "a").status == 200)
+        assert "traceback" not in server.log().lower()
+
+
 def listening_ports(process):
     return [one.laddr.port for one in process.net_connections() if one.status == psutil.CONN_LISTEN]
 
@@ -172,5 +194,4 @@ def test_workers_share_the_port_under_tls_and_the_token(models, tmp_path):
             for method in item.keys() & {"get", "post"}:
                 url = server.http_url + path.format(name="tag-step", version=1)
                 status = fetch(url, method=method.upper(), tls=tls).status
-                if "101" not in item[method]["responses"]:  # a WebSocket refuses in a frame
-                    assert status == (200 if item[method].get("security") == [] else 401), path
+                assert status == (200 if item[method].get("security") == [] else 401), path

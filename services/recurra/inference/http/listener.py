@@ -37,7 +37,7 @@ class Listener:
     def __init__(
         self, driver: Driver, access: Access, origins: OriginPolicy, metrics: "Metrics | None"
     ) -> None:
-        self._gate = Gate(access, origins, driver.engine.limits.max_calls, metrics)
+        self._gate = Gate(access, origins, driver.engine.limits, metrics)
         self._runner = web.AppRunner(
             make_app(driver, self._gate),
             access_log=None,
