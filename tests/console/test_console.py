@@ -1,9 +1,12 @@
-"""The console's guard against other sites. `tests/clients/browser.py` has its page."""
+"""The console's API, and its guard against other sites. `tests/clients/browser.py` has its page."""
 
 import aiohttp
 import pytest
 
 from fixtures.processes import Console, free_address, recurra
+from recurra.client import AsyncClient
+
+STREAM = "/v1/models/bigru-tagger/stream"
 
 
 @pytest.fixture(scope="module")
@@ -29,7 +32,7 @@ def url(server):
 )
 async def test_only_its_own_host_and_origin_are_served(url, headers, status):
     async with aiohttp.ClientSession(url, headers=headers) as session:
-        for path in ("/", "/api/models"):
+        for path in ("/", "/v1/models"):
             async with session.get(path) as response:
                 assert response.status == status
                 assert (
@@ -38,25 +41,61 @@ async def test_only_its_own_host_and_origin_are_served(url, headers, status):
                 )
         if status == 403:
             with pytest.raises(aiohttp.WSServerHandshakeError, match="403"):
-                await session.ws_connect("/api/stream")
+                await session.ws_connect(STREAM)
 
 
-async def test_faults_come_back_as_messages(url):
-    async with aiohttp.ClientSession(url) as session:
-        async with session.get("/api/jobs") as response:
-            assert (response.status, "cannot reach" in (await response.json())["error"]) == (
-                502,
-                True,
-            )
-        for opening, message in [
-            ("[", "the first message"),
-            ('{"model": "nope"}', "'nope'"),
-            ('{"model": "bigru-tagger", "decoding": {"colour": 1}}', "the first message"),
-            ('{"model": "bigru-tagger", "rate": 8000}', "takes text"),
-        ]:
-            async with session.ws_connect("/api/stream") as socket:
-                await socket.send_str(opening)
-                assert message in (await socket.receive_json())["error"]
+async def test_a_stream_is_relayed_with_its_count_of_answered_messages(url, server):
+    long = "old shoes. " * 7000  # more than the gRPC stream's credit
+    async with aiohttp.ClientSession(url) as session, session.ws_connect(STREAM) as socket:
+        await socket.send_json({"config": {"finals_only": True}, "text": "Dogs lo"})
+        assert await socket.receive_json() == {"model": "bigru-tagger@1"}
+        assert await socket.receive_json() == {"final": [], "provisional": [], "answered": 1}
+        await socket.send_json({"text": f"ve {long}", "flush": True})
+        updates = [await socket.receive_json()]
+        while updates[-1]["answered"] < 2:
+            updates.append(await socket.receive_json())
+        await socket.send_json({"close": True})
+        rest = [message.json() async for message in socket]
+    async with AsyncClient(server.address) as client:
+        wanted = (await client.predict("bigru-tagger", f"Dogs love {long}")).tokens
+    got = [token for update in updates for one in update["final"] for token in one["tokens"]]
+    assert [(one["text"], one["label"]) for one in got] == [(t.text, t.label) for t in wanted]
+    assert rest[-1] == {"final": [], "provisional": [], "answered": 3, "done": True}
+
+
+@pytest.mark.parametrize(
+    "model, frame, code, message",
+    [
+        ("bigru-tagger", "[", "BadInput", "not JSON"),
+        ("nope", "{}", "UnknownModel", "'nope'"),
+        ("bigru-tagger", '{"config": {"decoding": {"colour": 1}}}', "BadInput", "'colour'"),
+        ("bigru-tagger", '{"config": {"audio": {"rate": 8000}}}', "BadInput", "takes text"),
+        ("bigru-tagger", '{"text": 1}', "BadInput", "text is a string"),
+        ("bigru-tagger", '{"checkpoint": "AA=="}', "BadInput", "cannot resume"),
+    ],
+)
+async def test_a_bad_frame_is_answered_with_an_error(url, model, frame, code, message):
+    async with (
+        aiohttp.ClientSession(url) as session,
+        session.ws_connect(f"/v1/models/{model}/stream") as socket,
+    ):
+        await socket.send_str(frame)
+        error = [answer.json() async for answer in socket][-1]["error"]
+    assert (error["code"], message in error["message"]) == (code, True)
+
+
+@pytest.mark.parametrize(
+    "method, path, status, message",
+    [
+        ("GET", "/v1/jobs", 503, "start one with `recurra trainer`"),
+        ("POST", "/v1/models/bigru-tagger/series", 400, "takes no table"),
+        ("GET", "/api/models", 404, "there is no route"),
+    ],
+)
+async def test_a_fault_is_answered_as_json(url, method, path, status, message):
+    async with aiohttp.ClientSession(url) as session, session.request(method, path) as response:
+        error = (await response.json())["error"]
+    assert (response.status, message in error["message"]) == (status, True)
 
 
 def test_it_listens_on_loopback_unless_told():

@@ -124,8 +124,8 @@ def test_the_console_reaches_both_services(stack):
             return page.read()
 
     assert b"<title>Recurra" in get("")
-    assert "en-pos" in [model["name"] for model in json.loads(get("api/models"))]
-    assert len(json.loads(get("api/jobs/1/curves"))["score"]) == 6
+    assert "en-pos" in [model["name"] for model in json.loads(get("v1/models"))["models"]]
+    assert len(json.loads(get("v1/jobs/1/curves"))["curves"]["score"]) == 6
 
 
 def test_prometheus_scrapes_every_service(stack):

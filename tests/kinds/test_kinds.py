@@ -66,6 +66,6 @@ async def test_the_console_reads_a_body_by_the_kind_that_the_server_names(server
         tokens = client.predict("bigru-tagger", "Dogs love shoes").tokens
     with Console("--server", server.address, "--trainer", free_address()) as console:
         async with aiohttp.ClientSession(console.address) as session:
-            response = await session.post("/api/predict?model=bigru-tagger", data="Dogs love shoes")
-            answer = await response.json()
+            response = await session.post("/v1/models/bigru-tagger/predict", data="Dogs love shoes")
+            (answer,) = (await response.json())["results"]
     assert [one["label"] for one in answer["tokens"]] == [token.label for token in tokens] != []

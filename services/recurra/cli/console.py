@@ -53,4 +53,5 @@ def command(
             print=lambda _: options.announcer(f"http://{address}")(),
             access_log=None,
             shutdown_timeout=1,
+            handler_cancellation=True,  # or requests to a hung server would pile up
         )

@@ -1,40 +1,86 @@
-// Showing the objects that a model answers with, which are those of `recurra predict --json`.
+// Showing a model's results, which are the objects of `recurra predict --json`, by their kind.
 
-import { make } from "./dom.js";
+import { fact, make } from "./dom.js";
+import { forecastCharts } from "./forecast.js";
+import { short } from "./format.js";
 
-const [SHOWN_CLASSES, SHOWN_DEPTH] = [10, 40];
+const SHOWN_CLASSES = 10;
+const SHOWN_DEPTH = 40;
+const GOLDEN_ANGLE = 137.508; // degrees; any number of hues this far apart are spread evenly
+const LIGHTNESS = ["72%", "56%", "86%"]; // labels of nearly one hue differ in this
 
-function token({ text, label, score, boundary }) {
-  const chip = make("span", { className: "token", title: score }, make("span", {}, text), make("small", {}, label));
-  const kind = label.replace(/^[A-Z]-/, "");
-  chip.style.setProperty("--hue", [...kind].reduce((hue, letter) => (hue * 31 + letter.codePointAt(0) * 67) % 360, 0));
-  chip.classList.toggle("plain", label === "O");
-  return boundary === "sentence" ? [make("div"), chip] : [chip];
+/** Returns a function that gives each label's element a colour of its own. B-X and I-X share one. */
+function painter(labels) {
+  const places = new Map();
+  function placeOf(label) {
+    const type = label.replace(/^[BIESLU]-/, "");
+    if (!places.has(type)) places.set(type, places.size);
+    return places.get(type);
+  }
+  labels.forEach(placeOf);
+  return (element, label) => {
+    const place = placeOf(label);
+    const colour = `oklch(${LIGHTNESS[place % LIGHTNESS.length]} 0.17 ${(250 + place * GOLDEN_ANGLE) % 360})`;
+    element.style.setProperty("--colour", colour);
+    return element;
+  };
 }
 
-function share([label, value]) {
-  const percent = make("small", {}, `${(100 * value).toFixed(1)}%`);
-  return make("div", { className: "share" }, label, make("meter", { value }), percent);
+function chip({ text, label, score }, paint) {
+  const properties = { className: label === "O" ? "token plain" : "token", title: `Probability ${score}` };
+  return paint(make("span", properties, make("span", {}, text), make("small", {}, label)), label);
 }
 
-// Each node is a box around its children. Those too deep to read share their ancestor's.
-function nested(nodes) {
-  const open = [{ end: Infinity, box: make("div", { className: "tree" }) }];
+/** Draws each node as a box around its children. Those too deep to read share their ancestor's. */
+function tree(nodes, paint) {
+  const open = [{ end: Infinity, box: make("div", { className: "tree", tabIndex: 0 }) }];
   for (const node of nodes) {
     while (open.at(-1).end <= node.start) open.pop();
-    const [chip] = token(node);
-    open.at(-1).box.append(chip);
-    if (!node.text && open.length < SHOWN_DEPTH) open.push({ end: node.end, box: chip.firstChild });
+    const box = chip(node, paint);
+    open.at(-1).box.append(box);
+    if (!node.text && open.length < SHOWN_DEPTH) open.push({ end: node.end, box: box.firstChild });
   }
   return open[0].box;
 }
 
-export function nodesOf(answer) {
-  if (answer.probabilities) {
-    const shares = Object.entries(answer.probabilities).sort((a, b) => b[1] - a[1]).slice(0, SHOWN_CLASSES).map(share);
-    return answer.tokens ? [nested(answer.tokens), ...shares] : shares;
-  }
-  if (answer.tokens) return answer.tokens.flatMap(token);
-  if (answer.utterances) return answer.utterances.map(({ text }) => make("div", {}, text));
-  return [answer.text ?? make("code", {}, JSON.stringify(answer.values ?? answer))];
+function probability([label, value], paint) {
+  const bar = make("span", { className: "bar" });
+  bar.style.width = `${100 * value}%`;
+  const percent = make("small", {}, `${(100 * value).toFixed(1)}%`);
+  return paint(make("div", { className: "probability" }, make("span", {}, label), bar, percent), label);
+}
+
+const listed = (value) => {
+  if (Array.isArray(value)) return `[${value.map(listed).join(", ")}]`;
+  return typeof value === "number" && !Number.isInteger(value) ? short(value).replaceAll(",", "") : String(value);
+};
+
+// Each returns the nodes for one result, and none if it is empty.
+const BY_RESULT_KIND = {
+  tokens: ({ tokens }, { paint }) =>
+    tokens.flatMap((token) => [...(token.boundary === "sentence" ? [make("div")] : []), chip(token, paint)]),
+
+  passages: ({ text }) => (text ? [text] : []),
+
+  utterances: ({ text, utterances = [{ text }] }) =>
+    utterances.filter((one) => one.text).map((one) => make("div", {}, one.text)),
+
+  verdicts({ probabilities, tokens }, { paint }) {
+    const likeliest = Object.entries(probabilities).sort((a, b) => b[1] - a[1]).slice(0, SHOWN_CLASSES);
+    return [...(tokens ? [tree(tokens, paint)] : []), ...likeliest.map((entry) => probability(entry, paint))];
+  },
+
+  tensors(result, { usage, input }) {
+    const outputs = Object.entries(result.values);
+    if (!outputs.length) return [];
+    if (usage.targets.length) return forecastCharts(result, input, usage);
+    return [make("dl", { className: "tensors" }, ...outputs.map(([name, value]) => fact(name, listed(value))))];
+  },
+};
+
+/** Returns a function from one of the model's results, and for a table its input, to nodes. */
+export function renderer({ result_kind, labels, usage }) {
+  const paint = painter(labels);
+  const render = BY_RESULT_KIND[result_kind] ?? ((result) => [make("code", {}, JSON.stringify(result))]);
+  return (result, input) => render(result, { paint, usage, input });
 }

@@ -1,35 +1,25 @@
-// A job's curves, against the part of its run that is over.
+// A job's curves, against its epochs.
 
-import { byId, draw, make, short } from "./dom.js";
+import { chart } from "./chart.js";
+import { capitalised, scoreName, short } from "./format.js";
 
-const TITLES = { loss: "Loss", score: "Dev score", gradient_norm: "Gradient norm" };
-const [LEFT, RIGHT, TOP, BOTTOM] = [40, 236, 8, 112];
-
-function chart(name, points, end) {
-  const values = points.map(([, value]) => value);
-  const [least, most] = [Math.min(...values), Math.max(...values)];
-  const places = points.map(([done, value]) => [
-    LEFT + (done / end) * (RIGHT - LEFT),
-    BOTTOM - ((value - least) / (most - least || 1)) * (BOTTOM - TOP),
-  ]);
-  const label = (x, y, anchor, text) => draw("text", { x, y, "text-anchor": anchor }, text);
-  const svg = draw(
-    "svg",
-    { viewBox: "0 0 240 128", role: "img", "aria-label": TITLES[name] },
-    draw("path", { d: `M${LEFT} ${TOP}V${BOTTOM}H${RIGHT}` }),
-    draw("polyline", { points: [...places.slice(0, 1), ...places].join(" ") }),
-    label(LEFT, 125, "start", "0%"),
-    label(RIGHT, 125, "end", `${Math.ceil(100 * end)}%`),
-  );
-  if (values.length) {
-    svg.append(label(LEFT - 4, TOP + 4, "end", short(most)), label(LEFT - 4, BOTTOM, "end", short(least)));
-  }
-  const last = make("small", {}, values.length ? ` ${short(values.at(-1))}` : "");
-  return make("figure", { id: `curve-${name}` }, make("figcaption", {}, TITLES[name], last), svg);
-}
-
-export function showCurves(job, curves) {
-  byId("watching").textContent = `job ${job}`;
-  const end = Math.max(0.01, ...Object.values(curves).map((points) => points.at(-1)[0]));
-  byId("curves").replaceChildren(...Object.keys(TITLES).map((name) => chart(name, curves[name] ?? [], end)));
+/** Returns a chart for each curve. Their points are `[fraction of the job done, value]`. */
+export function curveCharts(job, curves) {
+  const titles = {
+    loss: "loss",
+    score: `dev ${job.metric ? scoreName(job.metric) : "score"}`,
+    gradient_norm: "gradient norm",
+  };
+  const done = Math.max(0, ...Object.values(curves).map((points) => points.at(-1)?.[0] ?? 0));
+  const end = job.epochs ? [job.epoch / job.epochs, `epoch ${job.epoch}`] : [done, `${Math.ceil(100 * done)}%`];
+  return Object.entries(titles).map(([name, title]) => {
+    const points = curves[name] ?? [];
+    const figure = chart({
+      title: capitalised(title),
+      note: points.length ? short(points.at(-1)[1]) : "",
+      shapes: [{ name: "curve", points }],
+      ends: [[0, "0"], [Math.max(done, end[0]), end[1]]],
+    });
+    return Object.assign(figure, { id: `curve-${name}` });
+  });
 }

@@ -15,12 +15,38 @@ export function draw(tag, attributes = {}, ...children) {
   return element;
 }
 
-export const short = (number) => String(Number.isInteger(number) ? number : Number(number.toPrecision(4)));
+/** Replaces an element's children only if they differ, so that a poll keeps selections and screen readers quiet. */
+export function fill(element, ...children) {
+  const fresh = make("div", {}, ...children).childNodes;
+  const old = element.childNodes;
+  if (fresh.length !== old.length || [...fresh].some((node, at) => !node.isEqualNode(old[at]))) {
+    element.replaceChildren(...fresh);
+  }
+}
 
-export async function ask(path, options) {
-  const response = await fetch(path, options);
-  const isJson = response.headers.get("Content-Type")?.includes("json");
-  const body = isJson ? await response.json() : { error: await response.text() };
-  if (!response.ok) throw new Error(body.error);
-  return body;
+/** Returns a name and its value, as an entry of a `<dl>`. */
+export const fact = (name, value) => make("div", {}, make("dt", {}, name), make("dd", {}, value));
+
+/** Returns a command to copy. Its lines break only between words, and not after a flag's dashes. */
+export function command(text) {
+  const words = text.split(" ").flatMap((word) => [" ", make("span", {}, word)]);
+  return make("code", { className: "command" }, ...words.slice(1));
+}
+
+/**
+ * Shows `entries`, each `{key, parts}`, as a list of buttons of which `chosen` is pressed.
+ * A key keeps its button, and so the keyboard's focus, as others come and go.
+ */
+export function showList(list, entries, chosen, choose) {
+  const keys = new Set(entries.map(({ key }) => key));
+  for (const item of [...list.children]) if (!keys.has(item.key)) item.remove();
+  const items = new Map([...list.children].map((item) => [item.key, item]));
+  let next = list.firstChild;
+  for (const { key, parts } of entries) {
+    const item = items.get(key) ?? make("li", { key }, make("button", { onclick: () => choose(key) }));
+    if (item === next) next = next.nextSibling;
+    else list.insertBefore(item, next);
+    fill(item.firstChild, ...parts);
+    item.firstChild.ariaPressed = key === chosen;
+  }
 }

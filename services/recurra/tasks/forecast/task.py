@@ -38,8 +38,8 @@ class ForecastTask(Task[ForecastRecipe, Series]):
         if recipe.simulate:
             summary = f"Simulates {targets} at each row, from {', '.join(fitted.inputs)}."
         else:
-            rows = "row" if recipe.horizon == 1 else "rows"
-            summary = f"Forecasts {targets}, {recipe.horizon:,} {rows} ahead."
+            rows = "row" if recipe.horizon == 1 else f"{recipe.horizon:,} rows"
+            summary = f"Forecasts the next {rows} of {targets}."
         if recipe.lookback:
             limits += (f"It reads only the last {recipe.lookback:,} rows.",)
         return Usage(
