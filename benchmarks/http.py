@@ -15,7 +15,14 @@ from itertools import cycle
 from pathlib import Path
 from typing import NamedTuple
 
-from benchmarks.processes import SERVER_CORE, cpu_seconds, on_core, recurra_server, started
+from benchmarks.processes import (
+    SERVER_CORE,
+    cpu_seconds,
+    free_port,
+    on_core,
+    recurra_server,
+    started,
+)
 from benchmarks.rounds import medians, run_async
 from benchmarks.tagging import STARTERS
 from recurra.io.files import read_lines
@@ -58,21 +65,16 @@ def run(options):
     return tables
 
 
-def _free_port():
-    with socket.create_server((_HOST, 0)) as probe:
-        return probe.getsockname()[1]
-
-
 @contextmanager
 def _recurra():
-    port = _free_port()
+    port = free_port()
     with recurra_server(STARTERS, "--http", f"{_HOST}:{port}") as (_, pid):
         yield Target(port, "/v1/models/en-pos/predict", pid)
 
 
 @contextmanager
 def _spacy(peers):
-    port, script = _free_port(), Path(__file__).parent / "peers/spacy_server.py"
+    port, script = free_port(), Path(__file__).parent / "peers/spacy_server.py"
     command = on_core(SERVER_CORE, peers / "spacy/bin/python", script, port)
     # Settings that hold OpenBLAS to an older CPU would slow it down.
     environment = {key: value for key, value in os.environ.items() if "OPENBLAS" not in key}

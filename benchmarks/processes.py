@@ -1,6 +1,7 @@
 """Starting a server on a core of its own, and reading what it uses."""
 
 import os
+import socket
 import subprocess
 import sys
 from contextlib import contextmanager, suppress
@@ -37,6 +38,12 @@ def recurra_server(store, *options, core=SERVER_CORE, listen="127.0.0.1:0"):
     command = on_core(core, *serve, "--listen", listen, "--device", "cpu")
     with started(command, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL) as process:
         yield process.stdout.readline().split()[-1], process.pid
+
+
+def free_port():
+    """Return a port that is free on loopback."""
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        return probe.getsockname()[1]
 
 
 def family(pid):

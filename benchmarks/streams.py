@@ -4,9 +4,9 @@ from array import array
 from contextlib import AsyncExitStack, ExitStack
 from functools import partial
 
-from benchmarks import reference
+from benchmarks import reference, sockets
 from benchmarks.peers import triton
-from benchmarks.processes import cpu_seconds, recurra_server
+from benchmarks.processes import cpu_seconds, free_port, recurra_server
 from benchmarks.rounds import medians, run_async
 from recurra.client import Client, load
 from recurra.text.word_features import FILE, WordCodec
@@ -60,7 +60,8 @@ def run(options):
     single, mixed = load.cut(words, 1, 1, False), load.cut(words, 1, 15, False)
 
     with ExitStack() as stack:
-        ours, our_pid = stack.enter_context(recurra_server(store))
+        http = f"127.0.0.1:{free_port()}"
+        ours, our_pid = stack.enter_context(recurra_server(store, "--http", http))
         theirs, their_pid = options.triton, options.triton_pid
         if theirs is None:
             theirs, their_pid = stack.enter_context(triton.server(options.peers, repository))
@@ -69,6 +70,14 @@ def run(options):
         def recurra(way, **settings):
             return lambda pieces, count, seconds: measure(
                 lambda stack: load.WAYS[way](stack, ours, reference.NAME, count, **settings),
+                our_pid,
+                pieces,
+                seconds,
+            )
+
+        def websocket(**settings):
+            return lambda pieces, count, seconds: measure(
+                lambda stack: sockets.exchanges(stack, http, reference.NAME, count, **settings),
                 our_pid,
                 pieces,
                 seconds,
@@ -90,6 +99,8 @@ def run(options):
             "Recurra, client": recurra("multiplex"),
             "Recurra, client, no checkpoints": recurra("multiplex", resume_timeout_s=0),
             "Recurra, StreamText": recurra("calls"),
+            "Recurra, WebSocket": websocket(),
+            "Recurra, WebSocket, resumable": websocket(resumable=True),
             "Triton, Python stubs": triton_python,
             "Triton, perf_analyzer": triton_native,
         }

@@ -159,6 +159,14 @@ def test_a_sender_waits_while_its_updates_are_unread(node, server):
     assert (sent, read, code) == (53, 1600, "TimedOut")  # 1 MiB, and the chunk that passes it
 
 
+async def against_a_mock(node, handler, code):
+    app = web.Application()
+    app.router.add_get("/v1/models/m/stream", handler)
+    async with TestServer(app) as mock:
+        connect(node, f"{mock.host}:{mock.port}")
+        return await asyncio.to_thread(node, code)
+
+
 async def test_input_is_sent_to_three_dying_servers_and_no_more(node):
     inputs = []
 
@@ -170,14 +178,30 @@ async def test_input_is_sent_to_three_dying_servers_and_no_more(node):
         request.transport.abort()
         return socket
 
-    app = web.Application()
-    app.router.add_get("/v1/models/m/stream", die_on_input)
-    async with TestServer(app) as mock:
-        connect(node, f"{mock.host}:{mock.port}")
-        code = "const s = reading(client.open('m')); s.send('poison'); return s.ended"
-        error = await asyncio.to_thread(node, code)
+    code = "const s = reading(client.open('m')); s.send('poison'); return s.ended"
+    error = await against_a_mock(node, die_on_input, code)
     assert error["code"] == "Unavailable" and "3 servers in a row" in error["message"]
     assert inputs == [{"text": "poison"}] * 3
+
+
+async def test_a_stream_past_the_bound_on_its_replay_goes_on_but_cannot_resume(node):
+    async def answer_with_no_checkpoints(request):
+        await (socket := web.WebSocketResponse(protocols=["recurra"])).prepare(request)
+        await socket.receive()
+        await socket.send_json({"model": "m@1", "checkpoint": "AA", "messages": 0, "cursor": "AA"})
+        for answered in range(1, 1031):  # of 256 KiB each
+            await socket.receive_bytes()
+            await socket.send_json({"final": [{}], "provisional": [], "answered": answered})
+        await socket.close()
+        return socket
+
+    code = """
+        const s = reading(client.open("m"));
+        for (let count = 0; count < 1030; count++) await s.send(new Uint8Array(2 ** 18));
+        return [await s.ended, s.finals.length];
+    """
+    error, answers = await against_a_mock(node, answer_with_no_checkpoints, code)
+    assert answers == 1030 and "than a client keeps to replay" in error["message"]
 
 
 def test_errors_have_the_servers_reason(node, server):
