@@ -12,12 +12,14 @@ from contextlib import closing
 import psutil
 import pytest
 import trustme
+from aiohttp.test_utils import make_mocked_request
 
 from fixtures.environment import ROOT
 from fixtures.http import fetch
 from fixtures.processes import Server, eventually, free_address, recurra, scrape
 from recurra.core.errors import BadInput
 from recurra.web.origins import OriginPolicy
+from recurra.web.responses import Forbidden
 
 TOKEN, LISTED = "a-token-for-these-tests", "https://app.example"
 PREDICT = "/v1/models/tag-step/predict"
@@ -88,7 +90,10 @@ def test_a_listed_origin_passes_preflight_and_reads_errors(served):
 
 
 def test_only_a_loopback_server_or_a_list_of_hosts_limits_the_host():
-    assert OriginPolicy.for_address("0.0.0.0:1", (), ()).hosts is None
+    anywhere, host = OriginPolicy.for_address("0.0.0.0:1", (), ()), {"Host": "b.example"}
+    assert anywhere.check(make_mocked_request("POST", "/", host)) is None
+    with pytest.raises(Forbidden):  # a rebound page looks like the server's own
+        anywhere.check(make_mocked_request("POST", "/", host | {"Origin": "http://b.example"}))
     hosts = OriginPolicy.for_address("0.0.0.0:1", ["a.example"], ()).hosts
     assert "a.example" in hosts and "0.0.0.0" not in hosts
     for hosts, origins in ((), ["*"]), ((), ["null"]), ((), ["https://a.example/x"]), (["a:1"], ()):

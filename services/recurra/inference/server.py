@@ -74,6 +74,8 @@ def run(settings: Settings, on_ready: Callable[[], None], worker: int = 0) -> No
 async def _serve(
     settings: Settings, catalog: Catalog, on_ready: Callable[[], None], worker: int
 ) -> None:
+    if settings.http:  # a slow import, so it comes before any port is opened
+        from recurra.inference.http.listener import Listener
     driver, metrics = Driver(catalog), None
     if settings.metrics:
         from recurra.inference.metrics import InferenceMetrics
@@ -81,8 +83,6 @@ async def _serve(
         driver.engine.observer = metrics = InferenceMetrics(settings.metrics, worker, driver)
     listener = None
     if settings.http:
-        from recurra.inference.http.listener import Listener
-
         listener = Listener(driver, settings.access, settings.http.origins, metrics)
         await listener.start(settings.http.address)
 
