@@ -11,8 +11,16 @@ from fixtures.every_task import MODELS, cut, stream_for
 from fixtures.large_state import MIB, ONE, publish_total, totals
 from fixtures.processes import Server
 from fixtures.stubs import Duplex, connect, refusal
+from recurra.api.config import StreamConfig
+from recurra.catalog.catalog import Catalog
 from recurra.client.load import single_request
+from recurra.core.errors import BadInput
+from recurra.core.limits import Limits
+from recurra.engine import cursors
+from recurra.engine.engine import Engine
 from recurra.kinds.chunks import FLUSH, packed
+from recurra.runtime.device import Device
+from recurra.store.store import Store
 from recurra.v1 import inference_pb2 as pb
 from recurra.wire.results.tensors import CODEC as TENSOR_CODEC
 
@@ -147,6 +155,20 @@ def test_a_wrong_echo_is_an_error_and_gives_no_output(stub):
     assert "set `cursors`" in refused(Steps(good), config={"model": "tag-raw", "resumable": True})
     for first in Text(config=config, text="a"), Text(config=config, resume={"delivered": 1}):
         assert "with `cursors`" in refusal(lambda r=first: list(stub.StreamText(iter([r]))))[1]
+
+
+def test_a_replay_too_long_to_hold_runs_and_is_still_checked(monkeypatch):
+    monkeypatch.setattr(cursors, "MAX_UNCHECKED_REPLAY_COST", 10)
+    engine = Engine(Limits())
+    model = Catalog(Store(MODELS), Device(), Limits()).get("tag-raw")
+    stream = engine.open(engine.start_call(), 0, model, StreamConfig())
+    ledger = cursors.Ledger(engine, stream, cursors.Cursor(received=3))
+    ledger.feed("nine here", False)
+    assert not stream.inbox
+    ledger.feed(".", False)
+    assert stream.inbox == ["nine here", "."]
+    with pytest.raises(BadInput, match="not those that the stream had"):
+        ledger.feed("more", False)
 
 
 def test_a_stream_without_cursors_gets_none(stub):

@@ -194,6 +194,17 @@ async def test_a_client_that_never_reads_is_slowed_and_others_are_served(session
     socket.get_extra_info("socket").shutdown(SHUT_RDWR)
 
 
+async def test_a_client_that_never_reads_is_dropped_at_the_idle_limit(session):
+    with Server(MODELS, "--idle-timeout-s", 0.4, "--max-calls", 1, http=True) as server:
+        socket, frame = await connect(session, server, "tag-step"), {"words": ["a" * 1000] * 60}
+        with pytest.raises(ConnectionError):
+            async with asyncio.timeout(20):
+                while True:
+                    await send(socket, frame)
+        assert output(await exchange(session, server, "tag-step", {"text": "Hello", **CLOSE}))
+        assert "Traceback" not in server.log()
+
+
 async def test_a_draining_server_hands_over_a_large_checkpoint(session, tmp_path):
     publish_total(tmp_path, 5 * MIB)
     config, messages = {"resumable": True}, [{"values": [1]}] * 3

@@ -19,6 +19,7 @@ from recurra.kinds.chunks import FLUSH, Chunk, as_chunk, checked_cost, cost, spl
 from recurra.kinds.image import Image
 from recurra.kinds.results import Update, standing_partial
 from recurra.v1 import inference_pb2 as pb
+from recurra.wire.messages import write_resume
 
 if TYPE_CHECKING:
     from recurra.client.mux import Mux
@@ -213,8 +214,7 @@ class StreamState(ABC):
         replay, requests, resume = self.replay, self.mux.requests, None
         self._admitted = False
         if self.model:
-            progress = pb.Progress(**replay.progress._asdict())
-            resume = pb.Resume(delivered=replay.delivered, progress=progress)
+            resume = write_resume(replay.delivered, replay.progress)
             if len(replay.checkpoint) == 1:
                 resume.checkpoint = replay.checkpoint[0]
             else:

@@ -1,10 +1,11 @@
-"""The call handler, which connects one streaming gRPC call to the engine."""
+"""The call handler, which connects one streaming gRPC call or WebSocket to the engine."""
 
 import asyncio
 import random
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Coroutine, Iterable, Iterator, Sequence
 from itertools import chain
-from typing import Any
+from operator import methodcaller
+from typing import Any, Protocol
 
 import grpc
 
@@ -13,18 +14,27 @@ from recurra.core.errors import BadInput, StreamExpired, TooLarge, Unavailable
 from recurra.core.limits import MAX_CHECKPOINT_BYTES, MAX_WHOLE_CHECKPOINT_BYTES
 from recurra.engine import checkpointing
 from recurra.engine.streams import Checkpoint, Failure, Opened, Reply, Stream
-from recurra.hosting.handlers import Context
 from recurra.inference.driver import Driver, Signal
 from recurra.inference.eager_writer import EagerWriter
 from recurra.v1 import inference_pb2 as pb
 from recurra.wire.messages import read_progress
 
 
+class Connection(Protocol):
+    """A handler's client: a gRPC call's context, or a WebSocket."""
+
+    def read(self) -> Coroutine[Any, Any, Any]:
+        """Wait for the next request."""
+
+    def write(self, message: bytes, /) -> Coroutine[Any, Any, None]:
+        """Send a response, and wait while the client is behind in reading."""
+
+
 class CallHandler:
     """Serves one streaming call. A subclass for each RPC translates its messages.
 
     One task reads requests while another writes responses. Reading stops while the call has too
-    much unanswered input or unsent output, so that HTTP/2 flow control slows the sender.
+    much unanswered input or unsent output, so that flow control slows the sender.
 
     A handler that is `eager` has two short cuts. The driver writes its usual reply straight after
     the step, without waking the writing task. And while its call is the worker's only one, the step
@@ -32,10 +42,11 @@ class CallHandler:
     """
 
     response_type: Any  # the protobuf class, where the protocol has checkpoints
+    serialize: Any = methodcaller("SerializeToString")  # makes a response's bytes
     farewell: Any = None  # a response that warns the client of a deliberate end to the call
     eager = False  # needs a `respond`, and a `read` that always yields to the event loop
 
-    def __init__(self, driver: Driver, context: Context) -> None:
+    def __init__(self, driver: Driver, context: Connection) -> None:
         if driver.draining:
             raise Unavailable("the server is shutting down")
         self.driver, self.engine, self._context = driver, driver.engine, context
@@ -55,7 +66,7 @@ class CallHandler:
         self._hand_over_at = asyncio.get_running_loop().time() + age_s
 
     @classmethod
-    async def handle(cls, driver: Driver, context: Context) -> None:
+    async def handle(cls, driver: Driver, context: Connection) -> None:
         """Serve a call until it ends."""
         await cls(driver, context)._serve()
 
@@ -187,7 +198,7 @@ class CallHandler:
                 and not (reply.closed or reply.checkpoints)
                 and self._eager_writer.try_finish()
             ):
-                self._eager_writer.start(self.respond(outbox.pop()).SerializeToString())
+                self._eager_writer.start(self.serialize(self.respond(outbox.pop())))
                 self._wrote_recently = True
                 self._room.set()
             else:
@@ -207,15 +218,15 @@ class CallHandler:
                     self._room.set()
                     self.driver.schedule_step()
                     for response in responses:
-                        await write(response.SerializeToString())
+                        await write(self.serialize(response))
                 elif self._input_over and not self.busy:
                     return
                 elif self._leaving:
                     checkpoints, reason = self._leaving
                     if self.farewell and self.resumable:
-                        await write(self.farewell.SerializeToString())
+                        await write(self.serialize(self.farewell))
                     for response in chain.from_iterable(map(self.responses, checkpoints)):
-                        await write(response.SerializeToString())
+                        await write(self.serialize(response))
                     raise Unavailable(reason)
                 else:
                     await self._news.wait()

@@ -11,7 +11,7 @@ from recurra.inference.call_handler import CallHandler
 from recurra.kinds.chunks import FLUSH, Chunk
 from recurra.kinds.tensors import NO_TENSORS
 from recurra.v1 import inference_pb2 as pb
-from recurra.wire.messages import read_config
+from recurra.wire.messages import read_config, write_resume
 from recurra.wire.results import CODEC_OF
 from recurra.wire.results.tokens import write_spans
 from recurra.wire.tensors import checked, read_tensors
@@ -85,7 +85,7 @@ class _SingleHandler(CallHandler):
             if request.resume.delivered or request.resume.HasField("progress"):
                 raise BadInput("with `cursors`, give a `cursor` in place of a count and `progress`")
             start = Cursor.parse(request.resume.cursor, checkpoint)
-            resume = pb.Resume(delivered=start.delivered, progress=start.progress._asdict())
+            resume = write_resume(start.delivered, start.progress)
         config = read_config(request.config)
         self._stream = stream = await self.open(0, request.config.model, config, resume, checkpoint)
         if request.flush or request.close or self._chunk(request) not in ([], b"", NO_TENSORS):

@@ -126,6 +126,11 @@ def read_config(message: pb.StreamConfig) -> StreamConfig:
     return StreamConfig(message.finals_only, read_decoding(message), audio, resumable).checked()
 
 
+def write_resume(delivered: int, progress: Progress) -> pb.Resume:
+    """Say how far a stream's finals have come, in a `Resume` that has no checkpoint yet."""
+    return pb.Resume(delivered=delivered, progress=pb.Progress(**progress._asdict()))
+
+
 def read_progress(resume: pb.Resume) -> Progress | None:
     """Read how far a resuming client's finals have come, if it says."""
     if not resume.HasField("progress"):

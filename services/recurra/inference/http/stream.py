@@ -3,12 +3,10 @@
 import asyncio
 import base64
 import logging
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Coroutine, Iterable, Iterator, Sequence
 from contextlib import suppress
-from functools import partial
 from itertools import chain
-from types import SimpleNamespace
-from typing import Any, cast
+from typing import Any
 
 from aiohttp import WSCloseCode, WSMsgType, web
 
@@ -18,7 +16,6 @@ from recurra.core.limits import MAX_WHOLE_CHECKPOINT_BYTES
 from recurra.engine import checkpointing
 from recurra.engine.cursors import Cursor, Ledger, MessageCounter
 from recurra.engine.streams import NO_NEWS, Checkpoint, Failure, Opened, Reply
-from recurra.hosting.handlers import Context
 from recurra.inference.call_handler import CallHandler
 from recurra.inference.driver import Driver
 from recurra.inference.http.gate import Gate
@@ -32,10 +29,12 @@ from recurra.web import frames
 from recurra.web.bodies import parse_object
 from recurra.web.inputs import from_base64
 from recurra.web.responses import STATUS_FOR, error_object, json_bytes
+from recurra.wire.messages import write_resume
 
 _log = logging.getLogger(__name__)
+_TEXT = WSMsgType.TEXT  # an enum's member is slow to look up
 _TOKEN_PROTOCOL = "bearer."
-_FAREWELL_S = 5.0  # for a client to read its error and close
+_FAREWELL_S = 2.5  # for a client to read its error and close
 _NO_DATA: tuple[Chunk, ...] = ([], b"", NO_TENSORS)
 _CLOSE_CODE_FOR_STATUS = {
     429: WSCloseCode.TRY_AGAIN_LATER,
@@ -52,7 +51,7 @@ async def stream(driver: Driver, gate: Gate, request: web.Request) -> web.WebSoc
         raise Unavailable("the server is shutting down")
     socket, error = await frames.accept(request), None
     try:
-        await _SocketHandler(driver, request, socket).serve()
+        await _SocketHandler.handle(driver, _Socket(request, socket))
     except ConnectionError:  # the client has gone
         return socket
     except RecurraError as raised:
@@ -83,7 +82,7 @@ async def _close(socket: web.WebSocketResponse, error: RecurraError | None) -> N
     """Send the error, if there is one, and close with the nearest code that WebSocket has."""
     code = WSCloseCode.OK
     if error:
-        await socket.send_frame(json_bytes({"error": error_object(error)}), WSMsgType.TEXT)
+        await socket.send_frame(json_bytes({"error": error_object(error)}), _TEXT)
         status = STATUS_FOR.get(type(error), 500)
         code = _CLOSE_CODE_FOR_STATUS.get(status, WSCloseCode.POLICY_VIOLATION)
     await socket.close(code=code)
@@ -95,15 +94,20 @@ def _abort(request: web.Request) -> None:
         request.transport.abort()
 
 
-class _Frame(dict[str, Any]):
-    def SerializeToString(self) -> bytes:
-        return json_bytes(self)
+class _Socket:
+    """A WebSocket as a handler's `Connection`."""
+
+    def __init__(self, request: web.Request, socket: web.WebSocketResponse) -> None:
+        self.request, self.read, self._send = request, socket.receive, socket.send_frame
+
+    def write(self, message: bytes) -> Coroutine[Any, Any, None]:
+        return self._send(message, _TEXT)
 
 
 class _SocketHandler(CallHandler):
     """Handles one socket. Its requests and responses are frames."""
 
-    eager = True
+    eager, serialize = True, staticmethod(json_bytes)
     # These three are set as the stream opens.
     _info: ModelInfo
     _no_data: Chunk  # the empty chunk of the model's kind
@@ -111,27 +115,23 @@ class _SocketHandler(CallHandler):
     _ledger: Ledger | None = None  # `_messages` again, if the stream is resumable
     _opened = False
 
-    def __init__(self, driver: Driver, request: web.Request, socket: web.WebSocketResponse) -> None:
-        self._request, self._socket = request, socket
+    def __init__(self, driver: Driver, socket: _Socket) -> None:
+        super().__init__(driver, socket)
+        self._request = socket.request
         self._partial: list[Any] = []
-        writer = SimpleNamespace(write=partial(socket.send_frame, opcode=WSMsgType.TEXT))
-        super().__init__(driver, cast(Context, writer))
-
-    async def serve(self) -> None:
-        await self._serve()
 
     async def _read(self) -> None:
         """Read frames and pass them on, pausing while the call has no room for input.
 
         It goes on after a `close`, so as to see a client that cancels.
         """
-        call, receive = self.call, self._socket.receive
+        call, receive = self.call, self._context.read
         try:
             while True:
                 while not call.wants_input:
                     await self._room.wait()
                 kind, data, _ = await receive()
-                if kind is WSMsgType.TEXT:
+                if kind is _TEXT:
                     frame = parse_object(data)
                 elif kind is WSMsgType.BINARY:
                     frame = None
@@ -176,7 +176,7 @@ class _SocketHandler(CallHandler):
             if cursor is None or not config.resumable:
                 raise BadInput("to resume, send the last `cursor` beside a `resumable` config")
             start = Cursor.parse(from_base64("cursor", cursor), checkpoint)
-            resume = pb.Resume(delivered=start.delivered, progress=start.progress._asdict())
+            resume = write_resume(start.delivered, start.progress)
         self.resumable = config.resumable  # for heartbeats while the model loads
         stream = await self.open(0, self._request.match_info["name"], config, resume, checkpoint)
         model, accepted = stream.queue.model, stream.queue.cost_of
@@ -200,9 +200,9 @@ class _SocketHandler(CallHandler):
         if isinstance(message, Failure):
             raise message.error
         if isinstance(message, Opened):
-            return _Frame(model=self._info.reference)
+            return {"model": self._info.reference}
         if not message.ids:
-            return _Frame()
+            return {}
         self._messages.note(message)
         final, new = _items(message.final), message.provisional and _items(message.provisional)
         self._partial = standing_partial(self._partial, final, new)
@@ -211,7 +211,7 @@ class _SocketHandler(CallHandler):
             frame["cursor"] = _text(self._ledger.cursor())
         if message.closed:
             frame["done"] = True
-        return _Frame(frame)
+        return frame
 
     def responses(self, message: Reply | Failure | Opened) -> Iterable[JsonObject]:
         if isinstance(message, Failure) or not message.checkpoints:
@@ -224,7 +224,7 @@ class _SocketHandler(CallHandler):
         assert self._ledger is not None
         for start in range(0, len(checkpoint.data), MAX_WHOLE_CHECKPOINT_BYTES):
             end = start + MAX_WHOLE_CHECKPOINT_BYTES
-            frame = _Frame(checkpoint=_text(checkpoint.data[start:end]))
+            frame: JsonObject = {"checkpoint": _text(checkpoint.data[start:end])}
             if end >= len(checkpoint.data):
                 frame["messages"] = self._ledger.note_checkpoint(checkpoint)
                 frame["cursor"] = _text(self._ledger.cursor())
