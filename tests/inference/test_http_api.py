@@ -137,6 +137,8 @@ def test_null_is_a_missing_measurement(api, client):
     rows = [[1.0, 2.0, 3.0], [None, 2.5, 3.0], [1.5, 2.0, 1.0]]
     answer = api("/v1/models/forecast/predict", {"values": {"history": rows}})
     assert answer.json == by_grpc(client, "forecast", {"history": np.array(rows, float)})
+    refused = api("/v1/models/imported/predict", {"values": {"x": [1, None], "row": 0}})
+    assert refused.error == (400, "BadInput") and "numbers" in refused.json["error"]["message"]
 
 
 @pytest.mark.parametrize(

@@ -106,9 +106,6 @@ def to_array(name: str, values: Any, dtype: str) -> NDArray[Any]:
         given = np.array(values)
     except ValueError:
         raise BadInput(f"the lists of {name} are not all equally long") from None
-    if given.dtype == object and DTYPES[dtype].kind == "f":  # JSON has null in place of NaN
-        numbers = [math.nan if value is None else value for value in given.flat]
-        given = np.array(numbers).reshape(given.shape)
     integral = DTYPES[dtype].kind in "iu"
     if given.size and given.dtype.kind not in ("biu" if integral else "biuf"):
         raise BadInput(f"{name} holds {dtype}: give it {'integers' if integral else 'numbers'}")

@@ -22,7 +22,7 @@ from recurra.kinds.tensors import TENSORS
 from recurra.kinds.text import TextKind
 from recurra.tasks.describe import with_kinds
 from recurra.web import inputs
-from recurra.web.bodies import parse_object, read_body
+from recurra.web.bodies import parse_json, parse_object, read_body
 from recurra.web.responses import UnsupportedType, json_response
 
 _JSON, _UNTYPED = "application/json", "application/octet-stream"
@@ -110,6 +110,8 @@ async def _read_request(request: web.Request, info: ModelInfo) -> tuple[list[Dat
         text = inputs.text_from_body(body, request.charset)
         series = await asyncio.to_thread(inputs.inputs_from_table, text, info, table_settings)
         return series, decoding
+    if kind is TENSORS:
+        return [inputs.tensors_from_json(parse_json(body), info)], decoding
     return [kind.from_body(body, info.tensor_inputs)], decoding
 
 

@@ -56,13 +56,17 @@ async def read_object(
     return parse_object(await read_body(request, limit))
 
 
-def parse_object(text: bytes | str) -> JsonObject:
-    """Parse a JSON object, or raise `BadInput`."""
+def parse_json(text: bytes | str) -> object:
+    """Parse any JSON value, or raise `BadInput`."""
     try:
-        value = orjson.loads(text)
+        return orjson.loads(text)
     except ValueError as error:
         raise BadInput(f"not JSON: {error}") from None
-    if not isinstance(value, dict):
+
+
+def parse_object(text: bytes | str) -> JsonObject:
+    """Parse a JSON object, or raise `BadInput`."""
+    if not isinstance(value := parse_json(text), dict):
         raise BadInput("the JSON must be an object, in braces")
     return value
 

@@ -1,6 +1,7 @@
 """Turning JSON, a query string or a plain body into a model's inputs and decoding settings."""
 
 import base64
+import math
 from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
@@ -116,7 +117,16 @@ def tensors_from_json(value: object, info: ModelInfo) -> Tensors:
     if not (dtypes := info.tensor_inputs):
         raise BadInput(f"{info.name} takes {input_kind(info.input_kind).description}, not values")
     named = value if isinstance(value, dict) else {next(iter(dtypes)): value}
+    if info.usage.columns:  # only a model of time series has a meaning for a missing value
+        named = {name: _with_gaps(rows) for name, rows in named.items()}
     return Tensors.from_lists(named, dtypes)
+
+
+def _with_gaps(values: object, axes: int = 2) -> object:
+    """Put NaN, which JSON lacks, in place of each null among rows of measurements."""
+    if not (axes and isinstance(values, list)):
+        return values
+    return [math.nan if one is None else _with_gaps(one, axes - 1) for one in values]
 
 
 _READERS: dict[str, Callable[[Any, ModelInfo], Data]] = {

@@ -420,7 +420,7 @@ components:
         words: *strings
         values:
           type: [array, object]
-          description: Nested lists by input name. Lists alone are the first input. null is a missing number.
+          description: Nested lists by input name. Lists alone are the first input. In a time series, null is a gap.
         audio: &base64 {type: string, contentEncoding: base64}
         format:
           type: object
