@@ -344,10 +344,13 @@ def test_a_hung_server_is_reported_and_the_input_runs_again_when_one_is_back(bro
         console_page(browser, console.address) as page,
     ):
         expect(page.locator("#jobs-note")).to_have_text(
-            "No trainer answers. To train from here, start one withrecurra trainer"
+            "No trainer answers. Start one withrecurra trainer"
         )
         page.get_by_label("Input").fill("Dogs bark.")
         expect_current_answer(page)
+        for path in ("/", "/v1/models", "/v1/models/en-pos-live", "/v1/jobs"):
+            response = page.request.get(console.address + path)
+            assert TOKEN not in f"{response.headers}{response.text()}"
         page.clock.install()
         server.process.suspend()
         try:

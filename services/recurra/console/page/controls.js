@@ -4,6 +4,7 @@ import { byId, fill, make } from "./dom.js";
 import { exampleImage, exampleRecording } from "./examples.js";
 import { record } from "./microphone.js";
 import { Requests } from "./requests.js";
+import { withHeader } from "./rows.js";
 import { clear, invalidate, run } from "./run.js";
 
 const PAUSE_MS = 700; // after which typed text counts as ended
@@ -32,12 +33,13 @@ function editor({ sort, placeholder, example, onInput, submit }) {
 }
 
 /** Returns an editor whose text runs when a button is pressed. `work(attempt, text)` runs it. */
-function form({ action = "Run", work, ...settings }) {
+function form({ action = "Run", allowsEmpty = false, work, ...settings }) {
   const onInput = () => invalidate(`The input has changed. Press ${action} for its answer.`);
   const [box, example] = editor({ ...settings, onInput, submit });
   function submit() {
     const text = box.value;
-    run((attempt) => work(attempt, text));
+    if (text.trim() || allowsEmpty) run((attempt) => work(attempt, text));
+    else box.focus();
   }
   if (box.value.trim()) submit();
   return [box, button(action, submit, "primary"), example];
@@ -106,8 +108,8 @@ function prompting({ usage }, requests) {
     stream.close();
     return requests.follow(attempt, stream, { prompt });
   }
-  const settings = { sort: "prose", placeholder: "The start of a text", example: usage.example, action: "Write", work };
-  return [...form(settings), make("label", {}, "Temperature", temperature)];
+  const settings = { sort: "prose", placeholder: "The start of a text", example: usage.example, work };
+  return [...form({ ...settings, action: "Write", allowsEmpty: true }), make("label", {}, "Temperature", temperature)];
 }
 
 function documents({ usage }, requests) {
@@ -122,19 +124,8 @@ function tensors({ usage }, requests) {
   return form({ sort: "tensors", placeholder, example: usage.example, work });
 }
 
-/** Returns typed rows as CSV. Rows with no header get the model's, and spaces may part their numbers. */
-function withHeader(text, { columns }) {
-  if (/[a-df-z]/i.test(text.trim().split("\n", 1)[0].replaceAll(/nan|null/gi, ""))) return text;
-  let rows = text.trim().split("\n").map((line) => line.trim().split(/\s*[,;\t]\s*| +/));
-  if (columns.length === 1 && rows.length === 1) rows = rows[0].map((cell) => [cell]);
-  if (rows[0].length !== columns.length) {
-    throw new Error(`A row has ${columns.length} values (${columns.join(", ")}), not ${rows[0].length}. For other columns, start with a header.`);
-  }
-  return [columns.map((name) => `"${name.replaceAll('"', '""')}"`), ...rows].join("\n");
-}
-
 function table({ usage }, requests) {
-  const work = async (attempt, text) => requests.predictTable(attempt, withHeader(text, usage));
+  const work = async (attempt, text) => requests.predictTable(attempt, withHeader(text, usage.columns));
   const placeholder = `A row on each line, oldest first: ${usage.columns.join(", ")}`;
   const onFile = runFile((attempt, file) => requests.predictTable(attempt, file));
   const settings = { sort: "table", placeholder, example: usage.example, work };
@@ -202,9 +193,9 @@ const BY_INPUT_KIND = {
 export function showControls(model) {
   const controls = byId("controls");
   const focused = [...controls.children].indexOf(document.activeElement);
-  const build = !model.problem && BY_INPUT_KIND[model.input_kind];
+  const build = BY_INPUT_KIND[model.input_kind];
   clear();
   controls.replaceChildren(...(build ? build(model, new Requests(model)) : []));
-  if (!build) fill(byId("problem"), model.problem || "This console does not know the model's kind of input. Upgrade Recurra.");
+  if (!build && !model.problem) fill(byId("problem"), "This console does not know the model's kind of input. Upgrade Recurra.");
   controls.children[focused]?.focus(); // a new live version may arrive as one types
 }

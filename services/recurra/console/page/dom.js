@@ -17,7 +17,7 @@ export function draw(tag, attributes = {}, ...children) {
 
 /** Replaces an element's children only if they differ, so that a poll keeps selections and screen readers quiet. */
 export function fill(element, ...children) {
-  const fresh = make("div", {}, ...children).childNodes;
+  const fresh = make("div", {}, ...children.filter(Boolean)).childNodes;
   const old = element.childNodes;
   if (fresh.length !== old.length || [...fresh].some((node, at) => !node.isEqualNode(old[at]))) {
     element.replaceChildren(...fresh);

@@ -8,6 +8,8 @@ const MIN_SHOWN_ROWS = 48;
 const SHOWN_HORIZONS = 4; // of history, so that a long one does not squeeze the forecast
 const PARTS = ["forecast", "low", "high"];
 
+const rowCount = (count) => `${short(count)} ${count === 1 ? "row" : "rows"}`;
+
 /** Returns nested lists as rows of `width` values. */
 function rowsOf(lists, width) {
   const values = lists.flat(Infinity);
@@ -36,7 +38,7 @@ export function forecastCharts(answer, input, { columns, targets, coverage }) {
   const firstX = isSimulation ? 1 : 1 - history.length; // a forecast's first row is at 1
   const ends = isSimulation
     ? [[1, "row 1"], [forecast.length, short(forecast.length)]]
-    : [[firstX, `${short(history.length - 1)} rows back`], [forecast.length, `${short(forecast.length)} ahead`]];
+    : [[firstX, `${rowCount(history.length - 1)} back`], [forecast.length, `${rowCount(forecast.length)} ahead`]];
 
   const charts = targets.map((title, target) => {
     const observed = history.map((row, at) => [firstX + at, row[target]]);

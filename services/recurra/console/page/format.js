@@ -34,7 +34,10 @@ export function scoreName(key) {
   return (baseline ? `${baseline} baseline's ${error.toUpperCase()}` : key).replaceAll("_", " ");
 }
 
-export const scoreValue = (key, value) => (PERCENTAGE.test(key) ? `${value.toFixed(1)}%` : short(value));
+export function scoreValue(key, value) {
+  if (value === null) return "not finite";
+  return PERCENTAGE.test(key) ? `${value.toFixed(1)}%` : short(value);
+}
 
 export function duration(seconds) {
   if (seconds < 90) return `${Math.ceil(seconds)} s`;

@@ -45,7 +45,7 @@ function choose(id) {
 
 /** Says why the jobs are unknown, and dims what was last known of them. */
 function report(error) {
-  const advice = ["No trainer answers. To train from here, start one with", command("recurra trainer")];
+  const advice = ["No trainer answers. Start one with", command("recurra trainer")];
   fill(byId("jobs-note"), ...(isOutage(error) ? advice : [error.message]));
   dim(true);
 }

@@ -16,7 +16,7 @@ function entry([name, versions]) {
   const { task, metric, scores, problem } = usualVersion(versions);
   const score = metric && `${scoreName(metric)} ${scoreValue(metric, scores[metric])}`;
   const note = problem
-    ? make("small", { className: "problem" }, "cannot be served")
+    ? make("small", { className: "problem" }, "has a problem")
     : make("small", {}, [task, score].filter(Boolean).join(" · "));
   return { key: name, parts: [make("b", {}, name), " ", note] };
 }
@@ -46,6 +46,7 @@ function show() {
   byId("versions").value = model.version;
   fill(byId("trying"), model.name);
   fill(byId("summary"), [model.usage.summary, model.description].filter(Boolean).join(" "));
+  fill(byId("model-problem"), model.problem); // an earlier version may be served all the same
   fill(byId("about"), ...about(model));
   const identity = JSON.stringify([model.name, model.version, model.problem, model.usage]);
   if (identity !== shown) showControls(model);
