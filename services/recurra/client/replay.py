@@ -48,11 +48,10 @@ class Replay:
             chunks.clear()
             self._kept_from = self.sent
         last = chunks[-1] if chunk and chunks else None
-        last = None if isinstance(last, str) and len(last) > _LONGEST_JOINED else last
         self.sent += size
         if last and isinstance(last, list) and isinstance(chunk, list):
             last += chunk
-        elif last and isinstance(last, str) and isinstance(chunk, str):
+        elif isinstance(last, str) and isinstance(chunk, str) and 0 < len(last) <= _LONGEST_JOINED:
             chunks[-1] = last + chunk
         else:
             chunks.append(chunk[:] if type(chunk) is list else chunk)

@@ -18,6 +18,7 @@ from recurra.core.limits import MAX_WORD_CHARS, STREAM_CREDIT
 from recurra.kinds.chunks import FLUSH, Chunk, as_chunk, checked_cost, cost, split
 from recurra.kinds.image import Image
 from recurra.kinds.results import Update, standing_partial
+from recurra.kinds.text import WORDS
 from recurra.v1 import inference_pb2 as pb
 from recurra.wire.messages import write_resume
 
@@ -96,7 +97,10 @@ class StreamState(ABC):
             raise BadInput(
                 "bytes are audio, and the stream has no audio format; or use Image(data)"
             )
-        size = checked_cost(chunk := as_chunk(chunk) if type(chunk) in (dict, Image) else chunk)
+        if type(chunk) is list:  # the commonest chunk is spared the look-up of its kind
+            size = WORDS.checked_cost(chunk)
+        else:
+            size = checked_cost(chunk := as_chunk(chunk) if type(chunk) in (dict, Image) else chunk)
         if size <= MAX_WORD_CHARS:
             return ((chunk, size),)
         return [(piece, cost(piece)) for piece in split(chunk, _PIECE_COST)]
