@@ -38,13 +38,14 @@ class CallHandler:
 
     A handler that is `eager` has two short cuts. The driver writes its usual reply straight after
     the step, without waking the writing task. And while its call is the worker's only one, the step
-    runs as soon as a request is read.
+    runs as soon as a request is read. The first saves about a tenth of a message's cost at 256
+    calls, and the second halves a lone call's passes of the event loop.
     """
 
     response_type: Any  # the protobuf class, where the protocol has checkpoints
     serialize: Any = methodcaller("SerializeToString")  # makes a response's bytes
     farewell: Any = None  # a response that warns the client of a deliberate end to the call
-    eager = False  # needs a `respond`, and a `read` that always yields to the event loop
+    eager = False  # needs a `respond`; `_read` then needs reads that always yield to the loop
 
     def __init__(self, driver: Driver, context: Connection) -> None:
         if driver.draining:

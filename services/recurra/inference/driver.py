@@ -125,7 +125,8 @@ class Driver:
     def _step(self) -> None:
         """Run one engine step, and schedule the next if work remains."""
         self._audio_timer, self._step_scheduled, started = None, False, perf_counter()
-        self.answered = answered = []
+        answered: list[CallHandler] = []
+        self.answered = answered
         try:
             self.engine.step()
         finally:
