@@ -5,11 +5,13 @@ import base64
 import json
 import os
 import signal
+import ssl
 from socket import SHUT_RDWR
 
 import aiohttp
 import numpy as np
 import pytest
+import trustme
 
 from fixtures.every_task import MODELS, NAMES, cut, stream_for
 from fixtures.http import fetch
@@ -157,6 +159,14 @@ async def test_a_frame_may_be_as_large_as_a_message(session, server):
     assert await rest(socket) == [] and socket.close_code in (1009, 1006)
 
 
+async def test_updates_of_every_size_arrive_whole(session, server):
+    trees = [{"text": f"(S {'(film) ' * count})", "flush": True} for count in (1, 1500)]
+    _, *updates = await in_turn(await connect(session, server, "tree"), [{"text": " "}, *trees])
+    sizes = [len(json.dumps(update)) for update in updates]
+    assert min(sizes) < 126 and max(sizes) > 2**16
+    assert [len(tree["tokens"]) for tree in output(updates)] == [2, 1501]
+
+
 async def test_a_stream_resumes_after_any_frame_and_a_wrong_replay_is_an_error(session, server):
     config, flush = {"resumable": True}, {"flush": True}
     messages = [{"text": piece} for piece in cut(SENTENCE * 12, 90)]
@@ -194,14 +204,22 @@ async def test_a_client_that_never_reads_is_slowed_and_others_are_served(session
     socket.get_extra_info("socket").shutdown(SHUT_RDWR)
 
 
-async def test_a_client_that_never_reads_is_dropped_at_the_idle_limit(session):
-    with Server(MODELS, "--idle-timeout-s", 0.4, "--max-calls", 1, http=True) as server:
-        socket, frame = await connect(session, server, "tag-step"), {"words": ["a" * 1000] * 60}
+async def test_a_client_that_never_reads_is_dropped_at_the_idle_limit_over_tls(session, tmp_path):
+    authority, tls = trustme.CA(), ssl.create_default_context()
+    authority.configure_trust(tls)
+    authority.issue_cert("127.0.0.1").private_key_and_cert_chain_pem.write_to_path(
+        pem := tmp_path / "server.pem"
+    )
+    options = "--tls-cert", pem, "--tls-key", pem, "--idle-timeout-s", 0.4, "--max-calls", 1
+    with Server(MODELS, *options, http=True) as server:
+        socket = await connect(session, server, "tag-step", ssl=tls)
+        frame = {"words": ["a" * 1000] * 60}
         with pytest.raises(ConnectionError):
             async with asyncio.timeout(20):
                 while True:
                     await send(socket, frame)
-        assert output(await exchange(session, server, "tag-step", {"text": "Hello", **CLOSE}))
+        hello = {"text": "Hello", **CLOSE}
+        assert output(await exchange(session, server, "tag-step", hello, ssl=tls))
         assert "Traceback" not in server.log()
 
 

@@ -54,8 +54,8 @@ def spans_in(tokens: Sequence[Token]) -> list[Span]:
     return spans
 
 
-def token_objects(tokens: Iterable[Token]) -> list[JsonObject]:
-    """Return tokens as JSON objects."""
+def token_objects(tokens: Iterable[tuple[str, int, int, str, float, int]]) -> list[JsonObject]:
+    """Return tokens, or plain tuples of their fields, as JSON objects."""
     return [
         {
             "text": text,

@@ -3,6 +3,7 @@
 import asyncio
 import base64
 import logging
+import struct
 from collections.abc import Coroutine, Iterable, Iterator, Sequence
 from contextlib import suppress
 from itertools import chain
@@ -21,9 +22,11 @@ from recurra.inference.driver import Driver
 from recurra.inference.http.gate import Gate
 from recurra.kinds.chunks import Chunk
 from recurra.kinds.columns import Columns, make_all
+from recurra.kinds.entities import OUTSIDE
 from recurra.kinds.objects import JsonObject
 from recurra.kinds.results import standing_partial
 from recurra.kinds.tensors import NO_TENSORS
+from recurra.kinds.tokens import TOKENS, token_objects
 from recurra.v1 import inference_pb2 as pb
 from recurra.web import frames
 from recurra.web.bodies import parse_object
@@ -35,6 +38,7 @@ _log = logging.getLogger(__name__)
 _TEXT = WSMsgType.TEXT  # an enum's member is slow to look up
 _TOKEN_PROTOCOL = "bearer."
 _FAREWELL_S = 2.5  # for a client to read its error and close
+_DIRECT_BYTES = 65_536  # past this much unsent, replies go through the task that waits for room
 _NO_DATA: tuple[Chunk, ...] = ([], b"", NO_TENSORS)
 _CLOSE_CODE_FOR_STATUS = {
     429: WSCloseCode.TRY_AGAIN_LATER,
@@ -108,16 +112,17 @@ class _SocketHandler(CallHandler):
     """Handles one socket. Its requests and responses are frames."""
 
     eager, serialize = True, staticmethod(json_bytes)
-    # These three are set as the stream opens.
+    # These five are set as the stream opens.
     _info: ModelInfo
     _no_data: Chunk  # the empty chunk of the model's kind
+    _plain_tokens: bool  # whether its results are tokens with no entities
     _messages: MessageCounter
     _ledger: Ledger | None = None  # `_messages` again, if the stream is resumable
     _opened = False
 
     def __init__(self, driver: Driver, socket: _Socket) -> None:
         super().__init__(driver, socket)
-        self._request = socket.request
+        self._request, self._transport = socket.request, socket.request.transport
         self._partial: list[Any] = []
 
     async def _read(self) -> None:
@@ -144,18 +149,19 @@ class _SocketHandler(CallHandler):
                 if frame is None:
                     self._messages.feed(data, False)
                 elif frame:
-                    self._take_message(frame)
+                    chunk, flush, close = frames.read_message(frame, self._info)
+                    chunk = self._no_data if chunk is None else chunk
+                    self._messages.feed(chunk, flush and not close)
+                    if close:
+                        self.stop_reading()
                 self.driver.schedule_step()
         except Exception as error:
             self.fail(error)
 
-    def _take_message(self, frame: JsonObject) -> None:
-        chunk, flush, close = frames.read_message(frame, self._info)
-        self._messages.feed(self._no_data if chunk is None else chunk, flush and not close)
-        if close:
-            if self._ledger:
-                self._ledger.check_replayed()
-            self.stop_reading()
+    def stop_reading(self) -> None:
+        if self._ledger:
+            self._ledger.check_replayed()
+        super().stop_reading()
 
     async def _take_opening(self, frame: JsonObject | None) -> bool:
         """Hold a checkpoint's part, or else open the stream and return True.
@@ -180,7 +186,9 @@ class _SocketHandler(CallHandler):
         self.resumable = config.resumable  # for heartbeats while the model loads
         stream = await self.open(0, self._request.match_info["name"], config, resume, checkpoint)
         model, accepted = stream.queue.model, stream.queue.cost_of
-        self._info, self._opened = model.info, True
+        self._info = info = model.info
+        self._opened = True
+        self._plain_tokens = info.result_kind == TOKENS.name and OUTSIDE not in info.labels
         self._no_data = next(chunk for chunk in _NO_DATA if type(chunk) in accepted)
         self._ledger = Ledger(self.engine, stream, start) if config.resumable else None
         self._messages = self._ledger or MessageCounter(self.engine, stream)
@@ -192,9 +200,30 @@ class _SocketHandler(CallHandler):
 
     def fail(self, error: BaseException) -> None:
         super().fail(error)
-        if self._request.transport and self._request.protocol.writing_paused:
+        if self._request.transport and self._request.transport.get_write_buffer_size():
             # The writer waits for a client that does not read, and so cannot end the call.
             asyncio.get_running_loop().call_later(_FAREWELL_S, _abort, self._request)
+
+    def write_reply(self) -> None:
+        """Write a lone, plain reply straight to the transport, if its client is keeping up."""
+        outbox, transport = self.call.outbox, self._transport
+        try:
+            if (
+                len(outbox) == 1
+                and type(reply := outbox[0]) is Reply
+                and not (reply.closed or reply.checkpoints)
+                and self._news.has_waiter()
+                and transport is not None
+                and not transport.is_closing()
+                and transport.get_write_buffer_size() < _DIRECT_BYTES
+            ):
+                transport.write(_text_frame(json_bytes(self.respond(outbox.pop()))))
+                self._wrote_recently = True
+                self._room.set()
+            else:
+                self._news.set()
+        except Exception as error:
+            self.fail(error)
 
     def respond(self, message: Reply | Failure | Opened) -> JsonObject:
         if isinstance(message, Failure):
@@ -204,9 +233,15 @@ class _SocketHandler(CallHandler):
         if not message.ids:
             return {}
         self._messages.note(message)
-        final, new = _items(message.final), message.provisional and _items(message.provisional)
-        self._partial = standing_partial(self._partial, final, new)
-        frame = frames.update_frame(self._info, final, self._partial, self._messages.answered)
+        (counts, fields, _), answered = message.final, self._messages.answered
+        if self._plain_tokens and counts[0] and not (message.provisional or self._partial):
+            # A tagger's usual update, made from its columns in half the time.
+            tokens = token_objects(zip(*fields, strict=True))
+            frame = {"final": [{"tokens": tokens}], "provisional": [], "answered": answered}
+        else:
+            final, new = _items(message.final), message.provisional and _items(message.provisional)
+            self._partial = standing_partial(self._partial, final, new)
+            frame = frames.update_frame(self._info, final, self._partial, answered)
         if self._ledger:
             frame["cursor"] = _text(self._ledger.cursor())
         if message.closed:
@@ -234,6 +269,15 @@ class _SocketHandler(CallHandler):
 def _items(columns: Columns) -> list[Any]:
     """Return the items of a reply that has one stream."""
     return make_all(columns.kind, zip(*columns.fields, strict=True)) if columns.counts[0] else []
+
+
+def _text_frame(payload: bytes) -> bytes:
+    """Put the header of a server's text frame (RFC 6455, section 5.2) before its payload."""
+    if (size := len(payload)) < 126:
+        return struct.pack("!BB", 0x81, size) + payload
+    if size < 65_536:
+        return struct.pack("!BBH", 0x81, 126, size) + payload
+    return struct.pack("!BBQ", 0x81, 127, size) + payload
 
 
 def _text(data: bytes) -> str:
