@@ -17,7 +17,7 @@ from fixtures.environment import ROOT
 from fixtures.every_task import EXPECTED, MODELS, cut, stream_for
 from fixtures.http import fetch
 from fixtures.large_state import MIB, publish_total
-from fixtures.processes import Server, free_address
+from fixtures.processes import Server, eventually, free_address
 from fixtures.proxy import Proxy
 from fixtures.results import json_items
 from recurra.client import FLUSH
@@ -129,10 +129,12 @@ def test_streams_of_text_translation_audio_and_large_state_survive_a_kill(node, 
 
 def test_a_stream_leaves_a_silent_server(node, server):
     with Proxy(server.http_address) as proxy:
-        connect(node, proxy.address, token=TOKEN, silenceTimeoutS=0.3)
+        connect(node, proxy.address, token=TOKEN, silenceTimeoutS=1)
         node("globalThis.s = reading(client.open('tag-raw')); s.send('Dogs ba'); await s.opened")
         proxy.hold()
-        node("s.send('rk'); await new Promise((resolve) => setTimeout(resolve, 450))")
+        before = proxy.uploaded
+        node("s.send('rk')")
+        eventually(lambda: proxy.uploaded > before + 200)  # another handshake
         proxy.release()
         error, moves, finals = node("s.close(); return [await s.ended, s.reconnections, s.finals]")
     assert error is None and moves >= 1
@@ -212,9 +214,11 @@ def test_errors_have_the_servers_reason(node, server):
     connect(node, server.http_address, token=TOKEN)
     assert error_of("missing", "a") == "UnknownModel"
     assert error_of("forecast", "a") == error_of("tag-raw", "a\ud83d") == "BadInput"
-    assert error_of("total", [0.123456789] * 400_000) == "TooLarge"
-    with pytest.raises(JavaScriptError, match="BadInput: input is a string"):
-        node("const s = client.open('tag-raw'); try { s.send(5) } finally { s.cancel() }")
+    for chunk, thrown in (5, "BadInput: input is a string"), ([0.123456789] * 400_000, "TooLarge"):
+        with pytest.raises(JavaScriptError, match=thrown):
+            node(
+                "const s = client.open('total'); try { s.send(x) } finally { s.cancel() }", x=chunk
+            )
     connect(node, server.http_address, token="wrong", resumeTimeoutS=0)
     assert error_of("tag-raw", "a") == "Unauthenticated"
     connect(node, free_address(), resumeTimeoutS=0.1)

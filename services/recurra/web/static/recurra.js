@@ -4,6 +4,7 @@
 const MESSAGE_OVERHEAD = 64;
 const MAX_UNREAD_SIZE = 2 ** 20; // of the input whose answer the caller has not read
 const MAX_REPLAY_SIZE = 2 ** 28;
+const MAX_FRAME_SIZE = 2 ** 22;
 const PIECE = { characters: 2 ** 14, words: 2 ** 9, bytes: 2 ** 18 };
 const FIRST_TIMEOUT_S = 1; // to retry a server that has never answered
 const SILENT_TICKS = 5;
@@ -257,7 +258,7 @@ class Stream {
     const lose = () => this.#lost(new RecurraError("Unavailable", `no connection to ${socket.url}`), true);
     on("error", lose);
     on("close", ({ code }) => {
-      if (code === CLOSE_TOO_LARGE) this.#end(new RecurraError("TooLarge", "a chunk is too large for one frame"));
+      if (code === CLOSE_TOO_LARGE) this.#end(tooLargeError());
       else lose();
     });
   }
@@ -354,7 +355,10 @@ function framesOf(chunk) {
   }
   const { text, words, values } = fieldsOf(chunk);
   if (text !== undefined) return pieces(text, PIECE.characters).map((text) => toJson({ text }));
-  return words ? pieces(words, PIECE.words).map((words) => toJson({ words })) : [toJson({ values })];
+  if (words) return pieces(words, PIECE.words).map((words) => toJson({ words }));
+  const frame = toJson({ values }); // tensors are one run of the model, and cannot be cut
+  if (frame.length > MAX_FRAME_SIZE) throw tooLargeError();
+  return [frame];
 }
 
 /** Cut a string or an array into pieces of at most `size`, and never inside a character. */
@@ -384,6 +388,7 @@ function deferred() {
 }
 
 const closedError = () => new RecurraError("BadInput", "the stream is closed, and takes no more input");
+const tooLargeError = () => new RecurraError("TooLarge", "a chunk is over the limit of 4 MiB as JSON");
 const errorOf = ({ code, message, index }) => new RecurraError(code, message, index ?? undefined);
 const pathOf = (name) => `/v1/models/${encodeURIComponent(name)}`;
 const isBytes = (value) => value instanceof ArrayBuffer || ArrayBuffer.isView(value);
