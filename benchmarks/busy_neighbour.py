@@ -1,4 +1,4 @@
-"""Training's speed alone and beside one busy process, with OpenMP's own spinning and with ours.
+"""Training's speed alone and beside one busy process, with a fixed number of threads and with ours.
 
 Run `python -m benchmarks.busy_neighbour` on a quiet machine with two cores or more.
 """
@@ -12,12 +12,11 @@ import time
 from contextlib import contextmanager, nullcontext
 from pathlib import Path
 
-WAITING = {
-    "OpenMP's default": {"GOMP_SPINCOUNT": "300000"},
-    "no spinning": {"OMP_WAIT_POLICY": "PASSIVE"},
+THREADS = {
+    "a thread a core": {"OMP_NUM_THREADS": str(os.cpu_count())},
     "Recurra's default": {},
 }
-# Small operations, so that threads meet often and their way of waiting matters most.
+# Small operations, so that threads meet often and sharing a core matters most.
 RECIPE = "optimizer=adamw", "mixed_precision=false", "hidden=128", "batch_tokens=200", "epochs=99"
 TIMED_EPOCHS = 2
 
@@ -55,7 +54,7 @@ def main():
         write_corpus(corpus := Path(folder, "train.txt"))
         for busy in (False, True):
             with running([sys.executable, "-c", "while True: pass"]) if busy else nullcontext():
-                for name, variables in WAITING.items():
+                for name, variables in THREADS.items():
                     seconds = epoch_seconds(corpus, variables)
                     where = "beside a busy process" if busy else "alone"
                     print(f"{where}, {name}: {seconds:.2f} s an epoch", flush=True)

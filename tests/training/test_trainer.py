@@ -3,7 +3,6 @@
 import gzip
 import json
 import os
-import re
 import resource
 import shutil
 import sqlite3
@@ -18,7 +17,7 @@ import pytest
 
 from fixtures.audio import write_tone_clips
 from fixtures.environment import ROOT
-from fixtures.processes import CLI, Server, eventually, free_address, recurra, scrape
+from fixtures.processes import Server, eventually, free_address, recurra, scrape
 from fixtures.text import column_text, pairs
 from recurra.api.jobs import JobState
 from recurra.catalog.local import Local
@@ -33,18 +32,6 @@ from recurra.v1.training_pb2_grpc import TrainingStub
 SMALL = ["hidden=16", "embedding=16", "layers=1", "epochs=4"]
 SET = [part for one in SMALL for part in ("--set", one)]
 FOREVER = [*SMALL, "epochs=100000", "patience=100000"]
-WAIT_VARIABLES = {"OMP_WAIT_POLICY", "GOMP_SPINCOUNT"}
-
-
-def showing_openmp(**variables):
-    """An environment with no wait policy but `variables`, in which libgomp prints its settings."""
-    ours = {k: v for k, v in os.environ.items() if k not in WAIT_VARIABLES}
-    return ours | {"OMP_DISPLAY_ENV": "VERBOSE"} | variables
-
-
-def spin_counts(log):
-    """How long each copy of libgomp spins before it sleeps. It prints PASSIVE even by default."""
-    return set(map(int, re.findall(r"GOMP_SPINCOUNT = '(\d+)'", log)))
 
 
 def start(folder, *options, **process):
@@ -350,13 +337,12 @@ def fail_to_publish(trainer, spec, store):
 def test_a_job_that_cannot_publish_keeps_its_model_for_a_retry(tmp_path):
     store, runs = Store(tmp_path / "models"), tmp_path / "state/runs"
     spec = JobSpec("tag", "m", "train.txt", overrides=SMALL)
-    with start(tmp_path, env=showing_openmp()) as service, Trainer(service.address) as trainer:
+    with start(tmp_path) as service, Trainer(service.address) as trainer:
         job = fail_to_publish(trainer, spec, store.root)
         eventually(lambda: not service.process.children())
         assert list(runs.glob("1/*/checkpoint.safetensors"))
         assert (job.state, job.run_kept) == ("failed", True)
         assert "trained, but could not be published" in job.error
-        assert spin_counts(service.log()) == {1000}
         told = recurra("jobs", "watch", 1, "--server", service.address, check=False).stderr
         assert "`recurra jobs retry 1`" in told
         for call in (lambda: trainer.retry(1), lambda: trainer.submit(spec)):
@@ -419,21 +405,6 @@ def test_a_job_whose_loss_diverges_names_no_file_and_keeps_none(trainer, folder)
     assert (job.run_kept, (folder / f"state/runs/{job.id}").exists()) == (False, False)
 
 
-def test_local_training_spins_only_briefly(tmp_path):
-    train = [*CLI, "train", "tag", "--train", "no-such-file", "--name", "m"]
-    done = subprocess.run(train, cwd=tmp_path, env=showing_openmp(), capture_output=True, text=True)
-    assert spin_counts(done.stderr) == {1000}, done.stderr
-
-
-@pytest.mark.parametrize("chosen", [{"OMP_WAIT_POLICY": "ACTIVE"}, {"GOMP_SPINCOUNT": "7"}])
-def test_a_wait_policy_that_the_user_chose_is_left_alone(chosen):
-    show = "import json, os, recurra.training; print(json.dumps(dict(os.environ)))"
-    seen = json.loads(
-        subprocess.check_output([sys.executable, "-c", show], env=showing_openmp(**chosen))
-    )
-    assert {key: seen[key] for key in seen.keys() & WAIT_VARIABLES} == chosen
-
-
 def test_a_released_queue_opens_whole_and_a_newer_one_is_refused(tmp_path):
     with closing(sqlite3.connect(path := tmp_path / "jobs.sqlite")) as database:
         database.executescript((ROOT / "tests/formats/queue-2.sql").read_text())
@@ -492,7 +463,7 @@ def test_two_torchrun_processes_take_the_steps_of_one(tmp_path):
         [*launch, "-m", "recurra.cli", *train, "--name", "two"],
         capture_output=True,
         text=True,
-        env=showing_openmp(GLOO_SOCKET_IFNAME="lo"),
+        env=os.environ | {"GLOO_SOCKET_IFNAME": "lo"},
     )
     assert (done.returncode, done.stdout, done.stderr.count("on 2 processes")) == (
         0,

@@ -21,6 +21,7 @@ from recurra.training.checkpoint import Position, RunState
 from recurra.training.errors import Diverged
 from recurra.training.group import Group
 from recurra.training.optimizers import learning_rate, make_optimizers
+from recurra.training.threads import ThreadGovernor
 
 _CHECKPOINT_EVERY_S = 30.0
 # Under autocast, cuDNN's recurrent layers may run in float16, where small gradients would vanish.
@@ -43,10 +44,10 @@ def fit(
         except ValueError as error:
             raise TrainingFailed(f"{checkpoint} is damaged; delete it to train afresh") from error
         watcher.say(f"resuming after {state.position.epoch} epochs, {state.position.step} steps")
-    position = state.position
+    position, governor = state.position, ThreadGovernor()
     while position.epoch < recipe.epochs and position.epochs_since_gain < recipe.patience:
         watcher.epoch_started(position.epoch + 1, recipe.epochs)
-        _train_epoch(trainable, recipe, group, state, checkpoint, watcher)
+        _train_epoch(trainable, recipe, group, state, checkpoint, watcher, governor)
         network.eval()
         with torch.no_grad():
             score = trainable.dev_score(group.device) if group.is_leader else 0.0
@@ -64,6 +65,7 @@ def fit(
         watcher.epoch_scored(trainable.dev_metric.name, score)
         watcher.measured(position.epoch / recipe.epochs, score=score)
         watcher.say(f"epoch {position.epoch}: loss {mean_loss:.4f}, dev {score:.4g}")
+    governor.restore()
     if position.epoch < recipe.epochs:
         watcher.say(f"stopping early: no gain in {recipe.patience} epochs")
     if recipe.keep_best and state.best_weights:  # there are none if no score was finite
@@ -78,6 +80,7 @@ def _train_epoch(
     state: RunState,
     checkpoint: Path | None,
     watcher: Watcher,
+    governor: ThreadGovernor,
 ) -> None:
     """Run the remaining steps of the current epoch, saving a checkpoint at intervals."""
     position, network, device = state.position, state.network.train(), group.device
@@ -87,6 +90,7 @@ def _train_epoch(
     mixed = recipe.mixed_precision and _has_bfloat16(device)
     saved_at = time.monotonic()
     while position.step < len(batches):
+        governor.adjust()
         # A step that overflows in mixed precision is taken again in float32.
         for use_bfloat16 in [True, False] if mixed else [False]:
             torch.manual_seed(int(seeds[position.step]) + group.rank)
