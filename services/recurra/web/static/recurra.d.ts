@@ -156,7 +156,7 @@ export interface Stream extends AsyncIterable<Update> {
 }
 
 export class Client {
-  /** `baseUrl` is the server's HTTP address, such as `http://127.0.0.1:8080`. */
+  /** `baseUrl` is the server's HTTP address, such as `http://127.0.0.1:8000`. */
   constructor(baseUrl: string | URL, options?: ClientOptions);
   models(options?: { everyVersion?: boolean; signal?: AbortSignal }): Promise<ModelInfo[]>;
   model(name: string, options?: { signal?: AbortSignal }): Promise<ModelInfo>;
