@@ -5,13 +5,14 @@ import signal
 import grpc
 import pytest
 
+from fixtures.environment import ROOT
 from fixtures.large_state import MIB, ONE, publish_total, survive_a_kill, totals
 from fixtures.processes import Server
 from fixtures.results import finals
 from fixtures.stubs import Duplex, connect, refusal
 from recurra.api.config import StreamConfig
 from recurra.catalog.local import Local
-from recurra.client import Client, errors
+from recurra.client import AudioFormat, Client, errors
 from recurra.kinds.tensors import Tensors
 from recurra.v1 import inference_pb2 as pb
 from recurra.wire.results.tensors import CODEC as TENSOR_CODEC
@@ -77,3 +78,16 @@ def test_large_checkpoints_are_spaced_out_and_rotate_among_the_streams(tmp_path)
         saves.append([checkpoint.id for checkpoint in engine.collect(call).checkpoints])
     assert not any(saves[:128])
     assert list(filter(None, saves)) == [[0, 1], [2]]
+
+
+def test_a_large_checkpoint_waits_for_no_more_than_ten_seconds_of_audio():
+    local = Local(ROOT / "models")
+    engine, model = local._engine, local._catalog.get("en-speech")
+    call = engine.start_call()
+    stream = engine.open(call, 0, model, StreamConfig(audio=AudioFormat(16_000), resumable=True))
+    stream.save_delay_steps, saved = 128, []  # as for megabytes of state
+    for _ in range(10):
+        engine.feed(stream, bytes(32_000))
+        engine.step()
+        saved.append(len(engine.collect(call).checkpoints))
+    assert saved == [0] * 9 + [1]

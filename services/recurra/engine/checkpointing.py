@@ -40,6 +40,9 @@ _SLOW_S, _SLOW_DIVISOR = 2.0, 4
 # that is due is put off by a step for each KiB past the first 16, within these two bounds.
 _SMALL_BYTES, _BYTES_PER_DELAY = 16 * 1024, 1024
 _MAX_DELAY_STEPS, _MAX_DELAY_COST = 128, 2**22
+# A recogniser's work grows with its audio, so this much of it pays for a checkpoint. Any more would
+# only lengthen the replay, which is the stream's pause when its server dies.
+_MAX_UNSAVED_AUDIO_S = 10
 # The most that is saved in one go, unless it is a single checkpoint.
 _BYTES_AT_ONCE, _STREAMS_AT_ONCE = 2**23, 256
 
@@ -94,13 +97,22 @@ def save_due(due: list[Stream]) -> list[Checkpoint]:
     """Checkpoint those of one model's `due` streams whose delay is over. The others stay due."""
     ready = []
     for stream in due:
-        if stream.save_delay_steps and stream.position - stream.saved_position < _MAX_DELAY_COST:
+        if stream.save_delay_steps and stream.position - stream.saved_position < _max_cost(stream):
             stream.save_delay_steps -= 1
         else:
             ready.append(stream)
     if len(ready) > (most := streams_at_once(due[0].queue.model)):
         ready = sorted(filter(_can_save, ready), key=attrgetter("saved_time"))[:most]
     return save_where_possible(ready)
+
+
+def _max_cost(stream: Stream) -> int:
+    """Return the cost of unsaved input past which a stream's checkpoint is put off no longer."""
+    if audio := stream.config.audio:
+        return min(
+            _MAX_DELAY_COST, bytes_cost(_MAX_UNSAVED_AUDIO_S * audio.rate * audio.frame_bytes)
+        )
+    return _MAX_DELAY_COST
 
 
 def save_where_possible(streams: list[Stream]) -> list[Checkpoint]:
