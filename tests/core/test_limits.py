@@ -56,6 +56,7 @@ from recurra.client import (
 from recurra.core import limits
 from recurra.core.limits import Limits
 from recurra.engine import checkpointing, step_call, step_state, streams
+from recurra.engine.cursors import Cursor, Ledger
 from recurra.engine.engine import Engine
 from recurra.engine.predict import make_ready, predicting
 from recurra.export.outside import reading
@@ -230,6 +231,12 @@ class Rig:
         return bool(peer.unread)
 
     # Resuming.
+
+    def runs_replay(self, size):
+        engine = Engine(Limits())
+        stream = engine.open(engine.start_call(), 0, self.tagger, StreamConfig())
+        Ledger(engine, stream, Cursor(received=2)).feed(" " * size, False)
+        return bool(stream.inbox)
 
     def state_bytes(self, size):
         engine = Engine(Limits())
@@ -607,6 +614,7 @@ REFUSED = {
 # These say whether the product did what the page says that it does past the limit.
 HANDLED = {
     "A call's unanswered cost": (streams._MAX_UNANSWERED, Rig.stops_reading),
+    "Cost of a replay that waits to be checked against its cursor": (limits.MAX_UNCHECKED_REPLAY_COST, Rig.runs_replay),
     "Bytes of a checkpoint in one message": (limits.MAX_WHOLE_CHECKPOINT_BYTES, Rig.sends_parts),
     "Code points of a word that a learned segmenter splits off": (segmenter.LONGEST_WORD, lambda r, n: r.splits_word(r.starters, "en-pos", n)),
     "Letters in a row that a tagger without one keeps together": (64, lambda r, n: r.splits_word(r.local, "tag-step", n), lambda r, n: r.splits_word(r.local, "tag-whole", n)),

@@ -158,7 +158,7 @@ def test_a_wrong_echo_is_an_error_and_gives_no_output(stub):
 
 
 def test_a_replay_too_long_to_hold_runs_and_is_still_checked(monkeypatch):
-    monkeypatch.setattr(cursors, "MAX_UNCHECKED_REPLAY_COST", 10)
+    monkeypatch.setattr(cursors, "MAX_UNCHECKED_REPLAY_COST", 9)
     engine = Engine(Limits())
     model = Catalog(Store(MODELS), Device(), Limits()).get("tag-raw")
     stream = engine.open(engine.start_call(), 0, model, StreamConfig())

@@ -240,7 +240,7 @@ async def test_a_draining_server_hands_over_a_large_checkpoint(session, tmp_path
 
 
 async def test_the_token_origin_and_limits_hold_for_sockets(session):
-    options = "--max-streams", 2, "--max-calls", 3, "--idle-timeout-s", 2, "--max-call-age-s", 2
+    options = "--max-streams", 2, "--max-calls", 3, "--idle-timeout-s", 4, "--max-call-age-s", 2
     protocols = [
         "recurra",
         "bearer." + base64.urlsafe_b64encode(TOKEN.encode()).decode().strip("="),

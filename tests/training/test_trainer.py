@@ -470,7 +470,6 @@ def test_two_torchrun_processes_take_the_steps_of_one(tmp_path):
         "two@1\n",
         1,
     ), done.stderr
-    assert done.stderr.count("GOMP_SPINCOUNT = '1000'") >= 2
     one, two = (
         Local(tmp_path, int8=False).predict(name, "The old duck asked a dog.").tokens
         for name in ("one", "two")

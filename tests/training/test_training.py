@@ -85,7 +85,7 @@ def test_a_dev_score_that_is_not_finite_is_never_the_best(tmp_path, monkeypatch,
         monkeypatch.setattr(TagTraining, "dev_score", lambda *_: scores.pop(0))
         return fit(tmp_path / name, Listener(), optimizer="adamw")
 
-    monkeypatch.setattr(TagTraining, "dev_metric", Metric("score", higher_is_better))
+    monkeypatch.setattr("recurra.tasks.tag.training.ACCURACY", Metric("score", higher_is_better))
     second = weights("a", [1, 2, 1] if higher_is_better else [2, 1, 2])
     assert torch.equal(weights("b", [math.nan, 5, math.inf]), second)
     assert torch.equal(weights("c", [math.nan] * 3), weights("d", [1, 1, 1]))

@@ -115,7 +115,7 @@ class Ledger(MessageCounter):
         chunks = [chunk, FLUSH] if flush else [chunk]
         self._held += self._uncovered(chunks) if self._to_skip else chunks
         if self._received < self._start.received:
-            if self._received_cost - self._answered_cost < MAX_UNCHECKED_REPLAY_COST:
+            if self._received_cost - self._answered_cost <= MAX_UNCHECKED_REPLAY_COST:
                 return
         elif self._received == self._start.received and self._crc != self._start.received_crc:
             raise self._wrong_replay()
