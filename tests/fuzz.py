@@ -125,6 +125,8 @@ def test_checkpoints():
             stream = engine.resume(
                 call, 0, catalog.get(name), config_of(name), checkpoint, 10**6 * close
             )
+            if close and name in ("tree", "graph", "caption"):  # the checkpoint holds a whole one
+                engine.feed(stream, FLUSH)
             engine.feed(stream, CHUNKS[name])
             if close:
                 engine.close(stream)
@@ -143,8 +145,8 @@ def test_checkpoints():
     trials = []
     for name in CHUNKS:
         body = go_on(name, b"", close=False)[4:]
-        carry_at = 57 + 4 * catalog.get(name).arena.state_size
-        trials += [(body[at:], partial(take, name, body[:at])) for at in (41, carry_at, carry_at)]
+        codec_at = 61 + 4 * catalog.get(name).arena.state_size
+        trials += [(body[at:], partial(take, name, body[:at])) for at in (41, codec_at, codec_at)]
     fuzz(trials)
 
 
